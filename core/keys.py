@@ -1,0 +1,66 @@
+"""The names of the Redis keys. docs/redis.md says which are public."""
+
+from dataclasses import dataclass
+
+GROUP = "aggregators"
+LAYOUT_VERSION = 1
+
+
+def runs_key(prefix: str) -> str:
+    """Sorted set: run name → when a worker last asked for an aggregator."""
+    return f"{prefix}:runs"
+
+
+def aggregators_key(prefix: str) -> str:
+    """Hash: aggregator id → Presence."""
+    return f"{prefix}:aggregators"
+
+
+@dataclass(frozen=True)
+class ResultKeys:
+    """Where results stand: those of the current attempt, or those archived from an earlier one."""
+
+    base: str
+
+    @property
+    def iterations(self) -> str:
+        return f"{self.base}:iterations"
+
+    @property
+    def latest(self) -> str:
+        return f"{self.base}:latest"
+
+    def result(self, iteration: int) -> str:
+        return f"{self.base}:iter:{iteration}"
+
+
+class RunKeys:
+    """Every key of one run. They share a hash tag, so one script can touch them all."""
+
+    def __init__(self, prefix: str, run: str) -> None:
+        self.prefix = prefix
+        self.run = run
+        self.base = base = f"{prefix}:{{{run}}}"
+        self.current = ResultKeys(base)
+        self.snapshots = f"{base}:snapshots"
+        self.notices = f"{base}:results"
+        self.dead = f"{base}:dead"
+        # Written by workers.
+        self.marks = f"{base}:marks"  # Hash: process → the last sequence number appended.
+        self.beats = f"{base}:beats"  # Hash: process → its last heartbeat, or 0 if it died.
+        # Written by the aggregator that holds the lease. The records are in `records.py`.
+        self.lease = f"{base}:lease"  # Hash: token, owner, until.
+        self.meta = f"{base}:meta"  # Hash: layout, commit, cursor, due, state, config:ATTEMPT.
+        self.processes = f"{base}:processes"  # Hash: process → Process.
+        self.windows = f"{base}:windows"  # Hash: unsealed iteration → WindowRecord.
+        self.waiting = f"{base}:waiting"  # Set: iterations with unpublished snapshots.
+        self.unsealed = f"{base}:unsealed"  # Sorted set: iteration → when it was published.
+        self.totals = f"{base}:totals"  # Sorted set: Totals → its iteration.
+        self.sources = f"{base}:sources"  # Hash: metric in `latest` → Source.
+
+    def held(self, iteration: int) -> str:
+        """String: the ids of an unsealed iteration's stream entries, each ending in a space."""
+        return f"{self.base}:held:{iteration}"
+
+    def archive(self, attempt: int) -> ResultKeys:
+        return ResultKeys(f"{self.base}:attempt:{attempt}")

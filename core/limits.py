@@ -1,0 +1,17 @@
+"""The stated limits. Producers refuse input past them, and aggregators refuse such snapshots."""
+
+KIB = 1024
+MIB = 1024 * KIB
+
+MAX_KEYS = 200_000
+MAX_KEY_CHARS = 1_000
+MAX_NAME_CHARS = 200  # Of a run, a worker id or a launch id.
+MAX_ITEM_BYTES = 64 * KIB
+MAX_ITEM_DEPTH = 16
+MAX_CONFIG_BYTES = MIB
+MAX_PERCENTILES = 100
+MAX_WINDOW = 1_000_000
+MAX_WORLD_SIZE = 100_000
+MAX_SNAPSHOT_BYTES = 128 * MIB  # Well under Redis's default proto-max-bulk-len of 512 MiB.
+MAX_SAMPLES = 16_000_000  # What fits in one snapshot as float64.
+MAX_WHOLE = 2**53 - 1  # Counts travel as float64, and iterations are sorted-set scores.

@@ -1,0 +1,224 @@
+"""The snapshots of one iteration, merged into its metrics.
+
+Snapshots are first put in an order that depends only on what they say, so the result is the same
+to the byte however they arrived.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from numbers import Real
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from runfold.core.names import worker_order
+from runfold.core.reducers.base import WIRE_FLOAT, Columnar, Fields, Floats, Indexes, Reducer, Spec
+from runfold.core.snapshot import Snapshot
+from runfold.core.table import KeyTable
+
+
+@dataclass
+class Merged:
+    metrics: dict[str, Fields] = field(default_factory=dict)
+    deltas: dict[str, float] = field(default_factory=dict)  # Of the lifetime sums.
+    valueless: set[str] = field(default_factory=set)  # Keys of which nothing finite was left.
+    conflicts: set[str] = field(default_factory=set)
+
+    def fields(self) -> dict[str, Any]:
+        return {k + suffix: v for k, fields in self.metrics.items() for suffix, v in fields.items()}
+
+
+def merge(snapshots: Iterable[Snapshot]) -> Merged:
+    merged = Merged()
+    ordered = _drop_replaced(sorted(snapshots, key=_order))
+    ordered = _drop_conflicting(ordered, merged.conflicts)
+    with np.errstate(all="ignore"):  # A total may overflow; it then shows as inf.
+        _Merger(ordered, merged).run()
+    _note_nonfinite(ordered, merged)
+    drop_shadowed(merged)
+    return merged
+
+
+def drop_shadowed(merged: Merged) -> None:
+    """Where a key equals another's derived field, the derived field stands."""
+    for key in sorted(key for key in merged.metrics if ":" in key):
+        base, _, suffix = key.rpartition(":")
+        if f":{suffix}" in merged.metrics.get(base, ()):
+            merged.conflicts.add(key)
+            del merged.metrics[key]
+
+
+def _order(snapshot: Snapshot) -> tuple[Any, ...]:
+    header = snapshot.header
+    return *worker_order(header.worker), header.started, header.process, header.seq
+
+
+def _drop_replaced(ordered: list[Snapshot]) -> list[Snapshot]:
+    """What a process sends for a key replaces what earlier processes of its worker sent."""
+    kept: list[Snapshot] = []
+    later: list[Snapshot] = []  # This worker's snapshots after the current one.
+    replaced: set[str] = set()
+    for snapshot in reversed(ordered):
+        if not later or later[-1].header.worker != snapshot.header.worker:
+            later, replaced = [], set()
+        elif later[-1].header.process != snapshot.header.process:
+            replaced.update(*(each.keys() for each in later))
+            later = []
+        later.append(snapshot)
+        kept.append(snapshot.without(replaced) if replaced else snapshot)
+    return kept[::-1]
+
+
+def _drop_conflicting(ordered: list[Snapshot], conflicts: set[str]) -> list[Snapshot]:
+    """Where workers disagree on a key's reducer, the lowest worker's stands."""
+    tables = dict.fromkeys(snapshot.table for snapshot in ordered)
+    if len(tables) == 1:
+        return ordered
+    chosen: dict[str, str] = {}
+    losers = {}
+    for table in tables:
+        lost = {
+            k for k, name in table.reducer_names().items() if chosen.setdefault(k, name) != name
+        }
+        if lost:
+            losers[table] = lost
+            conflicts |= lost
+    return [each.without(losers[each.table]) if each.table in losers else each for each in ordered]
+
+
+def _note_nonfinite(ordered: Sequence[Snapshot], merged: Merged) -> None:
+    senders = defaultdict(list)
+    for snapshot in ordered:
+        for key, (nan, inf) in snapshot.nonfinite.items():
+            senders[key].append((snapshot.header.worker, nan, inf))
+    for key, rows in senders.items():
+        if key not in merged.metrics:
+            merged.metrics[key] = {"": math.nan}
+            merged.valueless.add(key)
+        workers, nans, infs = zip(*rows, strict=True)
+        counts = {":nan": sum(nans), ":inf": sum(infs)}
+        merged.metrics[key].update({suffix: count for suffix, count in counts.items() if count})
+        merged.metrics[key][":nonfinite_workers"] = list(dict.fromkeys(workers))
+
+
+@dataclass
+class _Stack:
+    """The states of one block, from all snapshots with its table: by column, key, snapshot."""
+
+    keys: Sequence[str]
+    states: Floats
+    places: Sequence[int]  # Of those snapshots among all.
+
+
+class _Merger:
+    """Merges ordered snapshots that agree on every key's reducer."""
+
+    def __init__(self, ordered: Sequence[Snapshot], merged: Merged) -> None:
+        self._ordered = ordered
+        self._merged = merged
+        self._workers = [snapshot.header.worker for snapshot in ordered]
+        numbers = {worker: number for number, worker in enumerate(dict.fromkeys(self._workers))}
+        self._names = list(numbers)
+        self._numbers = np.array([numbers[worker] for worker in self._workers], dtype=np.intp)
+        self._places: dict[KeyTable, list[int]] = defaultdict(list)
+        for place, snapshot in enumerate(ordered):
+            self._places[snapshot.table].append(place)
+        self._timed = frozenset[str]().union(*(table.timed for table in self._places))
+
+    def run(self) -> None:
+        for columnar, stacks in self._stacks().items():
+            self._merge_columns(columnar, stacks)
+        sent: dict[tuple[str, Reducer[Any]], list[tuple[str, Any]]] = defaultdict(list)
+        for worker, snapshot in zip(self._workers, self._ordered, strict=True):
+            if snapshot.states:
+                for entry, state in zip(snapshot.table.others, snapshot.states, strict=True):
+                    sent[entry].append((worker, state))
+        asked: dict[str, set[float]] = defaultdict(set)
+        for table in self._places:
+            for key, percentiles in table.percentiles.items():
+                asked[key].update(percentiles)
+        for (key, reducer), flushes in sent.items():
+            self._merge_key(key, reducer, Spec(reducer.name, tuple(sorted(asked[key]))), flushes)
+
+    def _stacks(self) -> dict[Columnar, list[_Stack]]:
+        stacks = defaultdict(list)
+        for table, places in self._places.items():
+            joined = b"".join([self._ordered[place].columns for place in places])
+            floats = np.frombuffer(joined, WIRE_FLOAT).reshape(len(places), table.width)
+            for reducer, keys, start, stop in table.blocks:
+                states = floats[:, start:stop].T.reshape(len(reducer.columns), -1)
+                stacks[reducer].append(_Stack(keys, states, places))
+        return stacks
+
+    def _merge_columns(self, reducer: Columnar, stacks: Sequence[_Stack]) -> None:
+        keys, states, key_numbers, places = _by_key(stacks)
+        workers = self._numbers[places]
+        if len(self._names) < len(self._ordered):  # Some worker flushed more than once.
+            parts = _run_starts(key_numbers * len(self._names) + workers)
+            states = reducer.pool(states, parts)
+            key_numbers, workers = key_numbers[parts], workers[parts]
+        bounds = key_numbers.searchsorted(np.arange(len(keys) + 1))
+        fields = reducer.fields(states, bounds[:-1])
+        metrics = self._merged.metrics
+        for key, row in zip(keys, zip(*fields.values(), strict=True), strict=True):
+            metrics[key] = {s: v for s, v in zip(fields, row, strict=True) if v is not None}
+        if ":delta" in fields:
+            self._merged.deltas.update(zip(keys, fields[":delta"], strict=True))
+        for number, key in enumerate(keys if self._timed else ()):
+            if key in self._timed:
+                span = slice(*bounds[number : number + 2])
+                own = reducer.fields(states[:, span], np.arange(span.stop - span.start))[""]
+                names = [self._names[worker] for worker in workers[span].tolist()]
+                metrics[key].update(_straggler(names, own))
+
+    def _merge_key(
+        self, key: str, reducer: Reducer[Any], spec: Spec, flushes: Sequence[tuple[str, Any]]
+    ) -> None:
+        parts = dict(flushes)
+        if len(parts) < len(flushes):
+            by_worker = groupby(flushes, key=lambda flush: flush[0])
+            parts = {w: reducer.combine([state for _, state in own]) for w, own in by_worker}
+        metrics = reducer.metrics(key, list(parts.values()), spec)
+        if key in self._timed and key in metrics:
+            values = [reducer.compute([part], spec).get("") for part in parts.values()]
+            metrics[key].update(_straggler(list(parts), values))
+        for name, fields in metrics.items():
+            if self._merged.metrics.setdefault(name, fields) is not fields:
+                self._merged.conflicts.add(name)
+
+
+def _by_key(stacks: Sequence[_Stack]) -> tuple[Sequence[str], Floats, Indexes, Indexes]:
+    """The keys, and all states by key and then snapshot, with each one's key number and place."""
+    if len(stacks) == 1:
+        keys, places = stacks[0].keys, stacks[0].places
+        key_numbers = np.arange(len(keys)).repeat(len(places))
+        return keys, np.ascontiguousarray(stacks[0].states), key_numbers, np.tile(places, len(keys))
+    numbers: dict[str, int] = {}
+    key_numbers = np.concatenate(
+        [
+            np.repeat([numbers.setdefault(key, len(numbers)) for key in s.keys], len(s.places))
+            for s in stacks
+        ]
+    )
+    all_places = np.concatenate([np.tile(stack.places, len(stack.keys)) for stack in stacks])
+    order = np.lexsort((all_places, key_numbers))
+    states = np.concatenate([stack.states for stack in stacks], axis=1).take(order, axis=1)
+    return list(numbers), states, key_numbers[order], all_places[order]
+
+
+def _run_starts(labels: Indexes) -> Indexes:
+    return np.flatnonzero(np.concatenate(([True], labels[1:] != labels[:-1])))
+
+
+def _straggler(workers: Sequence[str], seconds: Sequence[Any]) -> Fields:
+    if len(workers) < 2 or not all(isinstance(value, float | Real) for value in seconds):
+        return {}
+    longest, typical = max(seconds), median(seconds)
+    fields: Fields = {":slowest": workers[seconds.index(longest)]}
+    if typical > 0:
+        fields[":skew"] = longest / typical
+    return fields

@@ -1,0 +1,73 @@
+"""What may name a metric, a run or a worker, and how workers are ordered."""
+
+import re
+from collections.abc import Iterable
+from numbers import Integral
+
+from runfold.core.limits import MAX_KEY_CHARS, MAX_NAME_CHARS
+
+Key = str | tuple[object, ...]
+
+GUEST_PREFIX = "guest/"
+
+_DERIVED = re.compile(
+    r"(.+):(?:pooled|count|weight|per_s|delta|std|min|max|nan|inf|nonfinite_workers|slowest|skew"
+    r"|p\d[\d.e-]*)"
+)
+
+
+def metric_key(key: object) -> str:
+    """`key` as text: a tuple is joined with `/`."""
+    text = "/".join(_key_parts(key))
+    _check_text(text, "key", MAX_KEY_CHARS)
+    if text.startswith(":"):
+        raise ValueError(f"key {text!r} starts with ':', which marks fields about the iteration")
+    return text
+
+
+def _key_parts(key: object, inside_tuple: bool = False) -> Iterable[str]:
+    if isinstance(key, tuple):
+        return [text for part in key for text in _key_parts(part, inside_tuple=True)]
+    if isinstance(key, str):
+        return [str.__str__(key)]  # The value of a str enum, not its name.
+    if inside_tuple and isinstance(key, Integral):
+        return [str(key)]
+    raise TypeError(f"key {key!r} is neither text nor a tuple of text")
+
+
+def run_name(run: object) -> str:
+    name = identifier(run, "run")
+    if "{" in name or "}" in name:
+        raise ValueError(f"run {name!r} contains a brace, which Redis keeps for hash tags")
+    return name
+
+
+def identifier(value: object, what: str) -> str:
+    """A worker id, launch id or run name as text; an int is turned into text."""
+    if not isinstance(value, str | Integral):
+        raise TypeError(f"{what} must be text or an int, not {type(value).__name__}")
+    text = str.__str__(value) if isinstance(value, str) else str(value)
+    _check_text(text, what, MAX_NAME_CHARS)
+    return text
+
+
+def _check_text(text: str, what: str, limit: int) -> None:
+    if not text:
+        raise ValueError(f"{what} is empty")
+    if len(text) > limit:
+        raise ValueError(f"{what} {text[:40]!r}… has {len(text)} characters; the limit is {limit}")
+    if not text.isprintable():
+        raise ValueError(f"{what} {text!r} contains a character that is not printable")
+
+
+def worker_order(worker: str) -> tuple[int, int, str]:
+    """A sort key: ranks as numbers, then named workers, then guests."""
+    if worker.isdecimal():
+        return 0, int(worker), worker
+    return 1 + worker.startswith(GUEST_PREFIX), 0, worker
+
+
+def base_key(field: str) -> str:
+    """The key that a field is derived from: `loss` for `loss:count`, and for `loss` itself."""
+    derived = _DERIVED.fullmatch(field)
+    return derived[1] if derived else field

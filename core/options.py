@@ -1,0 +1,78 @@
+"""The options of a logging call, checked and turned into a `Spec`."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from runfold.core.limits import MAX_PERCENTILES, MAX_WINDOW
+from runfold.core.reducers import REDUCERS
+from runfold.core.reducers.base import Spec, require
+
+Percents = Iterable[float] | bool | None
+
+
+class Options(NamedTuple):
+    """What one call says about its key; None and False say nothing."""
+
+    reduce: str | None = None
+    window: int | None = None
+    ema_coeff: float | None = None
+    percentiles: Percents = None
+    with_throughput: bool = False
+    weighted: bool = False
+
+    def resolve(self, first: Spec | None = None) -> Spec:
+        """The key's spec. Raises if the options are invalid, or differ from the `first` call's."""
+        given = self._given()
+        name = self.reduce
+        if name is None:
+            name = first.reduce if first else self._implied_reducer(given)
+        if name not in REDUCERS:
+            raise ValueError(f"unknown reducer {name!r}; choose from {', '.join(REDUCERS)}")
+        if first and name != first.reduce:
+            raise ValueError(f"it was first logged with reduce={first.reduce!r}, not {name!r}")
+        reducer = REDUCERS[name]
+        require(not self.weighted or name == "pooled_mean", f"{name!r} takes no weight=")
+        for option, value in given.items():
+            require(option in reducer.options, f"{name!r} takes no {option}=")
+            if first and value is not True and value != (fixed := getattr(first, option)):
+                raise ValueError(f"it was first logged with {option}={fixed!r}, not {value!r}")
+        if first:
+            changed = self.with_throughput and not first.with_throughput
+            require(not changed, "it was first logged without with_throughput=True")
+            return first
+        if given.get("percentiles") is True:
+            del given["percentiles"]
+        return Spec(reducer.name, **{**reducer.options, **given})
+
+    def _implied_reducer(self, given: dict[str, Any]) -> str:
+        if self.weighted:
+            return "pooled_mean"
+        if "ema_coeff" in given:
+            return "ema"
+        return "percentiles" if "percentiles" in given else "mean"
+
+    def _given(self) -> dict[str, Any]:
+        given: dict[str, Any] = {}
+        if self.window is not None:
+            given["window"] = window = operator.index(self.window)
+            require(1 <= window <= MAX_WINDOW, f"window must be from 1 to {MAX_WINDOW}")
+        if self.ema_coeff is not None:
+            given["ema_coeff"] = coeff = float(self.ema_coeff)
+            require(0 < coeff <= 1, "ema_coeff must be above 0 and at most 1")
+        if self.percentiles is not None and self.percentiles is not False:
+            given["percentiles"] = self.percentiles is True or percents(self.percentiles)
+        if self.with_throughput:
+            given["with_throughput"] = True
+        return given
+
+
+def percents(values: Any) -> tuple[float, ...]:
+    """A list of percentiles, sorted and without repeats."""
+    is_list = isinstance(values, Iterable) and not isinstance(values, str | bytes)
+    require(is_list, "percentiles must be a list of numbers, or True")
+    # Through text, so that a float32 99.9 names the field :p99.9.
+    unique = {float(str(value)) + 0.0 for value in values}
+    require(1 <= len(unique) <= MAX_PERCENTILES, f"give from 1 to {MAX_PERCENTILES} percentiles")
+    require(all(0 <= value <= 100 for value in unique), "percentiles must be from 0 to 100")
+    return tuple(sorted(unique))

@@ -1,0 +1,32 @@
+"""The registry of reducers. A new one is a file, a line here and a line in the law suite."""
+
+from typing import Any
+
+from runfold.core.reducers.base import Reducer
+from runfold.core.reducers.ema import Ema
+from runfold.core.reducers.extremes import Max, Min
+from runfold.core.reducers.items import Item, ItemSeries
+from runfold.core.reducers.means import Mean, PooledMean
+from runfold.core.reducers.percentiles import Percentiles
+from runfold.core.reducers.rolling import Rolling
+from runfold.core.reducers.sketch import Sketch
+from runfold.core.reducers.summary import Summary
+from runfold.core.reducers.sums import LifetimeSum, Sum
+
+_ALL: list[Reducer[Any]] = [
+    Mean(),
+    PooledMean(),
+    Sum(),
+    Min(),
+    Max(),
+    LifetimeSum(),
+    Ema(),
+    Item(),
+    ItemSeries(),
+    Summary(),
+    Percentiles(),
+    Sketch(),
+    Rolling(),
+]
+
+REDUCERS = {reducer.name: reducer for reducer in _ALL}

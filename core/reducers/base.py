@@ -1,0 +1,145 @@
+"""What a reducer is.
+
+A reducer's state sums up at least one finite value; having none is the caller's to track. States
+are never changed in place.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runfold.core.limits import MAX_WHOLE
+
+Floats = NDArray[np.float64]
+Indexes = NDArray[np.intp]
+Flags = NDArray[np.bool_]
+Fields = dict[str, Any]  # Suffix → value: "" is the key itself, ":count" a derived field.
+State = TypeVar("State")
+
+WIRE_FLOAT = np.dtype("<f8")
+_ONE_SEGMENT = np.zeros(1, dtype=np.intp)
+
+
+class Spec(NamedTuple):
+    """How one key is reduced. Only `reduce`, `percentiles` and `timed` travel in snapshots."""
+
+    reduce: str
+    percentiles: tuple[float, ...] | None = None
+    timed: bool = False
+    window: int | None = None
+    ema_coeff: float | None = None
+    with_throughput: bool = False
+
+
+class Reducer(ABC, Generic[State]):
+    name: ClassVar[str]
+    options: ClassVar[dict[str, Any]] = {}  # The `Spec` options it takes, and their defaults.
+    carries_over: ClassVar[bool] = False  # Whether the state outlasts a flush.
+    takes_items: ClassVar[bool] = False  # Whether `push` gets rendered text instead of numbers.
+
+    @abstractmethod
+    def push(self, state: State | None, values: Any, weights: Floats | None, spec: Spec) -> State:
+        """The state after one or more finite `values`."""
+
+    def finish(self, state: State, spec: Spec, time: float, elapsed_s: float) -> State:
+        """The state as it is flushed at wall-clock `time`, `elapsed_s` after it last was."""
+        return state
+
+    def combine(self, flushes: Sequence[State]) -> State:
+        """One worker's part of an iteration, from its flushes in order."""
+        return flushes[-1]
+
+    @abstractmethod
+    def compute(self, parts: Sequence[State], spec: Spec) -> Fields:
+        """The result, from each worker's part in worker order."""
+
+    def metrics(self, key: str, parts: Sequence[State], spec: Spec) -> dict[str, Fields]:
+        """The metrics that `key` stands for: itself, unless its state holds several."""
+        return {key: self.compute(parts, spec)}
+
+    @abstractmethod
+    def dump(self, state: State) -> Any:
+        """A finished state as data for msgpack."""
+
+    @abstractmethod
+    def load(self, data: Any) -> State:
+        """The reverse of `dump`. Raises ValueError or TypeError for what `dump` can't give."""
+
+
+class Columnar(Reducer[Floats]):
+    """A reducer whose state is a few floats, so that many keys and workers merge as one array.
+
+    `states` has one row per name in `columns`, the first a count, and one column per state.
+    `starts` gives the first index of each run of states that belong together.
+    """
+
+    columns: ClassVar[tuple[str, ...]]
+
+    @abstractmethod
+    def pool(self, states: Floats, starts: Indexes) -> Floats:
+        """One state for each run of one worker's states."""
+
+    @abstractmethod
+    def fields(self, states: Floats, starts: Indexes) -> dict[str, list[Any]]:
+        """Suffix → a value for each run of workers' states, or None where it has none."""
+
+    def lift(self, values: Floats, weights: Floats | None) -> Floats:
+        """One state for each value."""
+        states = np.zeros((len(self.columns), len(values)))
+        states[0], states[1] = 1.0, values
+        return states
+
+    def possible(self, states: Floats) -> bool:
+        """Whether values could have led to all these states. A total may have overflowed."""
+        return are_counts(states[0])
+
+    def push(self, state: Floats | None, values: Any, weights: Floats | None, spec: Spec) -> Floats:
+        pushed = self.pool(self.lift(values, weights), _ONE_SEGMENT)[:, 0]
+        return pushed if state is None else self.combine([state, pushed])
+
+    def combine(self, flushes: Sequence[Floats]) -> Floats:
+        return self.pool(np.array(flushes).T, _ONE_SEGMENT)[:, 0]
+
+    def compute(self, parts: Sequence[Floats], spec: Spec) -> Fields:
+        fields = self.fields(np.array(parts).T, _ONE_SEGMENT)
+        return {suffix: value for suffix, (value,) in fields.items() if value is not None}
+
+    def dump(self, state: Floats) -> bytes:
+        return dump_floats(state)
+
+    def load(self, data: Any) -> Floats:
+        state = load_floats(data)
+        require(len(state) == len(self.columns) and self.possible(state), "an impossible state")
+        return state
+
+
+def add_up(values: Floats, starts: Indexes) -> Floats:
+    return np.add.reduceat(values, starts, axis=-1)
+
+
+def lengths(starts: Indexes, total: int) -> Indexes:
+    """How many states each run has."""
+    return np.concatenate((starts[1:], (total,))) - starts
+
+
+def are_counts(counts: Floats) -> bool:
+    return bool(
+        counts.min() >= 1 and counts.max() <= MAX_WHOLE and (counts == counts.round()).all()
+    )
+
+
+def dump_floats(values: Floats) -> bytes:
+    return values.astype(WIRE_FLOAT, copy=False).tobytes()
+
+
+def load_floats(data: Any) -> Floats:
+    require(type(data) is bytes and data and len(data) % 8 == 0, "not a block of float64")
+    return np.frombuffer(data, WIRE_FLOAT)
+
+
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)

@@ -1,0 +1,28 @@
+"""`ema`: an exponential moving average on each worker, and their mean."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from runfold.core.reducers.base import Columnar, Floats, Indexes, Spec, add_up, lengths
+
+
+class Ema(Columnar):
+    name = "ema"
+    columns = ("count", "value")
+    options: ClassVar = {"ema_coeff": 0.01}
+    carries_over = True
+
+    def push(self, state: Floats | None, values: Any, weights: Floats | None, spec: Spec) -> Floats:
+        assert spec.ema_coeff is not None
+        count, start = (0.0, values[0]) if state is None else state
+        # The recurrence, unrolled around its start, so that a constant series stays exact.
+        decay = (1.0 - spec.ema_coeff) ** np.arange(len(values) - 1.0, -1.0, -1.0)
+        value = start + spec.ema_coeff * ((values - start) * decay).sum()
+        return np.array([count + len(values), value])
+
+    def pool(self, states: Floats, starts: Indexes) -> Floats:
+        return states[:, starts + lengths(starts, states.shape[1]) - 1]
+
+    def fields(self, states: Floats, starts: Indexes) -> dict[str, list[Any]]:
+        return {"": (add_up(states[1], starts) / lengths(starts, states.shape[1])).tolist()}

@@ -1,0 +1,32 @@
+"""`min` and `max`."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from runfold.core.reducers.base import Columnar, Floats, Indexes, add_up
+
+
+class _Extreme(Columnar):
+    columns = ("count", "value")
+    options: ClassVar = {"window": None}
+    pick: ClassVar[np.ufunc]
+
+    def pool(self, states: Floats, starts: Indexes) -> Floats:
+        return np.array([add_up(states[0], starts), self.pick.reduceat(states[1], starts)])
+
+    def fields(self, states: Floats, starts: Indexes) -> dict[str, list[Any]]:
+        return {"": self.pick.reduceat(states[1], starts).tolist()}
+
+    def possible(self, states: Floats) -> bool:
+        return super().possible(states) and bool(np.isfinite(states[1]).all())
+
+
+class Min(_Extreme):
+    name = "min"
+    pick = np.minimum
+
+
+class Max(_Extreme):
+    name = "max"
+    pick = np.maximum

@@ -1,0 +1,45 @@
+"""`mean`, in which every worker weighs the same, and `pooled_mean`, in which values do."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from runfold.core.reducers.base import Columnar, Floats, Indexes, add_up, lengths
+
+
+class Mean(Columnar):
+    name = "mean"
+    columns = ("count", "total")
+    options: ClassVar = {"window": None}
+
+    def pool(self, states: Floats, starts: Indexes) -> Floats:
+        return add_up(states, starts)
+
+    def fields(self, states: Floats, starts: Indexes) -> dict[str, list[Any]]:
+        count, total = self.pool(states, starts)
+        of_means = add_up(states[1] / states[0], starts) / lengths(starts, states.shape[1])
+        return {
+            "": of_means.tolist(),
+            ":pooled": (total / count).tolist(),
+            ":count": count.tolist(),
+        }
+
+
+class PooledMean(Columnar):
+    name = "pooled_mean"
+    columns = ("count", "total", "weight")
+
+    def lift(self, values: Floats, weights: Floats | None) -> Floats:
+        ones = np.ones(len(values))
+        weights = ones if weights is None else weights
+        return np.array([ones, values * weights, weights])
+
+    def pool(self, states: Floats, starts: Indexes) -> Floats:
+        return add_up(states, starts)
+
+    def fields(self, states: Floats, starts: Indexes) -> dict[str, list[Any]]:
+        count, total, weight = self.pool(states, starts)
+        return {"": (total / weight).tolist(), ":weight": weight.tolist(), ":count": count.tolist()}
+
+    def possible(self, states: Floats) -> bool:
+        return super().possible(states) and bool((states[2] > 0).all())

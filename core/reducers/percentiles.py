@@ -1,0 +1,65 @@
+"""`percentiles`: exact, from each flush's values as one sorted run."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from runfold.core.reducers.base import (
+    Fields,
+    Floats,
+    Reducer,
+    Spec,
+    dump_floats,
+    load_floats,
+    require,
+)
+from runfold.core.reducers.ranks import percentile_fields
+
+DEFAULT_PERCENTILES = (0.0, 50.0, 75.0, 90.0, 95.0, 99.0, 100.0)
+
+Runs = tuple[Floats, ...]  # Sorted once finished.
+
+
+def with_median(spec: Spec) -> list[float]:
+    """The percentiles to compute: the key itself is the median, whether asked for or not."""
+    return sorted({50.0, *(spec.percentiles or DEFAULT_PERCENTILES)})
+
+
+def median_first(fields: Fields, spec: Spec, count: float) -> Fields:
+    """The result, from the fields of `with_median(spec)`."""
+    asked = 50.0 in (spec.percentiles or DEFAULT_PERCENTILES)
+    median = fields[":p50"] if asked else fields.pop(":p50")
+    return {"": median, **fields, ":count": count}
+
+
+class Percentiles(Reducer[Runs]):
+    name = "percentiles"
+    options: ClassVar = {"window": None, "percentiles": DEFAULT_PERCENTILES}
+
+    def push(self, state: Runs | None, values: Any, weights: Floats | None, spec: Spec) -> Runs:
+        return (*(state or ()), values)
+
+    def finish(self, state: Runs, spec: Spec, time: float, elapsed_s: float) -> Runs:
+        run = np.concatenate(state)
+        run.sort()
+        return (run,)
+
+    def combine(self, flushes: Sequence[Runs]) -> Runs:
+        return tuple(run for runs in flushes for run in runs)
+
+    def compute(self, parts: Sequence[Runs], spec: Spec) -> Fields:
+        runs = self.combine(parts)
+        return median_first(percentile_fields(runs, with_median(spec)), spec, sum(map(len, runs)))
+
+    def dump(self, state: Runs) -> bytes:
+        (run,) = state
+        return dump_floats(run)
+
+    def load(self, data: Any) -> Runs:
+        run = load_floats(data)
+        # A NaN fails its comparisons, and in a sorted run only an end can be infinite.
+        require(np.count_nonzero(run[1:] >= run[:-1]) == len(run) - 1, "unsorted samples")
+        require(math.isfinite(run[0]) and math.isfinite(run[-1]), "samples that are not finite")
+        return (run,)

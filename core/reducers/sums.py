@@ -1,0 +1,44 @@
+"""`sum` and `lifetime_sum`, with throughput."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from runfold.core.reducers.base import Columnar, Floats, Indexes, Spec, add_up
+
+_CLOCK_TICK_S = 1e-9
+
+
+class Sum(Columnar):
+    name = "sum"
+    columns = ("count", "total", "elapsed_s")  # An elapsed time of 0 means no throughput.
+    options: ClassVar[dict[str, Any]] = {"window": None, "with_throughput": False}
+
+    def finish(self, state: Floats, spec: Spec, time: float, elapsed_s: float) -> Floats:
+        if not spec.with_throughput:
+            return state
+        return np.array([state[0], state[1], max(elapsed_s, _CLOCK_TICK_S)])
+
+    def pool(self, states: Floats, starts: Indexes) -> Floats:
+        return add_up(states, starts)
+
+    def fields(self, states: Floats, starts: Indexes) -> dict[str, list[Any]]:
+        _, totals, elapsed_s = states
+        _, total, timed = self.pool(states, starts).tolist()
+        rates = np.divide(totals, elapsed_s, out=np.zeros(len(totals)), where=elapsed_s > 0)
+        per_s = zip(add_up(rates, starts).tolist(), timed, strict=True)
+        return {"": total, ":per_s": [rate if has_rate else None for rate, has_rate in per_s]}
+
+    def possible(self, states: Floats) -> bool:
+        return super().possible(states) and bool((states[2] >= 0).all())
+
+
+class LifetimeSum(Sum):
+    """Gives one iteration's share. The aggregator adds the iterations before it to the key."""
+
+    name = "lifetime_sum"
+    options: ClassVar = {"with_throughput": False}
+
+    def fields(self, states: Floats, starts: Indexes) -> dict[str, list[Any]]:
+        fields = super().fields(states, starts)
+        return {**fields, ":delta": fields[""]}

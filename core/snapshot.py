@@ -1,0 +1,139 @@
+"""A snapshot: what one process logged between two flushes. docs/format.md has the bytes."""
+
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal
+
+import msgpack
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field
+
+from runfold.core.limits import MAX_NAME_CHARS, MAX_WHOLE, MAX_WORLD_SIZE
+from runfold.core.reducers import REDUCERS
+from runfold.core.reducers.base import WIRE_FLOAT, Columnar, Floats, Spec, dump_floats
+from runfold.core.table import KeyTable, pack_table
+
+FORMAT_VERSION = 1
+
+_Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARS, pattern=r"^\P{Cc}*$")]
+_Time = Annotated[float, Field(ge=0, le=2**40)]
+
+
+class Header(BaseModel):
+    """Who sent a snapshot, and for when. Unknown fields are ignored."""
+
+    model_config = ConfigDict(strict=True, frozen=True)
+
+    worker: _Name
+    process: _Name  # Unique to one Producer.
+    started: _Time  # When that Producer was made, by its wall clock.
+    seq: Annotated[int, Field(ge=1, le=MAX_WHOLE)]  # Counts the process's snapshots, from 1.
+    time: _Time  # Of the flush, by the worker's wall clock.
+    # "rest" is the flush that `close` makes; "drop" is the close of a Producer no longer in use.
+    kind: Literal["join", "flush", "rest", "close", "drop"] = "flush"
+    iteration: Annotated[int, Field(ge=0, le=MAX_WHOLE)] | None = None  # A guest may leave it out.
+    world_size: Annotated[int, Field(ge=1, le=MAX_WORLD_SIZE)] | None = None
+    launch: _Name | None = None
+    resume_from: Annotated[int, Field(ge=-1, le=MAX_WHOLE)] | None = None
+    guest: bool = False
+    lone: bool = False  # Made with no rank, worker id or world size.
+    parent: _Name | None = None  # The process that this one is a copy of.
+
+
+@dataclass(slots=True)
+class Snapshot:
+    header: Header
+    table: KeyTable
+    columns: bytes  # The states of `table.blocks`.
+    states: Sequence[Any]  # The states of `table.others`.
+    nonfinite: Mapping[str, Sequence[int]]  # Key → how many NaNs and how many infinities.
+    config: str | None
+    size: int  # Of the encoded snapshot, in bytes.
+
+    def keys(self) -> set[str]:
+        return set(self.nonfinite).union(*self.table.keys.values())
+
+    def without(self, unwanted: Set[str]) -> "Snapshot":
+        """A copy that lacks the `unwanted` keys."""
+        if unwanted.isdisjoint(self.keys()):
+            return self
+        old = self.table
+        groups = {name: [k for k in keys if k not in unwanted] for name, keys in old.keys.items()}
+        floats = np.frombuffer(self.columns, WIRE_FLOAT)
+        blocks = [
+            floats[start:stop].reshape(-1, len(keys))[:, [key not in unwanted for key in keys]]
+            for _, keys, start, stop in old.blocks
+        ]
+        others = zip(old.others, self.states, strict=True)
+        return replace(
+            self,
+            table=KeyTable(
+                {n: keys for n, keys in groups.items() if keys}, old.percentiles, old.timed
+            ),
+            columns=b"".join(block.tobytes() for block in blocks),
+            states=[state for (key, _), state in others if key not in unwanted],
+            nonfinite={k: counts for k, counts in self.nonfinite.items() if k not in unwanted},
+        )
+
+
+class Body:
+    """Collects finished states, and encodes them as a snapshot."""
+
+    def __init__(self) -> None:
+        self._keys: dict[str, list[str]] = {}
+        self._states: dict[str, list[Any]] = {}
+        self._specs: dict[str, Spec] = {}
+        self._nonfinite: dict[str, tuple[int, int]] = {}
+
+    def add(self, key: str, spec: Spec, state: Any, nan: int = 0, inf: int = 0) -> None:
+        if nan or inf:
+            self._nonfinite[key] = nan, inf
+        if state is None:
+            return
+        if spec.timed or spec.percentiles:
+            self._specs[key] = spec
+        reducer = REDUCERS[spec.reduce]
+        self._keys.setdefault(spec.reduce, []).append(key)
+        data = state[:, None] if isinstance(reducer, Columnar) else reducer.dump(state)
+        self._states.setdefault(spec.reduce, []).append(data)
+
+    def add_columns(self, keys: Sequence[str], spec: Spec, states: Floats) -> None:
+        """Adds many keys of one columnar reducer."""
+        if spec.timed:
+            self._specs.update(dict.fromkeys(keys, spec))
+        self._keys.setdefault(spec.reduce, []).extend(keys)
+        self._states.setdefault(spec.reduce, []).append(states)
+
+    def remove_largest(self) -> str | None:
+        """Removes the key whose state takes the most bytes, unless all left are columnar."""
+        sizes = [
+            (len(msgpack.packb(data)), name, index)
+            for name, states in self._states.items()
+            if not isinstance(REDUCERS[name], Columnar)
+            for index, data in enumerate(states)
+        ]
+        if not sizes:
+            return None
+        _, name, index = max(sizes)
+        del self._states[name][index]
+        return self._keys[name].pop(index)
+
+    def encode(self, header: Mapping[str, Any], config: str | None = None) -> bytes:
+        keys = {name: group for name, group in sorted(self._keys.items()) if group}
+        columns, states = [], []
+        for name in keys:
+            if isinstance(REDUCERS[name], Columnar):
+                columns.append(dump_floats(np.concatenate(self._states[name], axis=1)))
+            else:
+                states += self._states[name]
+        parts = {
+            "v": FORMAT_VERSION,
+            "header": header,
+            "table": pack_table(keys, self._specs) if keys else None,
+            "columns": b"".join(columns),
+            "states": states,
+            "nonfinite": self._nonfinite,
+            "config": config,
+        }
+        packed: bytes = msgpack.packb({name: part for name, part in parts.items() if part})
+        return packed
