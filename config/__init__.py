@@ -1,0 +1,1 @@
+"""Private. Settings, and a URL turned into a client."""

@@ -1,0 +1,136 @@
+"""Settings: from arguments or flags, then `RUNFOLD_*`, then `runfold.toml`."""
+
+import difflib
+import logging
+import os
+import tomllib
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, ByteSize, Field, SecretStr, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from runfold.config.address import Address
+from runfold.core.limits import MIB
+from runfold.core.names import identifier, run_name
+
+DEFAULT_URL = "redis://127.0.0.1:6379/0"
+DEFAULT_FILE = Path("runfold.toml")
+
+_ENV_PREFIX = "RUNFOLD_"
+_FILE_VARIABLE = "RUNFOLD_CONFIG"
+
+log = logging.getLogger("runfold")
+
+
+class SettingsError(ValueError):
+    """Names the setting and where it came from, and never shows its value."""
+
+
+def _state_dir() -> Path:
+    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(home, "runfold")
+
+
+def _checked_url(url: SecretStr) -> SecretStr:
+    Address.parse(url.get_secret_value())
+    return url
+
+
+_Seconds = Annotated[float, Field(gt=0, le=1e9)]
+# Made absolute at once, because training scripts change directory.
+_Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+
+
+class Settings(BaseSettings):
+    """docs/settings.md describes each one."""
+
+    model_config = SettingsConfigDict(
+        env_prefix=_ENV_PREFIX,
+        env_ignore_empty=True,
+        extra="forbid",
+        frozen=True,
+        coerce_numbers_to_str=True,
+    )
+
+    url: Annotated[SecretStr, AfterValidator(_checked_url)] | None = None
+    prefix: Annotated[str, Field(pattern=r"^[\w.:-]{1,100}$")] = "runfold"
+    timeout_s: _Seconds = 5.0
+    data_dir: _Folder = Field(default_factory=lambda: _state_dir() / "server")
+
+    run: Annotated[str, AfterValidator(run_name)] | None = None
+    launch: Annotated[str, AfterValidator(lambda text: identifier(text, "launch"))] | None = None
+    heartbeat_s: _Seconds = 1.0
+    spool_dir: _Folder = Field(default_factory=lambda: _state_dir() / "spool")
+    spool_bytes: ByteSize = ByteSize(1024 * MIB)
+    buffer_bytes: ByteSize = ByteSize(64 * MIB)
+    replay_bytes: ByteSize = ByteSize(64 * MIB)
+
+    deadline_s: _Seconds = 30.0
+    silence_s: _Seconds = 15.0
+    join_wait_s: Annotated[float, Field(ge=0, le=1e9)] = 2.0
+    seal_after_s: _Seconds = 3600.0
+    seal_bytes: ByteSize = ByteSize(256 * MIB)
+    keep_iterations: Annotated[int, Field(ge=1)] | None = None
+    lease_s: _Seconds = 5.0
+
+    @property
+    def address(self) -> Address:
+        return Address.parse(self.url.get_secret_value() if self.url else DEFAULT_URL)
+
+
+def load_settings(file: Path | None = None, **flags: Any) -> Settings:
+    """The settings in force. A flag that is None was not given."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    variables = {
+        name.upper().removeprefix(_ENV_PREFIX).lower(): name
+        for name, value in os.environ.items()
+        if value and name.upper().startswith(_ENV_PREFIX) and name != _FILE_VARIABLE
+    }
+    for name in variables.keys() - Settings.model_fields.keys():
+        _warn_of_variable(variables[name], name)
+    file = file or Path(os.environ.get(_FILE_VARIABLE) or DEFAULT_FILE)
+    in_file = _read_file(file) if file != DEFAULT_FILE or file.exists() else {}
+    overridden = variables.keys() & Settings.model_fields.keys()
+    try:
+        return Settings(**{k: v for k, v in in_file.items() if k not in overridden} | given)
+    except ValidationError as error:
+        problem = error.errors(include_input=False)[0]
+        name, *inside = map(str, problem["loc"])
+        where = "" if name in given else f" in {variables[name] if name in overridden else file}"
+        setting = ".".join([name, *inside])
+        if problem["type"] == "extra_forbidden":
+            raise SettingsError(f"unknown setting {setting!r}{where}") from None
+        why = problem["msg"].removeprefix("Value error, ")
+        raise SettingsError(f"invalid setting {setting!r}{where}: {why}") from None
+
+
+def _read_file(file: Path) -> dict[str, Any]:
+    try:
+        settings = tomllib.loads(file.expanduser().read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise SettingsError(f"can't read {file}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise SettingsError(f"{file} is not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise SettingsError(f"{file} is not valid TOML: {error}") from None
+    for name in settings:
+        # Checked here, since pydantic-settings takes names such as `_env_file` as orders to itself.
+        if name not in Settings.model_fields:
+            hint = _did_you_mean(name, repr)
+            raise SettingsError(f"unknown setting {name!r} in {file}{hint}")
+    return settings
+
+
+@cache
+def _warn_of_variable(variable: str, name: str) -> None:
+    # Not an error: Kubernetes sets RUNFOLD_PORT and the like for any Service named runfold.
+    hint = _did_you_mean(name, lambda s: _ENV_PREFIX + s.upper())
+    log.warning("unknown setting %s is ignored%s", variable, hint)
+
+
+def _did_you_mean(name: str, spell: Callable[[str], str]) -> str:
+    near = difflib.get_close_matches(name.lower(), Settings.model_fields, n=1)
+    return f"; did you mean {spell(near[0])}?" if near else ""
