@@ -1,0 +1,1 @@
+"""Private. What runs inside a training worker."""

@@ -1,0 +1,165 @@
+"""Who a Producer is: from its arguments, else torch.distributed, else the launcher's variables."""
+
+import hashlib
+import operator
+import os
+import re
+import socket
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from runfold.core.limits import MAX_NAME_CHARS, MAX_WHOLE, MAX_WORLD_SIZE
+from runfold.core.names import GUEST_PREFIX, identifier
+
+# Innermost launcher first: torchrun and mpirun both run under Slurm, and inherit its variables.
+_RANK_VARIABLES = (
+    ("RANK", ("WORLD_SIZE",)),
+    ("OMPI_COMM_WORLD_RANK", ("OMPI_COMM_WORLD_SIZE",)),
+    ("SLURM_PROCID", ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")),
+)
+_JOB_VARIABLES = ("SLURM_JOB_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
+_RESTART_VARIABLES = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+@dataclass(frozen=True)
+class Identity:
+    """The part of a snapshot's header that never changes."""
+
+    worker: str
+    process: str
+    started: float
+    world_size: int | None = None
+    launch: str | None = None
+    resume_from: int | None = None
+    guest: bool = False
+    lone: bool = False
+    parent: str | None = None
+
+    def header(self) -> dict[str, Any]:
+        return {name: v for name, v in asdict(self).items() if v is not None and v is not False}
+
+    def for_copy(self) -> "Identity":
+        """That of a copy in another process: a guest, with an id of its own."""
+        process, unique = _new_ids()
+        worker = GUEST_PREFIX + unique
+        return Identity(
+            worker, process, time.time(), None, self.launch, None, True, False, self.process
+        )
+
+
+def identify(
+    *,
+    worker: object,
+    world_size: Any,
+    guest: bool,
+    resume_from: Any,
+    launch: object,
+    default_launch: str | None,
+) -> Identity:
+    process, unique = _new_ids()
+    name = None if worker is None else identifier(worker, "worker")
+    launch_id = launch_from(os.environ, default_launch) if launch is None else launch
+    base = Identity(
+        unique,
+        process,
+        time.time(),
+        launch=None if launch_id is None else identifier(launch_id, "launch"),
+    )
+    if _in_dataloader_worker():  # Its siblings were given the same arguments.
+        guest, name = True, unique if name is None else f"{name[:100]}-{unique}"
+    if guest:
+        name = GUEST_PREFIX + (name or unique).removeprefix(GUEST_PREFIX)
+        return replace(base, worker=identifier(name, "worker"), guest=True)
+    if name and name.startswith(GUEST_PREFIX):
+        raise ValueError(f"worker {name!r} starts with {GUEST_PREFIX!r}; pass guest=True")
+    if name is None or world_size is None:
+        rank, size = _rank_in_torch() or rank_from(os.environ)
+        name = name or (None if rank is None else str(rank))
+        world_size = size if world_size is None else world_size
+    if world_size is not None:
+        world_size = whole_number(world_size, "world_size", 1, MAX_WORLD_SIZE)
+    if resume_from is not None:
+        resume_from = whole_number(resume_from, "resume_from", -1)
+    lone = name is None and world_size is None
+    return replace(
+        base, worker=name or unique, world_size=world_size, resume_from=resume_from, lone=lone
+    )
+
+
+def whole_number(value: Any, what: str, lowest: int, highest: int = MAX_WHOLE) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{what} must be an int, not {type(value).__name__}") from None
+    if not lowest <= number <= highest:
+        raise ValueError(f"{what} must be from {lowest} to {highest}, not {number}")
+    return number
+
+
+def rank_from(environ: Mapping[str, str]) -> tuple[int | None, int | None]:
+    """The rank and the world size that a launcher has set."""
+
+    def number(name: str) -> int:
+        try:
+            return int(environ[name])
+        except ValueError:
+            raise ValueError(f"{name} is {environ[name]!r}, which is not an int") from None
+
+    for rank_name, size_names in _RANK_VARIABLES:
+        # Some scripts set RANK=-1 to say that they are not distributed.
+        if environ.get(rank_name) and (rank := number(rank_name)) >= 0:
+            return rank, next((number(name) for name in size_names if environ.get(name)), None)
+    return None, None
+
+
+def launch_from(environ: Mapping[str, str], default: str | None) -> str | None:
+    """An id that all workers of one start of a job share, and that no other start has."""
+    # torchrun's run id is unique only where torchrun chose it; otherwise it is "none" or a label.
+    chosen = _UUID.fullmatch(environ.get("TORCHELASTIC_RUN_ID", ""))
+    jobs = (default, chosen and chosen[0], *map(environ.get, _JOB_VARIABLES))
+    job = next(filter(None, jobs), None)
+    if job is None:
+        return None
+    restarts = "".join(f"/{environ.get(name) or 0}" for name in _RESTART_VARIABLES)
+    return job[: MAX_NAME_CHARS - len(restarts)] + restarts
+
+
+def has_died(process: str) -> bool:
+    """Whether a process id is from this machine, and its operating-system process is gone."""
+    machine, _, rest = process.partition("-")
+    if machine != _machine():
+        return False
+    try:
+        os.kill(int(rest.partition("-")[0]), 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
+
+
+def _new_ids() -> tuple[str, str]:
+    """A process id and a readable worker id. Neither depends on a seeded generator."""
+    token, pid = os.urandom(6).hex(), os.getpid()
+    host = socket.gethostname().partition(".")[0][:40]
+    return f"{_machine()}-{pid}-{token}", f"{host}-{pid}-{token[:6]}"
+
+
+def _machine() -> str:
+    """Equal for two processes only if they see the same pids. Containers may share a host name."""
+    namespace = os.path.realpath("/proc/self/ns/pid").rpartition("/")[2]
+    return hashlib.sha256(f"{socket.gethostname()} {namespace}".encode()).hexdigest()[:8]
+
+
+def _rank_in_torch() -> tuple[int, int] | None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    return None
+
+
+def _in_dataloader_worker() -> bool:
+    data = sys.modules.get("torch.utils.data")
+    return data is not None and data.get_worker_info() is not None

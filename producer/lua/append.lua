@@ -1,0 +1,38 @@
+-- Appends a process's snapshots at most once each, and records its heartbeat.
+--
+-- KEYS: snapshots, marks, beats, lease, processes
+-- ARGV: process, the sequence number that must be here already, "live" | "closed" | "sync",
+--       then a sequence number and a snapshot for each to append
+-- Returns: the mark before, the mark after, the time in ms, whether an aggregator holds the run,
+--          and the aggregator's record of the process
+local snapshots, marks, beats, lease, processes = unpack(KEYS)
+local process, needed, origin = ARGV[1], tonumber(ARGV[2]), ARGV[3]
+
+local mark = redis.call('HGET', marks, process) or '0'
+local before = tonumber(mark)
+-- A lower mark means that the server has lost writes: the process must replay those first.
+if before >= needed then
+  for i = 4, #ARGV, 2 do
+    if tonumber(ARGV[i]) > tonumber(mark) then
+      if origin == 'sync' then
+        redis.call('XADD', snapshots, '*', 'data', ARGV[i + 1], 'sync', '1')
+      else
+        redis.call('XADD', snapshots, '*', 'data', ARGV[i + 1])
+      end
+      mark = ARGV[i]
+    end
+  end
+end
+
+-- A full server judges a script by its first write. It refuses the XADDs above, but allows this
+-- deletion of nothing, and so a bare heartbeat still gets through.
+redis.call('HDEL', marks, '')
+redis.call('HSET', marks, process, mark)
+local time = redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+if origin == 'live' then
+  redis.call('HSET', beats, process, string.format('%.0f', now))
+end
+
+local served = tonumber(redis.call('HGET', lease, 'until') or '0') > now
+return {before, tonumber(mark), now, served and 1 or 0, redis.call('HGET', processes, process) or ''}

@@ -1,0 +1,382 @@
+"""The Producer: what a training loop calls."""
+
+import math
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, Self
+
+from runfold.config.settings import load_settings
+from runfold.core.names import Key, metric_key, run_name
+from runfold.core.options import Options, Percents
+from runfold.core.reducers.base import Spec, require
+from runfold.producer import checkpoint, lifecycle
+from runfold.producer.entries import config_text, item_entry, many_entries, number_entry
+from runfold.producer.identity import identify, whole_number
+from runfold.producer.outbox import Counts
+from runfold.producer.pipeline import CLOSE_TIMEOUT_S, Pipeline, Plan, copy_of
+from runfold.producer.tensors import DeviceTime, device_to_time
+from runfold.producer.timer import Timer
+from runfold.producer.tracks import FOLD_AT, Chunk, Track, promises_in
+
+_MAX_LOOSE = 1_000_000  # Values in chunks, on the host or on devices, before they are folded.
+_CHUNK_COST = 500  # Counted for each chunk, so that at most 2,000 small tensors wait on a device.
+_MISUSE = (TypeError, ValueError, OverflowError)
+_MISSING: Any = object()
+
+lifecycle.install()
+
+
+class Producer:
+    """Logs one worker's metrics, and hands them over once per iteration.
+
+    Any thread may call it. A mistake in a call raises and names the key. A fault of Redis, the
+    network or the disk never raises and never blocks: it warns once through `logging`.
+
+    Args:
+        run: The run's name. Default: `RUNFOLD_RUN`.
+        url: The server. Default: `RUNFOLD_URL`, else `redis://127.0.0.1:6379/0`.
+        worker: This worker's id. Default: its rank, else a unique id.
+        world_size: How many workers each iteration waits for. Default: the launcher's.
+        guest: Contribute values, but never be counted or waited for.
+        resume_from: The last iteration to keep, or -1. Later ones are archived.
+        launch: An id shared by the workers of one start of the job. Default: the launcher's.
+        config: Hyperparameters to keep with the run.
+        every_s: Also flush in the background at this interval.
+        enabled: False makes every call do nothing.
+    """
+
+    def __init__(
+        self,
+        run: str | None = None,
+        *,
+        url: str | None = None,
+        worker: str | int | None = None,
+        world_size: int | None = None,
+        guest: bool = False,
+        resume_from: int | None = None,
+        launch: str | None = None,
+        config: Mapping[str, Any] | None = None,
+        every_s: float | None = None,
+        enabled: bool = True,
+    ) -> None:
+        self._pipeline: Pipeline | None = None
+        self._tracks: dict[Any, Track] = {}
+        if not enabled:
+            return
+        settings = load_settings(url=url)
+        run = settings.run if run is None else run_name(run)
+        if run is None:
+            raise ValueError("no run name: pass Producer(run=...) or set RUNFOLD_RUN")
+        require(every_s is None or every_s > 0, "every_s must be above 0")
+        identity = identify(
+            worker=worker,
+            world_size=world_size,
+            guest=guest,
+            resume_from=resume_from,
+            launch=launch,
+            default_launch=settings.launch,
+        )
+        text = None if config is None else config_text(config)
+        self._open(Plan(settings, run, identity, text, every_s and float(every_s))).start()
+
+    def _open(self, plan: Plan) -> Pipeline:
+        self._pipeline = pipeline = Pipeline(plan)
+        self._tracks = pipeline.buffers.by_key
+        weakref.finalize(self, pipeline.let_go).atexit = False
+        return pipeline
+
+    def log_value(
+        self,
+        key: Key,
+        value: Any,
+        *,
+        reduce: str | None = None,
+        window: int | None = None,
+        weight: Any = None,
+        ema_coeff: float | None = None,
+        percentiles: Percents = None,
+        with_throughput: bool = False,
+    ) -> None:
+        """Logs one number or item. A key's first call fixes its reducer and options."""
+        # Every nanosecond here is in someone's hottest loop, hence one flat function.
+        try:
+            track: Track | None = self._tracks[key]
+        except (KeyError, TypeError):
+            track = None
+        if (
+            track is None
+            or (reduce is not None and reduce != track.reduce)
+            or window is not None
+            or ema_coeff is not None
+            or percentiles is not None
+            or with_throughput
+            or weight is not None
+        ):
+            options = reduce, window, ema_coeff, percentiles, with_throughput, weight is not None
+            if (track := self._track(key, options)) is None:
+                return
+        if type(value) is track.fast and weight is None:
+            entries = track.entries
+            entries.append(value)
+            if len(entries) >= FOLD_AT:
+                self._fold(track)
+        else:
+            self._log(track, value, weight)
+
+    def log_values(
+        self,
+        key: Key,
+        values: Any,
+        *,
+        reduce: str | None = None,
+        window: int | None = None,
+        weight: Any = None,
+        ema_coeff: float | None = None,
+        percentiles: Percents = None,
+        with_throughput: bool = False,
+    ) -> None:
+        """Logs a 1-D sequence, array or tensor. `weight` is one number, or one for each value."""
+        options = reduce, window, ema_coeff, percentiles, with_throughput, weight is not None
+        if track := self._track(key, options):
+            self._log_many(track, values, weight)
+
+    def log_dict(
+        self,
+        mapping: Mapping[Any, Any],
+        *,
+        key: Key | None = None,
+        reduce: str | None = None,
+        window: int | None = None,
+        weight: Any = None,
+        ema_coeff: float | None = None,
+        percentiles: Percents = None,
+        with_throughput: bool = False,
+    ) -> None:
+        """Logs each leaf of a nested mapping under its path, with `key` as a prefix."""
+        if self._pipeline is None:
+            return
+        options = reduce, window, ema_coeff, percentiles, with_throughput, weight is not None
+        for path, value in _leaves(mapping, (key,) if key else ()):
+            if track := self._track(path, options):
+                several = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
+                log = self._log_many if several and not track.takes_items else self._log
+                log(track, value, weight)
+
+    def log_time(
+        self,
+        key: Key,
+        *,
+        reduce: str | None = None,
+        window: int | None = None,
+        ema_coeff: float | None = None,
+        percentiles: Percents = None,
+        with_throughput: bool = False,
+        device: Any = None,
+    ) -> Timer:
+        """A context manager and decorator that logs seconds; with `device`, those of a GPU."""
+        options = reduce, window, ema_coeff, percentiles, with_throughput, False
+        if (track := self._track(key, options, timed=True)) is None:
+            return Timer(_ignore)
+        try:
+            return Timer(partial(self._log_seconds, track), device_to_time(device))
+        except _MISUSE as error:
+            raise _naming(track.key, error) from None
+
+    def metric(
+        self,
+        key: Key,
+        *,
+        reduce: str | None = None,
+        window: int | None = None,
+        ema_coeff: float | None = None,
+        percentiles: Percents = None,
+        with_throughput: bool = False,
+    ) -> Callable[..., None]:
+        """A function `(value, weight=None)` bound to one key, for the hottest loops."""
+        track = self._track(key, (reduce, window, ema_coeff, percentiles, with_throughput, False))
+        return _ignore if track is None else _Handle(self, track).log
+
+    def peek(self, key: Key, default: Any = _MISSING) -> Any:
+        """This worker's own value since its last flush. Waits for values still on a device.
+
+        With no value, it returns `default` if given; else NaN, or KeyError for an unknown key.
+        """
+        if self._pipeline is not None:
+            if track := self._tracks.get(metric_key(key)):
+                value = checkpoint.own_value(self._pipeline, track)
+                if value is not checkpoint.NO_VALUE:
+                    return value
+            elif default is _MISSING:
+                raise KeyError(f"key {metric_key(key)!r} has not been logged")
+        return math.nan if default is _MISSING else default
+
+    def flush(self, iteration: int | None = None) -> None:
+        """Hands over all that was logged since the last flush, and returns at once.
+
+        Left out, `iteration` is this worker's previous one + 1; for a guest, the one that the
+        run's workers are working on.
+        """
+        if self._pipeline is not None:
+            self._pipeline.flush(
+                None if iteration is None else whole_number(iteration, "iteration", 0)
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        """This worker's EMA and rolling state, as plain data for a checkpoint."""
+        return checkpoint.save(self._pipeline)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on from a `state_dict()`."""
+        if self._pipeline is not None:
+            checkpoint.restore(self._pipeline, state)
+
+    def drain(self, timeout: float | None = None) -> bool:
+        """Waits until all that was flushed is sent or spooled; False if some is not."""
+        return self._pipeline is None or self._pipeline.drain(timeout)
+
+    def close(self, timeout: float = CLOSE_TIMEOUT_S) -> Counts:
+        """Flushes what is left, and spools what Redis has not taken within `timeout` seconds."""
+        if self._pipeline is None:
+            return Counts()
+        self._pipeline.begin_close(timeout)
+        self._pipeline.wait_until_ended(timeout)
+        return self._pipeline.counts()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # A copy of a model or a config should log to the same place.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Sent to another process, it arrives as an empty guest that knows the keys' reducers."""
+        if self._pipeline is None:
+            return _copy, (None, {})
+        specs = {track.key: track.tally.spec for track in self._pipeline.buffers.tracks}
+        return _copy, (self._pipeline.plan, specs)
+
+    def _track(self, key: Any, options: tuple[Any, ...], timed: bool = False) -> Track | None:
+        """The key's track, once the call's options are checked; None if not enabled."""
+        if self._pipeline is None:
+            return None
+        try:
+            track = self._tracks[key]
+            if options == track.accepted and (not timed or track.tally.spec.timed):
+                return track
+        except (KeyError, TypeError, ValueError):  # New; unhashable; percentiles as an array.
+            pass
+        text = metric_key(key)
+        try:
+            track = self._tracks[key] = self._pipeline.buffers.track(text, Options(*options), timed)
+        except _MISUSE as error:
+            raise _naming(text, error) from None
+        track.accepted = tuple(list(each) if type(each) is list else each for each in options)
+        if self._pipeline.closed:
+            track.fast = None
+        return track
+
+    def _log(self, track: Track, value: Any, weight: Any) -> None:
+        try:
+            entry = item_entry(value) if track.takes_items else number_entry(value, weight)
+        except _MISUSE as error:
+            raise _naming(track.key, error) from None
+        self._append(track, entry)
+
+    def _log_many(self, track: Track, values: Any, weight: Any) -> None:
+        try:
+            entries = many_entries(values, weight, track.takes_items)
+        except _MISUSE as error:
+            raise _naming(track.key, error) from None
+        for entry in entries:
+            self._append(track, entry)
+
+    def _log_seconds(self, track: Track, seconds: float | DeviceTime) -> None:
+        if isinstance(seconds, DeviceTime):
+            self._append(track, Chunk(seconds, None))
+        else:
+            self._log(track, seconds, None)
+
+    def _append(self, track: Track, entry: Any) -> None:
+        pipeline = self._pipeline
+        assert pipeline is not None
+        if pipeline.closed:
+            pipeline.warn_closed()
+            return
+        if type(entry) is not float:
+            track.mixed = True
+        if type(entry) is Chunk:
+            track.has_promises = track.has_promises or bool(promises_in([entry]))
+            pipeline.buffers.loose += entry.values.size + _CHUNK_COST
+        track.entries.append(entry)
+        if pipeline.buffers.loose > _MAX_LOOSE:
+            pipeline.fold(pipeline.buffers.tracks)
+        elif len(track.entries) >= FOLD_AT:
+            self._fold(track)
+
+    def _fold(self, track: Track) -> None:
+        assert self._pipeline is not None
+        self._pipeline.fold((track,))
+
+
+class _Handle:
+    __slots__ = ("_producer", "_track")
+
+    def __init__(self, producer: Producer, track: Track) -> None:
+        self._producer = producer
+        self._track = track
+
+    def log(self, value: Any, weight: Any = None) -> None:
+        track = self._track
+        if type(value) is track.fast and weight is None:
+            entries = track.entries
+            entries.append(value)
+            if len(entries) >= FOLD_AT:
+                self._producer._fold(track)
+        elif weight is None:
+            self._producer._log(track, value, None)
+        else:
+            self._producer.log_value(track.key, value, weight=weight)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _copy_handle, (self._producer, self._track.key)
+
+
+def _copy(plan: Plan | None, specs: Mapping[str, Spec]) -> Producer:
+    producer = Producer(enabled=False)
+    if plan is not None:
+        pipeline = producer._open(copy_of(plan))
+        for key, spec in specs.items():
+            pipeline.buffers.add(Track(key, spec))
+        if plan.every_s:
+            pipeline.start()
+    return producer
+
+
+def _copy_handle(producer: Producer, key: str) -> _Handle:
+    return _Handle(producer, producer._tracks[key])
+
+
+def _leaves(mapping: Mapping[Any, Any], prefix: tuple[Any, ...]) -> Iterator[tuple[Key, Any]]:
+    if not isinstance(mapping, Mapping):
+        raise TypeError(f"log_dict takes a mapping, not {type(mapping).__name__}")
+    for name, value in mapping.items():
+        if isinstance(value, Mapping):
+            yield from _leaves(value, (*prefix, name))
+        else:
+            yield (*prefix, name), value
+
+
+def _naming(key: str, error: Exception) -> Exception:
+    kind = TypeError if isinstance(error, TypeError) else ValueError
+    return kind(f"key {key!r}: {error}")
+
+
+def _ignore(value: Any, weight: Any = None) -> None:
+    """What a disabled Producer does with a value."""

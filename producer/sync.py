@@ -1,0 +1,135 @@
+"""Sends the spool files that processes have left behind."""
+
+import heapq
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from runfold.config.server import Server
+from runfold.config.settings import Settings
+from runfold.core.keys import RunKeys
+from runfold.producer.link import BATCH_BYTES, BATCH_PARCELS, Link, Reply
+from runfold.producer.spool import SUFFIX, Parcel, Spool
+
+_VERDICT_WAIT_S = 10.0
+
+
+@dataclass
+class Synced:
+    """What became of one process's files."""
+
+    files: list[Path]
+    run: str | None = None
+    sent: int = 0  # Flushes that Redis did not have.
+    already_there: int = 0
+    torn_bytes: int = 0  # Of a last record that a kill cut short.
+    in_use: bool = False  # Its process is alive, and will send it itself.
+    kept_because: str | None = None
+
+
+def sync(settings: Settings, aggregate: Callable[[str, str], None]) -> list[Synced]:
+    """Sends every file in `spool_dir`, and removes those whose snapshots were all taken.
+
+    Only an aggregator can tell whether they were. For a run that has none, or whose aggregator is
+    slow to say, `aggregate(prefix, run)` must process what is waiting.
+    """
+    outcomes, uploads = [], []
+    with Server(settings) as server, ExitStack() as files:
+        by_process: dict[str, list[Spool]] = defaultdict(list)
+        for path in sorted(settings.spool_dir.glob(f"*{SUFFIX}")):
+            try:
+                spool = Spool.adopt(path)
+            except BlockingIOError:
+                outcomes.append(Synced([path], in_use=True))
+            except FileNotFoundError:
+                continue  # Its process has just sent it.
+            except (OSError, ValueError) as error:
+                reason = str(error).partition("\n")[0]
+                outcomes.append(Synced([path], kept_because=f"unreadable: {reason}"))
+            else:
+                files.callback(spool.close)
+                by_process[spool.label.process].append(spool)
+        uploads = [_Upload(settings, server, spools) for spools in by_process.values()]
+        # Oldest first across all processes. One at a time, a worker's iterations could be sealed
+        # before the others' arrive.
+        batches = heapq.merge(*(u.batches() for u in uploads), key=lambda each: each[1][0].time)
+        for upload, batch in batches:
+            upload.send(batch)
+        outcomes += [upload.settle(aggregate) for upload in uploads]
+    return outcomes
+
+
+@dataclass
+class _Upload:
+    settings: Settings
+    server: Server
+    spools: Sequence[Spool]
+    _last: int = field(default=0, init=False)
+
+    def __post_init__(self) -> None:
+        self._label = label = self.spools[0].label
+        self._outcome = Synced([spool.path for spool in self.spools], label.run)
+        keys = RunKeys(label.prefix, label.run)
+        self._link = Link(self.settings, keys, label.process, self.server)
+        self._link.announce()
+
+    def batches(self) -> Iterator[tuple["_Upload", list[Parcel]]]:
+        for spool in self.spools:
+            batch: list[Parcel] = []
+            size = 0
+            while parcel := spool.read():
+                size += len(parcel.data)
+                if batch and (size > BATCH_BYTES or len(batch) == BATCH_PARCELS):
+                    yield self, batch
+                    batch, size = [], len(parcel.data)
+                batch.append(parcel)
+            if batch:
+                yield self, batch
+            if spool.ends_torn():
+                self._outcome.torn_bytes += spool.unread_bytes
+            elif spool.unread_bytes:
+                self._outcome.kept_because = f"damaged: {spool.unread_bytes} bytes are unreadable"
+
+    def send(self, batch: list[Parcel]) -> None:
+        reply = self._link.append(self._last, batch, "sync")
+        self._last = batch[-1].seq
+        if not reply.served:
+            self._link.announce()
+        if reply.mark >= self._last:
+            new = sum(parcel.counted for parcel in batch if parcel.seq > reply.before)
+            self._outcome.sent += new
+            self._outcome.already_there += sum(parcel.counted for parcel in batch) - new
+
+    def settle(self, aggregate: Callable[[str, str], None]) -> Synced:
+        give_up_at = time.monotonic() + _VERDICT_WAIT_S
+        reply = self._ask()
+        while self._is_undecided(reply) and self._link.will_be_served(reply):
+            if time.monotonic() > give_up_at:
+                break
+            time.sleep(0.05)
+            reply = self._ask()
+        if self._is_undecided(reply):
+            aggregate(self._label.prefix, self._label.run)
+        self._link.wait_for_replica(1.0)
+        reply = self._ask()
+        record = reply.record()
+        if reply.mark < self._last:
+            self._outcome.kept_because = "Redis lost writes meanwhile; sync again"
+        elif self._is_undecided(reply):
+            self._outcome.kept_because = "no aggregator has accepted its snapshots"
+        elif record and record.refused:
+            self._outcome.kept_because = f"{record.refused} refused: {record.reason}"
+        if not self._outcome.kept_because:
+            for spool in self.spools:
+                spool.path.unlink(missing_ok=True)
+        return self._outcome
+
+    def _ask(self) -> Reply:
+        return self._link.append(self._last, [], "sync")
+
+    def _is_undecided(self, reply: Reply) -> bool:
+        record = reply.record()
+        return reply.mark >= self._last > (record.seq if record else 0)

@@ -1,0 +1,44 @@
+"""`log_time`'s context manager and decorator."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, TypeVar, cast
+
+from runfold.producer.tensors import DeviceTime
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Timer:
+    """Passes `record` the block's duration, also when the block raises."""
+
+    def __init__(self, record: Callable[[float | DeviceTime], None], device: Any = None) -> None:
+        self._record = record
+        self._device = device
+        self._starts: list[float | DeviceTime] = []
+
+    def __enter__(self) -> None:
+        self._starts.append(DeviceTime(self._device) if self._device else perf_counter())
+
+    def __exit__(self, *_: object) -> None:
+        start = self._starts.pop()
+        if isinstance(start, DeviceTime):
+            start.stop()
+            self._record(start)
+        else:
+            self._record(perf_counter() - start)
+
+    def __call__(self, function: _Function) -> _Function:
+        # Each call gets a timer of its own, since calls may overlap.
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            with Timer(self._record, self._device):
+                return function(*args, **kwargs)
+
+        async def timed_coroutine(*args: Any, **kwargs: Any) -> Any:
+            with Timer(self._record, self._device):
+                return await function(*args, **kwargs)
+
+        wrapper = timed_coroutine if inspect.iscoroutinefunction(function) else timed
+        return cast(_Function, functools.wraps(function)(wrapper))
