@@ -1,0 +1,1 @@
+"""Private. The daemon that merges snapshots into results."""

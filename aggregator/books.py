@@ -1,0 +1,111 @@
+"""What the parts of a run's aggregator share: its state in memory, and the open commit."""
+
+import logging
+from collections.abc import Sequence
+
+from runfold.aggregator.commit import Commit
+from runfold.aggregator.roster import Roster
+from runfold.aggregator.store import Entry, Store, arrival
+from runfold.aggregator.windows import Window
+from runfold.config.settings import Settings
+from runfold.core.decoder import Decoder
+from runfold.core.records import FLOATING
+from runfold.core.snapshot import Header, Snapshot
+
+log = logging.getLogger("runfold.aggregator")
+
+
+class Books:
+    """Memory runs ahead of Redis by exactly the open commit. If that fails, all is loaded again."""
+
+    def __init__(self, store: Store, settings: Settings) -> None:
+        self.store = store
+        self.state = store.load_state()
+        self.roster = Roster(self.state, store.load_processes(), settings)
+        self.decoder = Decoder()
+        self.commit = Commit(store.keys)
+        self.windows: dict[int, Window] = {}  # Those with unpublished snapshots.
+        self._unsaved: set[int] = set()
+        self._marked_waiting = set(store.load_waiting())
+        self._logged_reasons: set[str] = set()
+        for iteration in sorted(self._marked_waiting):
+            if record := store.window(iteration):
+                window = self.windows[iteration] = Window(record)
+                if not window.is_published:
+                    self.recall(iteration, window)
+
+    def window(self, iteration: int) -> Window | None:
+        """The window that takes an iteration's snapshots, or None if it is sealed."""
+        window = self.windows.get(iteration)
+        if window is None:
+            record = None
+            if 0 <= iteration <= self.state.highest:
+                record = self.store.window(iteration)
+                if record is None and self.store.is_published(iteration):
+                    return None
+            window = self.windows[iteration] = Window(record) if record else Window()
+        self._unsaved.add(iteration)
+        return window
+
+    def recall(self, iteration: int, window: Window) -> None:
+        """Reads from the stream those of an iteration's snapshots that are not in memory."""
+        ids = [each for each in self.store.held_ids(iteration) if each not in window.snapshots]
+        decoded = self.decoder.decode([data or b"" for data in self.store.payloads(ids)])
+        gone = 0
+        for entry_id, snapshot in zip(ids, decoded, strict=True):
+            if isinstance(snapshot, Snapshot):
+                window.recall(entry_id, snapshot)
+            else:
+                gone += 1
+        window.gone = gone
+
+    def give_iteration(self, iteration: int, ids: Sequence[bytes] | None = None) -> None:
+        """Moves the guests' floating snapshots, or those with `ids`, to an unsealed iteration."""
+        floating = self.windows.pop(FLOATING)
+        self.commit.forget_window(FLOATING)
+        self._unsaved.add(FLOATING)
+        moving = floating.snapshots.keys() if ids is None else set(ids)
+        for entry_id, snapshot in floating.snapshots.items():
+            window = self.window(iteration if entry_id in moving else FLOATING)
+            assert window is not None
+            window.add(entry_id, snapshot, arrival(entry_id))
+
+    def close_window(self, iteration: int) -> None:
+        """Lets a published window go from memory."""
+        window = self.windows.pop(iteration)
+        self.commit.save_window(iteration, window.record, window.unstored)
+        self._unsaved.add(iteration)
+
+    def refuse(self, entry: Entry, header: Header | None, reason: str) -> None:
+        """Dead-letters an entry, counts it, and leaves word for its sender."""
+        entry_id, fields = entry
+        about: dict[str, object] = {"reason": reason, "entry": entry_id}
+        if header:
+            about.update(worker=header.worker, iteration=str(header.iteration))
+            if process := self.roster.processes.get(header.process):
+                process.refused += 1
+                process.reason = reason
+                self.roster.changed.add(header.process)
+        self.commit.dead_letter(about, (fields or {}).get(b"data", b""))
+        self.commit.counts["refused"] += 1
+        self.state.refused += 1
+        kind = reason.partition(":")[0]
+        if kind not in self._logged_reasons:
+            self._logged_reasons.add(kind)
+            keys = self.store.keys
+            log.warning("run %r: a snapshot was refused (%s); see %s", keys.run, reason, keys.dead)
+
+    def stage(self) -> None:
+        """Adds the windows and processes that have changed to the open commit."""
+        commit, roster = self.commit, self.roster
+        for iteration in self._unsaved:
+            window = self.windows.get(iteration)
+            if window:
+                commit.save_window(iteration, window.record, window.unstored)
+                window.unstored = []
+            if bool(window) != (iteration in self._marked_waiting):
+                commit.set_waiting(iteration, bool(window))
+                self._marked_waiting ^= {iteration}
+        changed = {name: roster.processes[name].pack() for name in roster.changed}
+        commit.set_fields(self.store.keys.processes, changed)
+        self._unsaved, roster.changed = set(), set()

@@ -1,0 +1,167 @@
+"""Each stream entry, in order: counted once, and filed under its iteration or refused."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from runfold.aggregator.books import Books
+from runfold.aggregator.roster import note_arrival
+from runfold.aggregator.store import Entry, arrival
+from runfold.core.decoder import Invalid
+from runfold.core.names import worker_order
+from runfold.core.records import FLOATING, Process
+from runfold.core.snapshot import Header, Snapshot
+
+_REPLACING = (
+    "an earlier process of this worker already flushed these iterations, and its values are being "
+    "replaced key by key. When restarting from a checkpoint, pass resume_from"
+)
+_RERUN = (
+    "the run already had data and no live worker, so this script starts a new attempt, as if with "
+    "resume_from={kept}. Later iterations are archived"
+)
+
+StartAttempt = Callable[[Header, int, float], None]
+
+
+class Intake:
+    def __init__(self, books: Books, start_attempt: StartAttempt) -> None:
+        # For sealed iterations. These are never stored, so must be settled before the next commit.
+        self.late: dict[int, list[tuple[Entry, Snapshot]]] = defaultdict(list)
+        self._books = books
+        self._start_attempt = start_attempt
+
+    def take(self, entries: Sequence[Entry]) -> None:
+        books = self._books
+        payloads = [fields.get(b"data", b"") if fields else b"" for _, fields in entries]
+        for entry, decoded in zip(entries, books.decoder.decode(payloads), strict=True):
+            if self._take(entry, decoded):
+                books.state.held_entries += 1
+            else:
+                books.commit.discard([entry[0]])
+            books.commit.acknowledged.append(entry[0])
+        books.commit.counts.update(snapshots=len(entries), bytes=sum(map(len, payloads)))
+
+    def _take(self, entry: Entry, decoded: Snapshot | Invalid) -> bool:
+        """Whether the entry is now part of a window, and so must stay in the stream."""
+        books, header, (entry_id, fields) = self._books, decoded.header, entry
+        if header is None or not fields:
+            assert isinstance(decoded, Invalid)
+            why = decoded.reason if fields and b"data" in fields else "the entry has no data"
+            books.refuse(entry, None, f"invalid: {why}")
+            return False
+        time, synced = arrival(entry_id), b"sync" in fields
+        process = books.roster.processes.get(header.process) or self._join(header, time, synced)
+        if process.may_rerun and header.kind == "flush":
+            self._decide_rerun(process, header, time, synced)
+        if not self._is_new(process, header):
+            return False
+        if not synced and time > process.seen:
+            process.seen = time
+        if isinstance(decoded, Invalid):
+            books.refuse(entry, header, f"invalid: {decoded.reason}")
+            return False
+        if decoded.config is not None:
+            self._keep_config(process, decoded.config)
+        if header.kind in ("flush", "rest"):
+            return self._file(entry, decoded, process, time, synced)
+        if header.kind != "join":
+            # A Producer that was merely let go of has not been at work since its last flush.
+            left = process.flushed if header.kind == "drop" else header.time if synced else time
+            process.left = left
+            books.commit.remove_fields(books.store.keys.beats, [header.process])
+        return False
+
+    def _join(self, header: Header, time: float, synced: bool) -> Process:
+        roster = self._books.roster
+        if roster.resumes(header, synced):
+            assert header.resume_from is not None
+            self._start_attempt(header, header.resume_from, time)
+        return roster.join(header, time, synced)
+
+    def _decide_rerun(self, process: Process, header: Header, time: float, synced: bool) -> None:
+        books = self._books
+        first = header.iteration or 0
+        kept = first - 1 if process.resume_from is None else process.resume_from
+        books.roster.hear(books.store.beats())
+        if books.roster.is_rerun(process):
+            if synced:
+                process.resume_from, process.barred = kept, books.state.head > kept
+            else:
+                if process.resume_from is None:
+                    process.warning = _RERUN.format(kept=kept)
+                self._start_attempt(header, kept, time)
+        process.may_rerun = False
+
+    def _is_new(self, process: Process, header: Header) -> bool:
+        books = self._books
+        books.roster.changed.add(header.process)
+        missing = note_arrival(process, header.seq)
+        if missing is None:
+            books.state.duplicates += 1
+            books.commit.counts["duplicates"] += 1
+        elif missing:
+            books.state.lost = min(books.state.lost + missing, 2**63)  # It must fit msgpack.
+            books.commit.counts["lost"] += max(missing, 0)
+        return missing is not None
+
+    def _keep_config(self, process: Process, config: str) -> None:
+        """The lowest worker's stands, or a later process's of the same worker."""
+        books, attempt = self._books, self._books.state.attempts[process.attempt]
+        holder = attempt.config_from
+        if not process.may_rerun and (
+            holder is None or worker_order(process.worker) <= worker_order(holder)
+        ):
+            attempt.config_from = process.worker
+            books.commit.set_fields(books.store.keys.meta, {f"config:{process.attempt}": config})
+
+    def _file(
+        self, entry: Entry, snapshot: Snapshot, process: Process, time: float, synced: bool
+    ) -> bool:
+        books, state, header = self._books, self._books.state, snapshot.header
+        iteration = FLOATING if header.iteration is None else header.iteration
+        kept = None
+        if process.barred or len(state.attempts) > 1:
+            kept = books.roster.last_allowed(process, header, synced)
+        if kept is not None and not 0 <= iteration <= kept:
+            books.refuse(entry, header, _why_too_late(process, kept))
+            return False
+        if iteration == FLOATING and not snapshot.keys():
+            return False
+        if 0 <= iteration <= state.floor:
+            books.refuse(
+                entry, header, f"removed: keep_iterations has removed iteration {iteration}"
+            )
+            return False
+        window = books.window(iteration)
+        if not process.guest:
+            self._note_progress(process, iteration, current=kept is None, is_open=bool(window))
+            if header.kind == "flush":
+                process.flushed = time
+        if window is None:
+            self.late[iteration].append((entry, snapshot))
+            return False
+        window.add(entry[0], snapshot, time)
+        state.held_bytes += snapshot.size
+        return True
+
+    def _note_progress(
+        self, process: Process, iteration: int, current: bool, is_open: bool
+    ) -> None:
+        books, state = self._books, self._books.state
+        if iteration <= process.replaces_through:
+            process.warning = _REPLACING
+            if process.iteration < 0:
+                state.head = iteration  # The work has gone back to here.
+        if iteration > process.iteration:
+            process.iteration = iteration
+        if current and iteration >= state.head:
+            state.head = iteration
+            # Guests' values go with the next flush at the front: the one being worked on.
+            if is_open and FLOATING in books.windows:
+                books.give_iteration(iteration)
+
+
+def _why_too_late(process: Process, kept: int) -> str:
+    if process.barred:
+        return f"restart: it replaces the iterations past {kept}, but sync never starts an attempt"
+    return f"superseded: the run has since been resumed from iteration {kept}"

@@ -1,0 +1,100 @@
+"""The `latest` hash: each metric's fields from the highest iteration that has it."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from runfold.aggregator.commit import Commit
+from runfold.aggregator.store import Store
+from runfold.core.names import base_key
+from runfold.core.records import Source
+from runfold.core.result import ABOUT
+
+Texts = dict[str, dict[str, str]]  # Key → suffix → text.
+
+
+class Latest:
+    """Gathers changes, so that a commit of many iterations writes each field once."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._sources = store.load_sources()
+        self._changed: set[str] = set()
+        self._fields: dict[str, str] = {}
+        self._stale: set[str] = set()
+
+    def update(self, iteration: int, metrics: Texts) -> None:
+        for key, texts in metrics.items():
+            source = self._sources.get(key)
+            if source is None:
+                source = self._sources[key] = Source(iteration, iteration, [])
+            elif iteration < source.first:
+                source.first = iteration
+            elif iteration < source.iteration:
+                continue
+            self._changed.add(key)
+            if iteration >= source.iteration:
+                suffixes = list(texts)
+                if suffixes != source.suffixes:
+                    self._remove(
+                        [key + suffix for suffix in source.suffixes if suffix not in texts]
+                    )
+                source.iteration, source.suffixes = iteration, suffixes
+                for suffix, text in texts.items():
+                    self._fields[key + suffix] = text
+
+    def correct(self, iteration: int, key: str, text: str) -> None:
+        """Changes a key's own value, if it comes from that iteration."""
+        if (source := self._sources.get(key)) and source.iteration == iteration:
+            self._fields[key] = text
+
+    def describe(self, about: Mapping[str, str]) -> None:
+        """Takes the fields about the highest iteration."""
+        self._remove([name for name in ABOUT if name not in about])
+        self._fields.update(about)
+
+    def rewind(self, kept: int) -> None:
+        """Goes back to the results up to `kept`, which must all be committed."""
+        wanted = {}
+        for key, source in list(self._sources.items()):
+            if source.iteration > kept:
+                self._remove([key + suffix for suffix in source.suffixes])
+                self._changed.add(key)
+                del self._sources[key]
+                if source.first <= kept:
+                    wanted[key] = source.first
+        about: dict[str, str] = {}
+        for page in self._store.iterations_down_from(kept):
+            about = about or {n: t for n, t in self._store.result(page[0]).items() if n in ABOUT}
+            if not wanted:
+                break
+            found = self._store.fields_present(page, list(wanted))
+            for iteration, keys in zip(page, found, strict=True):
+                if keys := keys & wanted.keys():
+                    metrics = _by_metric(self._store.result(iteration))
+                    self.update(iteration, {key: metrics[key] for key in keys if key in metrics})
+                    for key in keys & metrics.keys():
+                        self._sources[key].first = wanted.pop(key)
+        self.describe(about)
+
+    def write(self, commit: Commit) -> None:
+        keys, sources = self._store.keys, self._sources
+        commit.remove_fields(keys.current.latest, self._stale - self._fields.keys())
+        commit.set_fields(keys.current.latest, self._fields)
+        commit.remove_fields(keys.sources, [key for key in self._changed if key not in sources])
+        commit.set_fields(
+            keys.sources, {k: sources[k].pack() for k in self._changed if k in sources}
+        )
+        self._changed, self._fields, self._stale = set(), {}, set()
+
+    def _remove(self, names: list[str]) -> None:
+        self._stale.update(names)
+        for name in names:
+            self._fields.pop(name, None)
+
+
+def _by_metric(result: Mapping[str, str]) -> Texts:
+    metrics: Texts = defaultdict(dict)
+    for name, text in result.items():
+        key = base_key(name) if base_key(name) in result else name
+        metrics[key][name.removeprefix(key)] = text
+    return metrics

@@ -1,0 +1,233 @@
+"""Who takes part in a run, in which attempt, and who is still worth waiting for. Pure."""
+
+import math
+from collections.abc import Iterator, Mapping, Set
+
+from runfold.config.settings import Settings
+from runfold.core.names import worker_order
+from runfold.core.records import Attempt, Process, RunState
+from runfold.core.snapshot import Header
+
+
+class Roster:
+    def __init__(self, state: RunState, processes: dict[str, Process], settings: Settings) -> None:
+        self.processes = processes
+        self.changed: set[str] = set()  # The processes that the next commit must store.
+        self.patient_until = 0.0  # Until then, silence proves nothing: Redis may have been away.
+        self._attempts = state.attempts
+        self._settings = settings
+        self.workers = self._workers_of(self.attempt)  # Each one's newest process.
+
+    @property
+    def attempt(self) -> int:
+        return len(self._attempts) - 1
+
+    def attempt_of(self, iteration: int) -> int:
+        """The attempt that an iteration of the present history comes from."""
+        for number in range(self.attempt, 0, -1):
+            kept = self._attempts[number].resume_from
+            if kept is None or kept < iteration:
+                return number
+        return 0
+
+    # Joining
+
+    def resumes(self, header: Header, synced: bool) -> bool:
+        """Whether a process that has not been seen before starts an attempt."""
+        started = self._attempts[-1].started
+        return (
+            header.resume_from is not None
+            and header.kind in ("join", "flush")
+            and not (header.guest or synced)
+            and started is not None
+            and header.started >= started
+            and self._matching_attempt(header) is None
+        )
+
+    def is_rerun(self, process: Process) -> bool:
+        """Whether nobody was live when a lone script joined, apart from others like it."""
+        return not any(
+            self._alive_until(other) > process.joined
+            for other in self.workers.values()
+            if not other.may_rerun
+        )
+
+    def start_attempt(self, header: Header, kept: int, time: float) -> None:
+        rerunning = [(name, p) for name, p in self.processes.items() if p.may_rerun]
+        self._attempts.append(Attempt(header.launch, kept, header.started, time, time))
+        for name, process in rerunning:
+            process.may_rerun = False
+            if header.process in self.processes:  # Lone scripts started together rerun together.
+                process.attempt = self.attempt
+            self.changed.add(name)
+        self.workers = self._workers_of(self.attempt)
+
+    def join(self, header: Header, time: float, synced: bool) -> Process:
+        current = self._attempts[-1]
+        if current.started is None and not header.guest:
+            current.launch, current.resume_from = header.launch, header.resume_from
+            current.started, current.first_join = header.started, time
+        if current.first_join is None:
+            current.first_join = time
+        process = self.processes[header.process] = Process(
+            header.worker,
+            header.guest,
+            header.started,
+            header.launch,
+            header.resume_from,
+            header.parent,
+            attempt=self.attempt if header.guest else self._attempt_for(header, synced),
+            joined=header.started if synced else time,
+        )
+        if not header.guest and process.attempt == self.attempt:
+            self._enrol(process, header, time)
+        return process
+
+    def _enrol(self, process: Process, header: Header, time: float) -> None:
+        current = self._attempts[-1]
+        current.last_join = time
+        current.world_size = header.world_size or current.world_size
+        kept, start = header.resume_from, (header.launch, header.resume_from)
+        if kept is not None and start != (current.launch, current.resume_from):
+            process.barred = any(
+                other.iteration > kept and (other.launch, other.resume_from) != start
+                for other in self.workers.values()
+            )
+        if header.lone:
+            scope = self.processes if kept is None else self.workers
+            process.may_rerun = any(p.iteration >= 0 and not p.guest for p in scope.values())
+        earlier = self.workers.get(header.worker)
+        if earlier is None or earlier.started <= process.started:
+            self.workers[header.worker] = process
+            if earlier:
+                process.replaces_through = max(earlier.iteration, earlier.replaces_through)
+
+    def _matching_attempt(self, header: Header) -> int | None:
+        if header.resume_from is None:
+            return None
+        for number in range(self.attempt, -1, -1):
+            attempt = self._attempts[number]
+            if (attempt.launch, attempt.resume_from) == (header.launch, header.resume_from):
+                # With no launch id, only a worker id that comes again tells two starts apart.
+                is_first = number == self.attempt and header.worker not in self.workers
+                return number if header.launch is not None or is_first else None
+        return None
+
+    def _attempt_for(self, header: Header, synced: bool) -> int:
+        if (matching := self._matching_attempt(header)) is not None:
+            return matching
+        if not synced and header.launch is not None and header.launch == self._attempts[-1].launch:
+            return self.attempt
+        return self._attempt_at(header.started)
+
+    def _attempt_at(self, worker_time: float) -> int:
+        begun = (n for n, each in enumerate(self._attempts) if (each.started or 0) <= worker_time)
+        return max(begun, default=0)
+
+    # Admitting snapshots
+
+    def last_allowed(self, process: Process, header: Header, synced: bool) -> int | None:
+        """The last iteration that a snapshot may have; None if its attempt is the current one."""
+        if process.barred:
+            return process.resume_from
+        attempt = process.attempt
+        if process.guest:
+            parent = self.processes.get(process.parent or "")
+            if parent and not parent.guest:
+                attempt = parent.attempt
+            else:  # An evaluator or an actor outlives attempts, and follows the current one.
+                attempt = self._attempt_at(header.time) if synced else self.attempt
+        later = self._attempts[attempt + 1 :]
+        return min(each.resume_from or 0 for each in later) if later else None
+
+    # Waiting
+
+    def hear(self, beats: Mapping[str, float]) -> None:
+        for name, beat in beats.items():
+            if process := self.processes.get(name):
+                process.seen = max(process.seen, beat)
+                if not beat and process.left is None:  # Someone on its machine saw it die.
+                    process.left = process.seen
+
+    def is_live(self, process: Process, now: float) -> bool:
+        if process.left is not None:
+            return False
+        return now < process.seen + self._settings.silence_s or now < self.patient_until
+
+    def has_live_worker(self, now: float) -> bool:
+        return any(self.is_live(process, now) for process in self.workers.values())
+
+    def has_anyone_live(self, now: float) -> bool:
+        return any(self.is_live(process, now) for process in self.processes.values())
+
+    def expected(self, now: float) -> float:
+        """How many workers make an iteration complete; infinite while more may be joining."""
+        current = self._attempts[-1]
+        if current.world_size:
+            return current.world_size
+        settled = now >= (current.first_join or 0) + self._settings.join_wait_s
+        return len(self.workers) if settled else math.inf
+
+    def frontier(self, now: float) -> float:
+        """The highest iteration that nobody worth waiting for still owes."""
+        current = self._attempts[-1]
+        kept = -1 if current.resume_from is None else current.resume_from
+        if len(self.workers) < self.expected(now):
+            # A rank that never joins has been silent since the others did.
+            silent_at = max(current.last_join + self._settings.silence_s, self.patient_until)
+            if not current.world_size or now < silent_at:
+                return kept
+        live = [p.iteration for p in self.workers.values() if self.is_live(p, now)]
+        return max(min(live), kept) if live else math.inf
+
+    def missing(
+        self, iteration: int, present: Set[str], size: int | None, last: float
+    ) -> list[str]:
+        """Who owes an iteration, the last of whose snapshots arrived at `last`."""
+        number = self.attempt_of(iteration)
+        workers = self.workers if number == self.attempt else self._workers_of(number)
+        if size:
+            ids = workers.keys() | present
+            are_ranks = all(name.isdecimal() and int(name) < size for name in ids)
+            expected = ids | set(map(str, range(size))) if are_ranks else ids
+        else:
+            first_join = self._attempts[number].first_join or 0
+            joined_by = max(last, first_join + self._settings.join_wait_s)
+            expected = {
+                name
+                for name, process in workers.items()
+                if (process.joined <= joined_by or process.replaces_through >= 0)
+                and (process.left is None or process.iteration >= iteration)
+            }
+        return sorted(expected - present, key=worker_order)
+
+    def forget_guests(self, left_before: float) -> Iterator[str]:
+        """Drops guests that closed long ago, of which DataLoaders make new ones every epoch."""
+        for name, process in list(self.processes.items()):
+            if process.guest and process.left is not None and process.left < left_before:
+                del self.processes[name]
+                self.changed.discard(name)
+                yield name
+
+    def _alive_until(self, process: Process) -> float:
+        return process.seen + self._settings.silence_s if process.left is None else process.left
+
+    def _workers_of(self, attempt: int) -> dict[str, Process]:
+        members = [p for p in self.processes.values() if p.attempt == attempt and not p.guest]
+        return {process.worker: process for process in sorted(members, key=lambda p: p.started)}
+
+
+def note_arrival(process: Process, seq: int) -> int | None:
+    """How many more of a process's snapshots are now missing; None if this one is a duplicate."""
+    if seq > process.seq:
+        skipped = seq - process.seq - 1
+        if skipped:
+            process.gaps.append([process.seq + 1, seq - 1])
+        process.seq = seq
+        return skipped
+    for index, (first, last) in enumerate(process.gaps):
+        if first <= seq <= last:
+            halves = ([first, seq - 1], [seq + 1, last])
+            process.gaps[index : index + 1] = [half for half in halves if half[0] <= half[1]]
+            return -1
+    return None

@@ -1,0 +1,212 @@
+"""One run's aggregation, step by step: entries and a time in, commits out."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from runfold.aggregator.books import Books
+from runfold.aggregator.commit import Commit
+from runfold.aggregator.intake import Intake
+from runfold.aggregator.lifetime import LARGEST_BATCH
+from runfold.aggregator.results import Results
+from runfold.aggregator.retention import Retention
+from runfold.aggregator.store import Entry, Store, Unsealed, arrival
+from runfold.aggregator.windows import Window, due_iterations, is_stranded
+from runfold.config.settings import Settings
+from runfold.core.merge import merge
+from runfold.core.records import FLOATING
+from runfold.core.snapshot import Header
+
+_REPLAY_WAIT_S = 3.0  # After an outage, workers need their longest back-off to show that they live.
+_COMMIT_WORDS = 50_000  # Redis does nothing else during a commit, so a long backlog gets several.
+
+log = logging.getLogger("runfold.aggregator")
+
+
+class Run:
+    """Made afresh from the store whenever the lease is taken. Any error makes it unusable."""
+
+    def __init__(
+        self,
+        store: Store,
+        settings: Settings,
+        now: float,
+        on_commit: Callable[[Counter[str]], None] = lambda counts: None,
+    ) -> None:
+        self._settings = settings
+        self._on_commit = on_commit
+        self._books = books = Books(store, settings)
+        self._intake = Intake(books, self._start_attempt)
+        self._results = Results(store, books.state, books.roster)
+        self._retention = Retention(books, settings, self._commit)
+        self._stored_due: float | None = None
+        self._now = now
+        books.roster.hear(store.beats())
+        if books.roster.processes:
+            patience_s = min(_REPLAY_WAIT_S, settings.deadline_s, settings.silence_s)
+            books.roster.patient_until = now + patience_s
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether time alone will give it something to do soon."""
+        return bool(self._books.windows) or self._results.lifetime.first_stale is not None
+
+    def is_idle(self, now: float) -> bool:
+        return not self.is_waiting and not self._books.roster.has_anyone_live(now)
+
+    def step(self, entries: Sequence[Entry], now: float) -> None:
+        """Takes entries and publishes what is due. No entry before `now` may still be unread."""
+        books = self._books
+        self._now = now
+        self._intake.take(entries)
+        floating = books.windows.get(FLOATING)
+        if floating and is_stranded(floating, books.roster, now, self._settings.deadline_s):
+            self._place_floating()
+        due = due_iterations(books.windows, books.roster, now, self._settings.deadline_s)
+        self._publish(due)
+        if allowed := self._results.lifetime.allowance(len(entries), now):
+            self._correct_totals(allowed)
+        if self._retention.is_over_size():
+            self._retention.seal(now, self._is_settled)
+        self._trim()
+
+    def tend(self, now: float) -> None:
+        """What is needed about once a second: heartbeats, and sealing by age or for room."""
+        books = self._books
+        books.roster.hear(books.store.beats())
+        if books.state.held_bytes and books.store.is_full():
+            # Workers are spooling just now, so spare the iterations that they may yet add to.
+            frontier = books.roster.frontier(now)
+
+            def is_passed(each: Unsealed) -> bool:
+                return self._is_settled(each) and each.iteration < frontier
+
+            self._retention.seal(now, is_passed, urgent=True)
+        elif now >= self._retention.next_seal:
+            self._retention.seal(now, self._is_settled)
+            forgotten = books.roster.forget_guests(now - self._settings.seal_after_s)
+            books.commit.remove_fields(books.store.keys.processes, forgotten)
+        self._commit()
+
+    def drain(self, now: float) -> None:
+        """Publishes all that is waiting, deadlines aside."""
+        self._now = now
+        if FLOATING in self._books.windows:
+            self._place_floating()
+        self._publish_everything()
+        self._trim()
+
+    def _publish_everything(self) -> None:
+        self._publish(sorted(self._books.windows.keys() - {FLOATING}))
+        while self._results.lifetime.first_stale is not None:
+            self._correct_totals(LARGEST_BATCH)
+
+    def _publish(self, iterations: Sequence[int]) -> None:
+        books = self._books
+        if self._intake.late:
+            self._settle_late()
+            self._commit()
+        for iteration in iterations:
+            window = books.windows[iteration]
+            if window.is_published:
+                books.recall(iteration, window)
+            if window.gone and (window.is_published or not window.snapshots):
+                self._abandon(iteration, window)
+                continue
+            books.state.lost += window.gone
+            self._results.publish(iteration, window, self._now, books.commit)
+            self._retention.note_published(self._now)
+            books.close_window(iteration)
+            if len(books.commit.words) > _COMMIT_WORDS:
+                self._commit()
+        self._commit()
+
+    def _settle_late(self) -> None:
+        """Gives sealed iterations the keys that they lack, and refuses the rest."""
+        books, late = self._books, self._intake.late
+        for iteration in sorted(late):
+            snapshots = [snapshot for _, snapshot in late[iteration]]
+            refused = self._results.supplement(iteration, snapshots, self._now, books.commit)
+            for entry, snapshot in late[iteration] if refused else ():
+                if keys := sorted(refused & merge([snapshot]).metrics.keys()):
+                    names = ", ".join(map(repr, keys[:5])) + ("…" if len(keys) > 5 else "")
+                    reason = f"sealed: iteration {iteration} is sealed and already has {names}"
+                    books.refuse(entry, snapshot.header, reason)
+        late.clear()
+
+    def _abandon(self, iteration: int, window: Window) -> None:
+        """Someone has trimmed the stream. A result from what is left would be wrong, so seal."""
+        books = self._books
+        books.close_window(iteration)
+        self._commit()
+        late = [each for each in window.snapshots if arrival(each) > window.record.written]
+        for entry_id, data in zip(late, books.store.payloads(late), strict=True):
+            entry = entry_id, {b"data": data or b""}
+            self._intake.late[iteration].append((entry, window.snapshots[entry_id]))
+        books.state.lost += 0 if window.is_published else window.gone
+        self._settle_late()
+        self._retention.seal_these([iteration])
+
+    def _correct_totals(self, count: int) -> None:
+        self._results.correct_totals(count, self._books.commit)
+        self._commit(even_if_empty=True)
+
+    def _place_floating(self) -> None:
+        """With no worker to follow, guests' values join the last iteration, or a new one."""
+        books, state = self._books, self._books.state
+        if state.head > state.floor and books.window(state.head):
+            books.give_iteration(state.head)
+        else:
+            books.give_iteration(max(state.highest, state.head, state.floor) + 1)
+
+    def _start_attempt(self, header: Header, kept: int, time: float) -> None:
+        """Completes the present attempt, then archives it in one commit.
+
+        The entry that asked for this is acknowledged only later. If it is read again, it finds the
+        new attempt and joins it.
+        """
+        books, roster = self._books, self._books.roster
+        if floating := books.windows.get(FLOATING):
+            # Guests that came after the last worker was heard from belong to the new start.
+            ended = max((p.seen for p in roster.workers.values() if not p.may_rerun), default=0.0)
+            stale = [
+                entry_id
+                for entry_id, snapshot in floating.snapshots.items()
+                if (guest := roster.processes.get(snapshot.header.process)) is None
+                or guest.joined <= ended
+            ]
+            books.give_iteration(max(books.state.highest, books.state.head, kept) + 1, stale)
+        self._publish_everything()
+        later = books.store.iterations_from(kept + 1)
+        self._retention.seal_these(later)
+        roster.start_attempt(header, kept, time)
+        self._results.archive(kept, later, books.commit)
+        self._commit()
+        run = books.store.keys.run
+        message = "run %r: attempt %d resumes from iteration %d; %d later ones are archived"
+        log.info(message, run, roster.attempt, kept, len(later))
+
+    def _is_settled(self, each: Unsealed) -> bool:
+        return each.iteration not in self._books.windows
+
+    def _trim(self) -> None:
+        if self._settings.keep_iterations:
+            busy = [*self._books.windows.keys() - {FLOATING}, self._results.lifetime.first_stale]
+            self._retention.trim(min((n for n in busy if n is not None), default=math.inf))
+
+    def _commit(self, even_if_empty: bool = False) -> None:
+        books = self._books
+        commit = books.commit
+        books.stage()
+        self._results.finish(commit)
+        due = 0.0 if self.is_waiting else self._retention.next_seal
+        if not (commit.words or commit.acknowledged or even_if_empty or due != self._stored_due):
+            return
+        meta = {"state": books.state.pack(), "due": due}
+        if commit.acknowledged:
+            meta["cursor"] = commit.acknowledged[-1]
+        books.store.apply(commit, meta)
+        books.commit, self._stored_due = Commit(books.store.keys), due
+        commit.counts["commits"] += 1
+        self._on_commit(commit.counts)
