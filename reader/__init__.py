@@ -1,0 +1,1 @@
+"""Private. Everything that reads results, and never writes to Redis."""

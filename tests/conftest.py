@@ -1,0 +1,69 @@
+import os
+import re
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support.needs import need
+from support.rig import Rig
+from support.servers import RedisServer, default_binary, free_port
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+_FROM_LAUNCHERS = re.compile(r"RUNFOLD_|SLURM_|OMPI_|PMIX_|TORCHELASTIC_|RANK$|WORLD_SIZE$")
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch, tmp_path):
+    """No test sees the user's settings, folders or server, nor another test's keys."""
+    for name in list(os.environ):
+        if _FROM_LAUNCHERS.match(name):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("RUNFOLD_URL", f"redis://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("RUNFOLD_PREFIX", f"test-{os.urandom(4).hex()}")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def redis_binary():
+    return need(default_binary(), "redis-server")
+
+
+@pytest.fixture(scope="session")
+def shared_server(redis_binary, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("redis")
+    with RedisServer(folder, "--appendonly", "yes", "--appendfsync", "no") as server:
+        yield server
+
+
+@pytest.fixture
+def rig(shared_server, monkeypatch):
+    """A run on a real server that other tests share."""
+    monkeypatch.setenv("RUNFOLD_URL", shared_server.url)
+    rig = Rig(shared_server.url, shared_server.client)
+    yield rig
+    rig.close()
+
+
+@pytest.fixture
+def own_server(redis_binary, tmp_path):
+    """A server that is not started yet, for tests that stop, fill or reconfigure it."""
+    server = RedisServer(tmp_path / "redis")
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+def own_rig(own_server, monkeypatch):
+    monkeypatch.setenv("RUNFOLD_URL", own_server.url)
+    rig = Rig(own_server.url, own_server.client)
+    yield rig
+    rig.close()

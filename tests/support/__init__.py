@@ -1,0 +1,1 @@
+"""What the tests, the fault harness and the benchmarks share."""

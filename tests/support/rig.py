@@ -1,0 +1,72 @@
+"""One run on one server, with everything that a test needs to drive it."""
+
+from runfold import Producer, Reader
+from runfold.aggregator.daemon import Aggregator
+from runfold.config.settings import load_settings
+from runfold.core.keys import RunKeys
+
+
+class Rig:
+    """Each has a key prefix of its own, which `conftest.py` also puts in the environment."""
+
+    def __init__(self, url, client, run="run"):
+        self.url = url
+        self.client = client
+        self.run = run
+        self.keys = RunKeys(self.settings().prefix, run)
+        self._producers = []
+        self._aggregators = []
+
+    def settings(self, **changes):
+        return load_settings(url=self.url, **changes)
+
+    def producer(self, worker=None, world_size=None, **arguments):
+        producer = Producer(
+            self.run, url=self.url, worker=worker, world_size=world_size, **arguments
+        )
+        self._producers.append(producer)
+        return producer
+
+    def ranks(self, count, **arguments):
+        return [self.producer(rank, count, **arguments) for rank in range(count)]
+
+    def reader(self, **arguments):
+        return Reader(self.run, url=self.url, **arguments)
+
+    def serve(self, **settings):
+        """Starts an aggregator in this process."""
+        aggregator = Aggregator(self.settings(**settings))
+        aggregator.start()
+        self._aggregators.append(aggregator)
+        return aggregator
+
+    def send(self):
+        """Waits until Redis has all that was flushed."""
+        for producer in self._producers:
+            assert producer.drain(30)
+
+    def drain(self, **settings):
+        """Publishes all that was flushed, and returns a reader."""
+        self.send()
+        Aggregator(self.settings(**settings)).drain()
+        return self.reader()
+
+    def hash(self, iteration=None):
+        """A result, or `latest`, as redis-cli shows it."""
+        current = self.keys.current
+        stored = self.client.hgetall(
+            current.latest if iteration is None else current.result(iteration)
+        )
+        return {name.decode(): text.decode() for name, text in stored.items()}
+
+    def state(self):
+        return self.reader()._state()
+
+    def dead_letters(self):
+        return [fields[b"reason"].decode() for _, fields in self.client.xrange(self.keys.dead)]
+
+    def close(self):
+        for producer in self._producers:
+            producer.close(timeout=0.5)
+        for aggregator in self._aggregators:
+            aggregator.stop()
