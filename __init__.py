@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from runfold.aggregator.local import local as local
     from runfold.core.metric import Metric as Metric
     from runfold.core.result import Result as Result
     from runfold.producer.producer import Producer as Producer
@@ -18,6 +19,7 @@ _HOMES = {
     "Producer": "runfold.producer.producer",
     "Reader": "runfold.reader.reader",
     "Result": "runfold.core.result",
+    "local": "runfold.aggregator.local",
 }
 
 __all__ = list(_HOMES)
