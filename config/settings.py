@@ -4,15 +4,17 @@ import difflib
 import logging
 import os
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, ByteSize, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic_settings import SettingsError as VariableError
 
 from runfold.config.address import Address
+from runfold.config.alerts import RULES, Rule, checked_webhook
 from runfold.core.limits import MIB
 from runfold.core.names import identifier, run_name
 
@@ -76,6 +78,9 @@ class Settings(BaseSettings):
     keep_iterations: Annotated[int, Field(ge=1)] | None = None
     lease_s: _Seconds = 5.0
 
+    alert_webhook: Annotated[SecretStr, AfterValidator(checked_webhook)] | None = None
+    alerts: tuple[Rule, ...] = ()
+
     @property
     def address(self) -> Address:
         return Address.parse(self.url.get_secret_value() if self.url else DEFAULT_URL)
@@ -98,13 +103,35 @@ def load_settings(file: Path | None = None, **flags: Any) -> Settings:
         return Settings(**{k: v for k, v in in_file.items() if k not in overridden} | given)
     except ValidationError as error:
         problem = error.errors(include_input=False)[0]
-        name, *inside = map(str, problem["loc"])
+        name = str(problem["loc"][0])
         where = "" if name in given else f" in {variables[name] if name in overridden else file}"
-        setting = ".".join([name, *inside])
-        if problem["type"] == "extra_forbidden":
-            raise SettingsError(f"unknown setting {setting!r}{where}") from None
-        why = problem["msg"].removeprefix("Value error, ")
-        raise SettingsError(f"invalid setting {setting!r}{where}: {why}") from None
+        raise SettingsError(_explain(problem, where)) from None
+    except VariableError:  # Only a list is decoded before it is validated.
+        raise SettingsError(f"{variables['alerts']} is not a JSON list of rules") from None
+
+
+def _explain(problem: Mapping[str, Any], where: str) -> str:
+    name, *inside = problem["loc"]
+    kind, why = problem["type"], problem["msg"].removeprefix("Value error, ")
+    if name != "alerts":
+        if kind == "extra_forbidden":
+            return f"unknown setting {name!r}{where}"
+        return f"invalid setting {name!r}{where}: {why}"
+    if not inside:
+        return f"invalid setting 'alerts'{where}: it is a list, so head each rule with [[alerts]]"
+    rule = f"alert rule {inside[0] + 1}{where}"
+    if kind.startswith("union_tag"):
+        return f"{rule}: `when` must be one of {', '.join(RULES)}"
+    if len(inside) < 3:
+        return f"{rule}: {why}"
+    _, when, option, *_ = inside
+    if kind == "missing":
+        return f"{rule} needs {option!r}"
+    if kind != "extra_forbidden":
+        return f"{rule} has an invalid {option!r}: {why}"
+    if option in Settings.model_fields and option != "run":
+        return f"{rule} holds the setting {option!r}; move it above the first [[alerts]]"
+    return f"{rule} has no option {option!r}; it takes {', '.join(RULES[when].model_fields)}"
 
 
 def _read_file(file: Path) -> dict[str, Any]:

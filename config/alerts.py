@@ -1,0 +1,92 @@
+"""Alert rules, as `runfold.toml` states them. docs/alerts.md describes each."""
+
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, model_validator
+
+
+def _listed(patterns: Any) -> Any:
+    return [patterns] if isinstance(patterns, str) else patterns
+
+
+_Text = Annotated[str, Field(min_length=1)]
+_Patterns = Annotated[tuple[_Text, ...], BeforeValidator(_listed), Field(min_length=1)]
+_Seconds = Annotated[float, Field(gt=0, le=1e9)]
+_Iterations = Annotated[int, Field(ge=1, le=1_000)]
+
+
+class _Rule(BaseModel):
+    # Built on first use, since every worker imports this and few have rules.
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    name: _Text | None = None
+    runs: _Patterns = ("*",)
+
+
+class Nonfinite(_Rule):
+    when: Literal["nonfinite"] = "nonfinite"
+    keys: _Patterns = ("*",)
+    clear_iterations: _Iterations = 10
+
+
+class Silent(_Rule):
+    when: Literal["silent"] = "silent"
+    for_s: _Seconds = 60.0
+
+
+class Straggler(_Rule):
+    when: Literal["straggler"] = "straggler"
+    keys: _Patterns = ("*",)
+    skew: Annotated[float, Field(gt=1)] = 2.0
+    for_iterations: _Iterations = 10
+    clear_iterations: _Iterations = 10
+
+
+class Stalled(_Rule):
+    when: Literal["stalled"] = "stalled"
+    for_s: _Seconds = 600.0
+
+
+class Threshold(_Rule):
+    when: Literal["threshold"] = "threshold"
+    field: _Text
+    above: float | None = None
+    below: float | None = None
+    for_iterations: _Iterations = 1
+    clear_iterations: _Iterations = 1
+
+    @model_validator(mode="after")
+    def _can_fire_and_clear(self) -> Self:
+        if self.above is None and self.below is None:
+            raise ValueError("a threshold needs `above`, `below` or both")
+        if self.above is not None and self.below is not None and self.below > self.above:
+            raise ValueError("`below` is greater than `above`, so every value would fire it")
+        return self
+
+
+Rule = Annotated[Nonfinite | Silent | Straggler | Stalled | Threshold, Field(discriminator="when")]
+RULES: dict[str, type[BaseModel]] = {
+    "nonfinite": Nonfinite,
+    "silent": Silent,
+    "straggler": Straggler,
+    "stalled": Stalled,
+    "threshold": Threshold,
+}
+
+
+def checked_webhook(secret: SecretStr) -> SecretStr:
+    """The URL is the webhook's password, so no error repeats any of it."""
+    url = secret.get_secret_value().strip()
+    try:
+        parts = urlsplit(url)
+        is_sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_sound = False
+    if not is_sound:
+        raise ValueError("it must be an http:// or https:// URL")
+    if not (url.isascii() and url.isprintable()) or " " in url:
+        raise ValueError("percent-encode the spaces and other special characters in the URL")
+    if parts.username is not None:
+        raise ValueError("a user name and password in the URL are not supported")
+    return SecretStr(url)
