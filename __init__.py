@@ -1,7 +1,7 @@
 """One right number per iteration from many training workers, through Redis.
 
-The names in `__all__` are the whole public interface; every submodule is private. Each name is
-imported on first use, so a worker never pays for the libraries of a reader.
+The names below are the whole public interface; every submodule is private. Each name is imported on
+first use, so a worker never pays for the libraries of a reader, nor for a framework it doesn't use.
 """
 
 from importlib import import_module
@@ -11,14 +11,24 @@ if TYPE_CHECKING:
     from runfold.aggregator.local import local as local
     from runfold.core.metric import Metric as Metric
     from runfold.core.result import Result as Result
+    from runfold.core.stats import EpochStats as EpochStats
+    from runfold.core.stats import InfoStats as InfoStats
+    from runfold.core.stats import SequenceSummaryStats as SequenceSummaryStats
+    from runfold.core.stats import TimingStats as TimingStats
+    from runfold.producer.epochs import EpochTracker as EpochTracker
     from runfold.producer.producer import Producer as Producer
     from runfold.reader.reader import Reader as Reader
 
 _HOMES = {
+    "EpochStats": "runfold.core.stats",
+    "EpochTracker": "runfold.producer.epochs",
+    "InfoStats": "runfold.core.stats",
     "Metric": "runfold.core.metric",
     "Producer": "runfold.producer.producer",
     "Reader": "runfold.reader.reader",
     "Result": "runfold.core.result",
+    "SequenceSummaryStats": "runfold.core.stats",
+    "TimingStats": "runfold.core.stats",
     "local": "runfold.aggregator.local",
 }
 

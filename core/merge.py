@@ -6,7 +6,7 @@ to the byte however they arrived.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from numbers import Real
@@ -17,6 +17,7 @@ import numpy as np
 
 from runfold.core.names import worker_order
 from runfold.core.reducers.base import WIRE_FLOAT, Columnar, Fields, Floats, Indexes, Reducer, Spec
+from runfold.core.reducers.record import Contents, Record, merge_records
 from runfold.core.snapshot import Snapshot
 from runfold.core.table import KeyTable
 
@@ -38,7 +39,6 @@ def merge(snapshots: Iterable[Snapshot]) -> Merged:
     ordered = _drop_conflicting(ordered, merged.conflicts)
     with np.errstate(all="ignore"):  # A total may overflow; it then shows as inf.
         _Merger(ordered, merged).run()
-    _note_nonfinite(ordered, merged)
     drop_shadowed(merged)
     return merged
 
@@ -90,11 +90,13 @@ def _drop_conflicting(ordered: list[Snapshot], conflicts: set[str]) -> list[Snap
     return [each.without(losers[each.table]) if each.table in losers else each for each in ordered]
 
 
-def _note_nonfinite(ordered: Sequence[Snapshot], merged: Merged) -> None:
+def _note_nonfinite(
+    by_worker: Iterable[tuple[str, Mapping[str, Sequence[int]]]], merged: Merged
+) -> None:
     senders = defaultdict(list)
-    for snapshot in ordered:
-        for key, (nan, inf) in snapshot.nonfinite.items():
-            senders[key].append((snapshot.header.worker, nan, inf))
+    for worker, nonfinite in by_worker:
+        for key, (nan, inf) in nonfinite.items():
+            senders[key].append((worker, nan, inf))
     for key, rows in senders.items():
         if key not in merged.metrics:
             merged.metrics[key] = {"": math.nan}
@@ -142,7 +144,14 @@ class _Merger:
             for key, percentiles in table.percentiles.items():
                 asked[key].update(percentiles)
         for (key, reducer), flushes in sent.items():
-            self._merge_key(key, reducer, Spec(reducer.name, tuple(sorted(asked[key]))), flushes)
+            if not isinstance(reducer, Record):
+                spec = Spec(reducer.name, tuple(sorted(asked[key])))
+                self._merge_key(key, reducer, spec, _parts(reducer, flushes))
+        spoiled = ((s.header.worker, s.nonfinite) for s in self._ordered if s.nonfinite)
+        _note_nonfinite(spoiled, self._merged)
+        for (_, reducer), flushes in sent.items():
+            if isinstance(reducer, Record):
+                self._merge_records(_parts(reducer, flushes))
 
     def _stacks(self) -> dict[Columnar, list[_Stack]]:
         stacks = defaultdict(list)
@@ -176,19 +185,32 @@ class _Merger:
                 metrics[key].update(_straggler(names, own))
 
     def _merge_key(
-        self, key: str, reducer: Reducer[Any], spec: Spec, flushes: Sequence[tuple[str, Any]]
+        self, key: str, reducer: Reducer[Any], spec: Spec, parts: Mapping[str, Any]
     ) -> None:
-        parts = dict(flushes)
-        if len(parts) < len(flushes):
-            by_worker = groupby(flushes, key=lambda flush: flush[0])
-            parts = {w: reducer.combine([state for _, state in own]) for w, own in by_worker}
-        metrics = reducer.metrics(key, list(parts.values()), spec)
-        if key in self._timed and key in metrics:
+        fields = self._merged.metrics[key] = reducer.compute(list(parts.values()), spec)
+        if key in self._timed:
             values = [reducer.compute([part], spec).get("") for part in parts.values()]
-            metrics[key].update(_straggler(list(parts), values))
-        for name, fields in metrics.items():
-            if self._merged.metrics.setdefault(name, fields) is not fields:
-                self._merged.conflicts.add(name)
+            fields.update(_straggler(list(parts), values))
+
+    def _merge_records(self, parts: Mapping[str, Contents]) -> None:
+        """Gives each of a record's fields a key, unless that key was logged in another way."""
+        merged = self._merged
+        values, conflicts = merge_records(list(parts.values()))
+        own = Merged({name: {"": value} for name, value in values.items()})
+        _note_nonfinite(((worker, part.nonfinite) for worker, part in parts.items()), own)
+        taken = own.metrics.keys() & merged.metrics.keys()
+        merged.metrics.update({k: fields for k, fields in own.metrics.items() if k not in taken})
+        merged.valueless |= own.valueless - taken
+        merged.conflicts |= conflicts | taken
+
+
+def _parts(reducer: Reducer[Any], flushes: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    """Each worker's part, from its flushes in order."""
+    parts = dict(flushes)
+    if len(parts) == len(flushes):
+        return parts
+    by_worker = groupby(flushes, key=lambda flush: flush[0])
+    return {worker: reducer.combine([state for _, state in own]) for worker, own in by_worker}
 
 
 def _by_key(stacks: Sequence[_Stack]) -> tuple[Sequence[str], Floats, Indexes, Indexes]:

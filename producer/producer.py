@@ -10,6 +10,8 @@ from runfold.config.settings import load_settings
 from runfold.core.names import Key, metric_key, run_name
 from runfold.core.options import Options, Percents
 from runfold.core.reducers.base import Spec, require
+from runfold.core.reducers.record import Record
+from runfold.core.stats_record import record_of
 from runfold.producer import checkpoint, lifecycle
 from runfold.producer.entries import config_text, item_entry, many_entries, number_entry
 from runfold.producer.identity import identify, whole_number
@@ -183,6 +185,19 @@ class Producer:
         except _MISUSE as error:
             raise _naming(track.key, error) from None
 
+    def log_stats(self, obj: Any, *, key: Key | None = None) -> None:
+        """Logs a stats dataclass or pydantic model, each field under its path after `key`.
+
+        A worker's last one of a kind stands for an iteration. Tensors in it are read at once.
+        """
+        if self._pipeline is not None:
+            name, entry = record_of(obj, key)
+            buffers = self._pipeline.buffers
+            with buffers.lock:
+                track = self._tracks.get(name) or buffers.add(Track(name, Spec(Record.name)))
+            require(track.reduce == Record.name, f"key {name!r} is in use for {track.reduce!r}")
+            self._append(track, entry)
+
     def metric(
         self,
         key: Key,
@@ -281,7 +296,7 @@ class Producer:
 
     def _log(self, track: Track, value: Any, weight: Any) -> None:
         try:
-            entry = item_entry(value) if track.takes_items else number_entry(value, weight)
+            entry = _item(track, value) if track.takes_items else number_entry(value, weight)
         except _MISUSE as error:
             raise _naming(track.key, error) from None
         self._append(track, entry)
@@ -371,6 +386,11 @@ def _leaves(mapping: Mapping[Any, Any], prefix: tuple[Any, ...]) -> Iterator[tup
             yield from _leaves(value, (*prefix, name))
         else:
             yield (*prefix, name), value
+
+
+def _item(track: Track, value: Any) -> str | Chunk:
+    require(track.reduce != Record.name, "it is in use by log_stats")
+    return item_entry(value)
 
 
 def _naming(key: str, error: Exception) -> Exception:

@@ -17,6 +17,7 @@ from runfold.core.names import Key, base_key, metric_key, run_name, worker_order
 from runfold.core.records import RunState, stored_state
 from runfold.core.result import ABOUT, Result
 from runfold.core.snapshot import Snapshot
+from runfold.core.stats import EpochStats, epoch_from
 from runfold.core.text import parse
 from runfold.reader.changes import Changes
 from runfold.reader.timeline import Stretch, stretches
@@ -126,6 +127,10 @@ class Reader:
         name = metric_key(key)
         parts = self._worker_fields(operator.index(iteration))
         return {worker: fields[name] for worker, fields in parts.items() if name in fields}
+
+    def epoch(self, iteration: int, *, key: Key | None = None) -> EpochStats | None:
+        """The merged report that workers gave `log_stats`, or None if the iteration has none."""
+        return epoch_from(self.get(iteration) or {}, metric_key(key) if key else "")
 
     def config(self) -> dict[str, Any]:
         """The config that the run's workers gave, or an empty dict."""

@@ -8,6 +8,7 @@ from runfold.core.reducers.extremes import Max, Min
 from runfold.core.reducers.items import Item, ItemSeries
 from runfold.core.reducers.means import Mean, PooledMean
 from runfold.core.reducers.percentiles import Percentiles
+from runfold.core.reducers.record import Record
 from runfold.core.reducers.rolling import Rolling
 from runfold.core.reducers.sketch import Sketch
 from runfold.core.reducers.summary import Summary
@@ -29,4 +30,5 @@ _ALL: list[Reducer[Any]] = [
     Rolling(),
 ]
 
-REDUCERS = {reducer.name: reducer for reducer in _ALL}
+CHOICES = {reducer.name: reducer for reducer in _ALL}  # What `reduce=` may name.
+REDUCERS = {**CHOICES, Record.name: Record()}  # What a snapshot may hold.
