@@ -1,8 +1,9 @@
 """A server's URL, taken apart. Neither its `repr` nor its errors show a password."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import parse_qsl, unquote
 
 Topology = Literal["single", "sentinel", "cluster"]
 
@@ -40,7 +41,15 @@ _OVERRULED_OPTIONS = (
     "socket_keepalive",
     "socket_timeout",
 )
-_ENCODE_HINT = "percent-encode any / ? # [ ] in the password"
+_AMBIGUOUS = "the URL is ambiguous; percent-encode any / ? # @ in the password, or @ in the path"
+_STRAY_OPTION = "the URL has = & or ; before its query; options go after a ?, joined by &"
+
+_URL = re.compile(
+    r"(?P<scheme>[\w+]+)://(?P<authority>[^/?]*)(?P<path>[^?]*)(?:\?(?P<query>.*))?", re.DOTALL
+)
+_NODE = re.compile(
+    r"(?:\[(?P<ipv6>[\da-f:.]+(?:%\w+)?)\]|(?P<name>[\w.-]*))(?::(?P<port>.*))?", re.I
+)
 
 
 @dataclass(frozen=True)
@@ -56,29 +65,30 @@ class Address:
 
     @classmethod
     def parse(cls, url: str) -> Self:
-        try:
-            parts = urlsplit(url.strip())
-        except ValueError:
-            raise ValueError(f"the URL can't be parsed; {_ENCODE_HINT}") from None
-        if parts.scheme not in _SCHEMES:
+        # By hand, because what urlsplit makes of brackets and of several hosts varies by release.
+        parts = _URL.fullmatch(url.strip())
+        scheme = parts["scheme"].lower() if parts else ""
+        if not parts or scheme not in _SCHEMES:
             raise ValueError("the URL must start with " + ", ".join(f"{s}://" for s in _SCHEMES))
-        if parts.fragment or (parts.netloc and "@" in parts.path):
-            raise ValueError(f"the URL is ambiguous; {_ENCODE_HINT}")
-        topology = _SCHEMES[parts.scheme]
-        options = _query_options(parts.query)
-        credentials, _, hosts = parts.netloc.rpartition("@")
+        if "#" in url or "@" in parts["path"]:
+            raise ValueError(_AMBIGUOUS)
+        # Whatever is shown must not be the place where a mistyped password has ended up.
+        if re.search("[=&;]", parts["path"]):
+            raise ValueError(_STRAY_OPTION)
+        topology = _SCHEMES[scheme]
+        options = _query_options(parts["query"] or "")
+        credentials, _, hosts = parts["authority"].rpartition("@")
         for name, text in zip(("username", "password"), credentials.split(":", 1), strict=False):
             if text:
                 options[name] = unquote(text)
-        shown = f"{parts.scheme}://{hosts}{parts.path}"
-        if parts.scheme == "unix":
-            if hosts or not parts.path:
+        shown = f"{scheme}://{hosts}{parts['path']}"
+        if scheme == "unix":
+            if hosts or not parts["path"]:
                 raise ValueError("a socket's URL is unix:///path/to/redis.sock, with three slashes")
-            return cls(
-                shown, topology, (), "", {**options, "unix_socket_path": unquote(parts.path)}
-            )
+            socket_path = unquote(parts["path"])
+            return cls(shown, topology, (), "", {**options, "unix_socket_path": socket_path})
 
-        path = [unquote(part) for part in parts.path.split("/") if part]
+        path = [unquote(part) for part in parts["path"].split("/") if part]
         if topology == "sentinel" and not path:
             raise ValueError("a Sentinel URL needs a service: redis+sentinel://host:port/service")
         service = path.pop(0) if topology == "sentinel" else ""
@@ -86,7 +96,7 @@ class Address:
             options["db"] = _database("/".join(path))
         if topology == "cluster" and options.pop("db", 0):
             raise ValueError("a Cluster has only database 0")
-        if parts.scheme.startswith("rediss"):
+        if scheme.startswith("rediss"):
             options["ssl"] = True
         elif any(name.startswith("ssl_") for name in options):
             raise ValueError("the URL has ssl_ options, so it must start with rediss")
@@ -107,7 +117,7 @@ def _query_options(query: str) -> dict[str, Any]:
         elif name == "ssl_check_hostname":
             options[name] = text.lower() not in ("0", "false", "no")
         elif "@" in name + text:
-            raise ValueError(f"the URL is ambiguous; {_ENCODE_HINT}")
+            raise ValueError(_AMBIGUOUS)
         elif name not in _OVERRULED_OPTIONS:
             known = ", ".join((*_TEXT_OPTIONS, "ssl_check_hostname", "db"))
             raise ValueError(f"the URL's query has an unknown option; it may have {known}")
@@ -121,11 +131,12 @@ def _database(text: str) -> int:
 
 
 def _host_and_port(text: str, default_port: int) -> tuple[str, int]:
-    try:
-        parts = urlsplit(f"//{text.strip()}")
-        host, port = parts.hostname, parts.port
-    except ValueError:
-        raise ValueError("a port in the URL is not a number from 0 to 65535") from None
+    node = _NODE.fullmatch(text.strip())
+    if not node:
+        raise ValueError(_STRAY_OPTION if "=" in text else "a host in the URL is not a host name")
+    host, port = node["ipv6"] or node["name"], node["port"] or str(default_port)
     if not host:
         raise ValueError("the URL names no host")
-    return host, default_port if port is None else port
+    if not re.fullmatch("[0-9]{1,5}", port) or int(port) > 65535:
+        raise ValueError("a port in the URL is not a number from 0 to 65535")
+    return host, int(port)

@@ -3,23 +3,16 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import msgpack
 import numpy as np
 from pydantic import ValidationError
 
-from runfold.core.limits import (
-    MAX_CONFIG_BYTES,
-    MAX_KEYS,
-    MAX_SAMPLES,
-    MAX_SNAPSHOT_BYTES,
-    MAX_WHOLE,
-    MIB,
-)
+from runfold.core.limits import MAX_CONFIG_BYTES, MAX_KEYS, MAX_WHOLE, MIB
 from runfold.core.names import metric_key
 from runfold.core.reducers.base import WIRE_FLOAT, require
 from runfold.core.snapshot import FORMAT_VERSION, Header, Snapshot
 from runfold.core.table import KeyTable, parse_table
 from runfold.core.text import parse, render
+from runfold.core.wire import unpack
 
 _CACHE_BYTES = 16 * MIB
 _TABLE_OVERHEAD_BYTES = 500
@@ -61,7 +54,11 @@ class Decoder:
     def _decode(self, payload: bytes) -> Snapshot | Invalid:
         header = None
         try:
-            parts = _unpack(payload)
+            parts = unpack(payload)
+            if type(parts) is not dict or type(version := parts.get("v")) is not int:
+                raise ValueError("not a snapshot: it has no format version")
+            if version != FORMAT_VERSION:
+                raise ValueError(f"unknown format version {version}; upgrade the aggregator")
             header = _validate_header(parts.get("header"))
             if header.iteration is None and not header.guest and header.kind in ("flush", "rest"):
                 raise ValueError("a worker's flush names no iteration")
@@ -76,7 +73,7 @@ class Decoder:
             return Snapshot(header, table, columns, states or (), nonfinite, config, len(payload))
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
-            where = ".".join(["key table" if header else "header", *map(str, first["loc"])])
+            where = ".".join(["header", *map(str, first["loc"])])
             return Invalid(f"{where[:100]}: {first['msg']}", header)
         except (ValueError, TypeError, RecursionError) as error:
             return Invalid(str(error)[:300] or type(error).__name__, header)
@@ -90,27 +87,13 @@ class Decoder:
             if self._cached_bytes > _CACHE_BYTES:
                 self._tables.clear()
                 self._cached_bytes = 0
-            table = self._tables[data] = parse_table(data)
+            try:
+                table = self._tables[data] = parse_table(data)
+            except (ValueError, TypeError) as error:
+                raise ValueError(f"key table: {error}") from None
             self._cached_bytes += len(data) + _TABLE_OVERHEAD_BYTES
         self._last = data, table
         return table
-
-
-def _unpack(payload: bytes) -> dict[str, Any]:
-    if len(payload) > MAX_SNAPSHOT_BYTES:
-        raise ValueError(f"{len(payload)} bytes; the limit is {MAX_SNAPSHOT_BYTES}")
-    try:
-        # msgpack allocates a list from its stated length, so no list may claim more than there is.
-        longest = min(len(payload), MAX_SAMPLES)
-        parts = msgpack.unpackb(payload, max_array_len=longest, max_map_len=MAX_KEYS, max_ext_len=0)
-    except ValueError as error:
-        problem = "nested too deeply" if isinstance(error, msgpack.StackError) else error
-        raise ValueError(f"not readable as msgpack: {problem}") from None
-    if type(parts) is not dict or type(parts.get("v")) is not int:
-        raise ValueError("not a snapshot: it has no format version")
-    if parts["v"] != FORMAT_VERSION:
-        raise ValueError(f"unknown format version {parts['v']}; upgrade the aggregator")
-    return parts
 
 
 def _load_states(table: KeyTable, states: Any) -> list[Any]:
@@ -127,16 +110,21 @@ def _load_states(table: KeyTable, states: Any) -> list[Any]:
 
 def _nonfinite(data: Any) -> dict[str, Sequence[int]]:
     require(type(data) is dict, "the counts of non-finite values are not a map")
+    require(len(data) <= MAX_KEYS, f"{len(data)} keys; the limit is {MAX_KEYS}")
     for key, counts in data.items():
+        metric_key(key)
         whole = type(counts) is list and all(type(n) is int and 0 <= n <= MAX_WHOLE for n in counts)
         possible = whole and len(counts) == 2 and any(counts)
-        require(possible, f"key {metric_key(key)[:100]!r}: impossible counts of non-finite values")
+        require(possible, f"key {key[:100]!r}: impossible counts of non-finite values")
     return dict(data)
 
 
 def _config(text: Any) -> str:
     require(type(text) is str and len(text) <= MAX_CONFIG_BYTES, "the config is not short text")
-    config = parse(text)
+    try:
+        config = parse(text)
+    except (ValueError, RecursionError):
+        raise ValueError("the config is not readable as JSON") from None
     require(type(config) is dict, "the config is not a mapping")
     return render(config)
 

@@ -13,6 +13,7 @@ from runfold.core.reducers.items import item_text
 from runfold.core.tally import Tally
 
 _STATE_VERSION = 1
+_STATE_FIELDS = {"version", "reduce", "options", "state", "nan", "inf"}
 
 
 class Metric:
@@ -35,22 +36,25 @@ class Metric:
     ) -> None:
         self._tally = Tally(Options(reduce, window, ema_coeff, percentiles).resolve())
 
+    @np.errstate(all="ignore")  # A total may overflow; it then shows as inf.
     def push(self, *values: Any, weight: Any = None) -> None:
         """Adds items, or numbers given one by one or as one array."""
         Options(weighted=weight is not None).resolve(self._tally.spec)
         if self._tally.reducer.takes_items:
             self._tally.push_items([item_text(value) for value in values])
             return
-        numbers = to_floats(values).reshape(-1)
+        numbers = to_floats(values[0] if len(values) == 1 else values)
+        require(numbers.ndim <= 1, f"expected 1 dimension, got {numbers.shape}")
+        numbers = numbers.reshape(-1)
         if weight is not None:
             weight = weights_for(len(numbers), refuse_negative(to_floats(weight)))
-        with np.errstate(all="ignore"):
-            self._tally.push_numbers(numbers, weight)
+        self._tally.push_numbers(numbers, weight)
 
     def peek(self, default: Any = None) -> Any:
         """This worker's own value, or `default` if it has none."""
         return self.compute().get("", default)
 
+    @np.errstate(all="ignore")
     def merge(self, later: Self) -> Self:
         """A new metric: this one and a `later` flush of the same worker, as one part."""
         tallies = self._tallies(later)
@@ -58,6 +62,7 @@ class Metric:
         state = self._tally.reducer.combine(states) if states else None
         return self._with(state, sum(t.nan for t in tallies), sum(t.inf for t in tallies))
 
+    @np.errstate(all="ignore")
     def compute(self, *others: Self) -> Fields:
         """The fields across this worker and `others`, by suffix: `""` is the key's own value."""
         tallies = self._tallies(*others)
@@ -66,9 +71,11 @@ class Metric:
         spoiled = {suffix: count for suffix, count in counts.items() if count}
         if not parts:
             return {"": math.nan, **spoiled} if spoiled else {}
-        with np.errstate(all="ignore"):
-            return {**self._tally.reducer.compute(parts, self._tally.spec), **spoiled}
+        asked = {percent for tally in tallies for percent in tally.spec.percentiles or ()}
+        spec = self._tally.spec._replace(percentiles=tuple(sorted(asked)))
+        return {**self._tally.reducer.compute(parts, spec), **spoiled}
 
+    @np.errstate(all="ignore")
     def state_dict(self) -> dict[str, Any]:
         """The metric as plain data, for msgpack, pickle or a checkpoint."""
         tally = self._tally
@@ -85,7 +92,9 @@ class Metric:
     @classmethod
     def from_state_dict(cls, saved: Mapping[str, Any]) -> Self:
         """The saved metric. As after a flush, new values start a `window=` of their own."""
-        require(saved.get("version") == _STATE_VERSION, "not the state_dict of a Metric")
+        complete = isinstance(saved, Mapping) and saved.keys() >= _STATE_FIELDS
+        require(complete, "not the state_dict of a Metric")
+        require(saved["version"] == _STATE_VERSION, "a newer Metric's state; upgrade runfold")
         empty = cls.__new__(cls)
         empty._tally = Tally(Options(saved["reduce"], **saved["options"]).resolve())
         state = None if saved["state"] is None else empty._tally.reducer.load(saved["state"])

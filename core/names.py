@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from enum import Enum
 from numbers import Integral
 
 from runfold.core.limits import MAX_KEY_CHARS, MAX_NAME_CHARS
@@ -18,7 +19,7 @@ _DERIVED = re.compile(
 
 def metric_key(key: object) -> str:
     """`key` as text: a tuple is joined with `/`."""
-    text = "/".join(_key_parts(key))
+    text = key if type(key) is str else "/".join(_key_parts(key))
     _check_text(text, "key", MAX_KEY_CHARS)
     if text.startswith(":"):
         raise ValueError(f"key {text!r} starts with ':', which marks fields about the iteration")
@@ -26,10 +27,12 @@ def metric_key(key: object) -> str:
 
 
 def _key_parts(key: object, inside_tuple: bool = False) -> Iterable[str]:
+    if isinstance(key, Enum):
+        return _key_parts(key.value, inside_tuple)
     if isinstance(key, tuple):
         return [text for part in key for text in _key_parts(part, inside_tuple=True)]
     if isinstance(key, str):
-        return [str.__str__(key)]  # The value of a str enum, not its name.
+        return [str.__str__(key)]
     if inside_tuple and isinstance(key, Integral):
         return [str(key)]
     raise TypeError(f"key {key!r} is neither text nor a tuple of text")

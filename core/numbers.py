@@ -8,19 +8,24 @@ import numpy as np
 
 from runfold.core.reducers.base import Floats, require
 
+_HINT = "a key with reduce='item' keeps any JSON-like value"
+
 
 def to_floats(values: Any) -> Floats:
     """A fresh array of any shape. Text, None and complex numbers are refused, never converted."""
     if isinstance(values, np.ma.MaskedArray):
         raise TypeError("got a masked array; pass its .compressed() values")
-    array = np.asarray(values)
+    try:
+        array = np.asarray(values)
+    except RuntimeError as error:  # As from a tensor with gradients, inside some other value.
+        raise TypeError(str(error)) from None
     if array.dtype.kind == "O":
-        strays = [each for each in array.flat if not isinstance(each, Real | Decimal)]
+        strays = [each for each in array.flat if not isinstance(each, Real | Decimal | np.bool_)]
         if strays:
-            raise TypeError(f"expected a number, got {type(strays[0]).__name__}")
+            raise TypeError(f"expected a number, got {type(strays[0]).__name__}; {_HINT}")
     elif not np.can_cast(array.dtype, np.float64, "same_kind"):  # True of JAX's bfloat16, too.
         what = "text" if array.dtype.kind in "SUT" else array.dtype.name
-        raise TypeError(f"expected a number, got {what}; reduce='item' keeps any JSON-like value")
+        raise TypeError(f"expected a number, got {what}; {_HINT}")
     return array.astype(np.float64)
 
 

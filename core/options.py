@@ -1,8 +1,11 @@
 """The options of a logging call, checked and turned into a `Spec`."""
 
-import operator
 from collections.abc import Iterable
+from decimal import Decimal
+from numbers import Integral, Real
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from runfold.core.limits import MAX_PERCENTILES, MAX_WINDOW
 from runfold.core.reducers import REDUCERS
@@ -55,11 +58,13 @@ class Options(NamedTuple):
     def _given(self) -> dict[str, Any]:
         given: dict[str, Any] = {}
         if self.window is not None:
-            given["window"] = window = operator.index(self.window)
-            require(1 <= window <= MAX_WINDOW, f"window must be from 1 to {MAX_WINDOW}")
+            whole = isinstance(self.window, Integral) and not isinstance(self.window, bool)
+            fits = whole and 1 <= self.window <= MAX_WINDOW
+            require(fits, f"window must be an int from 1 to {MAX_WINDOW}, not {self.window!r}")
+            given["window"] = int(self.window)
         if self.ema_coeff is not None:
-            given["ema_coeff"] = coeff = float(self.ema_coeff)
-            require(0 < coeff <= 1, "ema_coeff must be above 0 and at most 1")
+            given["ema_coeff"] = coeff = _as_typed(self.ema_coeff, "ema_coeff")
+            require(0 < coeff <= 1, f"ema_coeff must be above 0 and at most 1, not {coeff}")
         if self.percentiles is not None and self.percentiles is not False:
             given["percentiles"] = self.percentiles is True or percents(self.percentiles)
         if self.with_throughput:
@@ -71,8 +76,14 @@ def percents(values: Any) -> tuple[float, ...]:
     """A list of percentiles, sorted and without repeats."""
     is_list = isinstance(values, Iterable) and not isinstance(values, str | bytes)
     require(is_list, "percentiles must be a list of numbers, or True")
-    # Through text, so that a float32 99.9 names the field :p99.9.
-    unique = {float(str(value)) + 0.0 for value in values}
+    unique = {_as_typed(value, "a percentile") for value in values}
     require(1 <= len(unique) <= MAX_PERCENTILES, f"give from 1 to {MAX_PERCENTILES} percentiles")
     require(all(0 <= value <= 100 for value in unique), "percentiles must be from 0 to 100")
     return tuple(sorted(unique))
+
+
+def _as_typed(value: Any, what: str) -> float:
+    """A float32 goes through text, so that its 99.9 stays 99.9 and names the field `:p99.9`."""
+    if isinstance(value, bool) or not isinstance(value, Real | Decimal):
+        raise TypeError(f"{what} must be a number, not {type(value).__name__}")
+    return float(str(value) if isinstance(value, np.floating) else value) + 0.0

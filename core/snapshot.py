@@ -1,6 +1,6 @@
 """A snapshot: what one process logged between two flushes. docs/format.md has the bytes."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
@@ -104,19 +104,27 @@ class Body:
         self._keys.setdefault(spec.reduce, []).extend(keys)
         self._states.setdefault(spec.reduce, []).append(states)
 
-    def remove_largest(self) -> str | None:
-        """Removes the key whose state takes the most bytes, unless all left are columnar."""
+    def shed(self, amount: int, size_of: Callable[[bytes], int]) -> list[str]:
+        """Removes the keys with the largest states, to a size of `amount`. Columnar ones stay."""
         sizes = [
-            (len(msgpack.packb(data)), name, index)
-            for name, states in self._states.items()
+            (size_of(msgpack.packb(data)), key)
+            for name, keys in self._keys.items()
             if not isinstance(REDUCERS[name], Columnar)
-            for index, data in enumerate(states)
+            for key, data in zip(keys, self._states[name], strict=True)
         ]
-        if not sizes:
-            return None
-        _, name, index = max(sizes)
-        del self._states[name][index]
-        return self._keys[name].pop(index)
+        removed: dict[str, None] = {}
+        for size, key in sorted(sizes, reverse=True):
+            if amount <= 0:
+                break
+            removed[key] = None
+            amount -= size
+            self._specs.pop(key, None)
+        for name, keys in self._keys.items():
+            if not isinstance(REDUCERS[name], Columnar):
+                pairs = zip(keys, self._states[name], strict=True)
+                self._states[name] = [data for key, data in pairs if key not in removed]
+                self._keys[name] = [key for key in keys if key not in removed]
+        return list(removed)
 
     def encode(self, header: Mapping[str, Any], config: str | None = None) -> bytes:
         keys = {name: group for name, group in sorted(self._keys.items()) if group}

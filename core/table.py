@@ -4,16 +4,19 @@ Workers of one job mostly send the same table, so it travels as one `bin` and is
 """
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import msgpack
-from pydantic import BaseModel, ConfigDict
 
-from runfold.core.limits import MAX_KEY_CHARS, MAX_KEYS
+from runfold.core.limits import MAX_KEYS, MAX_SNAPSHOT_BYTES, MAX_TABLE_VALUES
 from runfold.core.names import metric_key
 from runfold.core.options import percents
 from runfold.core.reducers import REDUCERS
 from runfold.core.reducers.base import Columnar, Reducer, Spec, require
+from runfold.core.wire import Size, unpack
+
+_LIMITS = Size(MAX_SNAPSHOT_BYTES, MAX_TABLE_VALUES, MAX_SNAPSHOT_BYTES)
 
 
 class Block(NamedTuple):
@@ -23,14 +26,6 @@ class Block(NamedTuple):
     keys: Sequence[str]
     start: int
     stop: int
-
-
-class _WireTable(BaseModel):
-    model_config = ConfigDict(strict=True)
-
-    keys: dict[str, list[str]]
-    percentiles: dict[str, list[float]] = {}
-    timed: list[str] = []
 
 
 class KeyTable:
@@ -72,21 +67,25 @@ def pack_table(keys: Mapping[str, Sequence[str]], specs: Mapping[str, Spec]) -> 
 
 
 def parse_table(data: bytes) -> KeyTable:
-    unpacked = msgpack.unpackb(
-        data,
-        max_array_len=MAX_KEYS,
-        max_map_len=MAX_KEYS,
-        max_str_len=4 * MAX_KEY_CHARS,
-        max_ext_len=0,
-    )
-    table = _WireTable.model_validate(unpacked)
-    for name, group in table.keys.items():
+    """Raises ValueError or TypeError at the first fault. Unknown fields are ignored."""
+    table = unpack(data, _LIMITS)
+    require(type(table) is dict, "not a map")
+    groups, asked, timed = table.get("keys"), table.get("percentiles", {}), table.get("timed", [])
+    require(type(groups) is dict and all(map(_are_texts, groups.values())), "no lists of keys")
+    require(type(asked) is dict and _are_texts(timed), "its options have the wrong shape")
+    for name, group in groups.items():
         require(name in REDUCERS, f"unknown reducer {name[:40]!r}")
         require(group, f"no keys for {name!r}")
-    keys = [key for group in table.keys.values() for key in group]
+    keys = [key for group in groups.values() for key in group]
     require(len(keys) <= MAX_KEYS, f"{len(keys)} keys; the limit is {MAX_KEYS}")
     require(len(set(keys)) == len(keys), "a key appears twice")
     for key in keys:
         metric_key(key)
-    percentiles = {key: percents(values) for key, values in table.percentiles.items()}
-    return KeyTable(table.keys, percentiles, frozenset(table.timed))
+    require(all(type(each) is list for each in asked.values()), "percentiles that are not a list")
+    checked = cache(percents)  # Most keys ask for the same ones.
+    percentiles = {key: checked(tuple(values)) for key, values in asked.items()}
+    return KeyTable(groups, percentiles, frozenset(timed))
+
+
+def _are_texts(values: Any) -> bool:
+    return type(values) is list and set(map(type, values)) <= {str}

@@ -53,7 +53,8 @@ class Tally:
         """The finished state, or None if there is no finite value."""
         state = self._state
         if len(self._recent):
-            state = self.reducer.push(state, self._recent, None, self.spec)
+            recent = self.reducer.push(None, self._recent, None, self.spec)
+            state = recent if state is None else self.reducer.combine([state, recent])
         return None if state is None else self.reducer.finish(state, self.spec, time, elapsed_s)
 
     def clear(self) -> None:

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from runfold.core.names import metric_key
+from runfold.core.numbers import to_floats
 from runfold.core.options import Options
+from runfold.core.reducers import REDUCERS
 from runfold.core.reducers.base import dump_floats, load_floats, require
 from runfold.core.tally import Tally
 from runfold.producer.pipeline import Pipeline
@@ -57,16 +59,28 @@ def save(pipeline: Pipeline | None) -> dict[str, Any]:
 
 def restore(pipeline: Pipeline, saved: Mapping[str, Any]) -> None:
     """Where the code and the checkpoint differ on a window or a coefficient, the code's stands."""
-    require(saved.get("version") == STATE_VERSION and "metrics" in saved, "not a Producer's state")
-    for key, metric in saved["metrics"].items():
-        try:
-            is_new = key not in pipeline.buffers.by_key
-            options = Options(metric["reduce"], **(metric["options"] if is_new else {}))
-            track = pipeline.buffers.track(metric_key(key), options)
-            state = track.tally.reducer.load(dump_floats(np.array(metric["state"], dtype=float)))
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"key {key!r}: can't load its state: {error}") from None
+    complete = isinstance(saved, Mapping) and isinstance(saved.get("metrics"), Mapping)
+    require(complete, "not the state_dict of a Producer")
+    require(saved.get("version") == STATE_VERSION, "a newer Producer's state; upgrade runfold")
+    # All is checked first, so that a refused checkpoint changes nothing.
+    loaded = [_load(pipeline, key, metric) for key, metric in saved["metrics"].items()]
+    for key, options, state in loaded:
+        if (track := pipeline.buffers.by_key.get(key)) is None:
+            track = pipeline.buffers.track(key, options)
+            track.restored = True
         with _settled(pipeline, [track]):
             track.tally = Tally(track.tally.spec, state)
-            track.restored = is_new
             pipeline.packer.active[track] = None
+
+
+def _load(pipeline: Pipeline, key: Any, metric: Any) -> tuple[str, Options, Any]:
+    try:
+        options = Options(metric["reduce"], **metric["options"])
+        reducer = REDUCERS[options.resolve().reduce]
+        require(reducer.carries_over, f"{reducer.name!r} keeps no state")
+        if track := pipeline.buffers.by_key.get(key):
+            Options(reducer.name).resolve(track.tally.spec)
+        return metric_key(key), options, reducer.load(dump_floats(to_floats(metric["state"])))
+    except (KeyError, TypeError, ValueError) as error:
+        problem = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"key {key!r}: can't load its state: {problem}") from None

@@ -4,17 +4,19 @@ Background threads normally do this. A training thread joins in when a buffer fi
 behind, which is what bounds memory. So nothing under the lock waits for a device, disk or network.
 """
 
+import operator
 import threading
 import time
 from collections import defaultdict
+from functools import partial
 from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
 
-from runfold.core.limits import MAX_SNAPSHOT_BYTES, MIB
 from runfold.core.reducers.base import Columnar
 from runfold.core.snapshot import Body
+from runfold.core.wire import SMALL_BYTES, SNAPSHOT_LIMITS, describe_limit, measure
 from runfold.producer.buffers import Batch, Buffers
 from runfold.producer.identity import Identity
 from runfold.producer.outbox import Outbox
@@ -132,28 +134,46 @@ class Packer:
         self.active = {track: None for track in self.active if track.tally.reducer.carries_over}
 
     def _encode(self, batch: Batch, body: Body) -> bytes:
-        while True:
-            header = {**self._header, "seq": self._seq + 1, "time": batch.wall_time}
-            if batch.kind != "flush":
-                header["kind"] = batch.kind
-            if batch.iteration is not None:
-                header["iteration"] = batch.iteration
-            data = body.encode(header, self._config)
-            if len(data) <= MAX_SNAPSHOT_BYTES:
-                break
-            key = body.remove_largest()
-            body = body if key else Body()
-            self._warn(
-                f"size {key}",
-                f"{repr(key) if key else 'every key'} was dropped from a flush, whose snapshot was "
-                f"over {MAX_SNAPSHOT_BYTES // MIB} MiB; flush more often, or use reduce='sketch'",
-            )
+        header = {**self._header, "seq": self._seq + 1, "time": batch.wall_time}
+        if batch.kind != "flush":
+            header["kind"] = batch.kind
+        if batch.iteration is not None:
+            header["iteration"] = batch.iteration
+        data = body.encode(header, self._config)
+        if len(data) > SMALL_BYTES and _excess(data):
             self._count_as_lost()
+            data = self._cut_down(body, {**header, "seq": self._seq + 1})
         self._seq += 1
         # A lone script learns only at its first flush which attempt its config belongs to.
         if batch.kind == "flush" or "lone" not in header:
             self._config = None
         return data
+
+    def _cut_down(self, body: Body, header: dict[str, Any]) -> bytes:
+        """An aggregator would refuse all of this snapshot, so give up its largest keys instead."""
+        while excess := _excess(data := body.encode(header, self._config)):
+            limit, amount = excess
+            keys = body.shed(amount, partial(_size_against, limit))
+            body = body if keys else Body()
+            names = ", ".join(map(repr, keys[:5])) + (
+                f" and {len(keys) - 5} more" * (len(keys) > 5)
+            )
+            self._warn(
+                f"size {keys[:1]}",
+                f"dropped {names or 'every key'} from a flush, whose snapshot had "
+                f"{describe_limit(limit)}; flush more often, or use reduce='sketch'",
+            )
+        return data
+
+
+def _excess(data: bytes) -> tuple[int, int] | None:
+    """Which of the limits a snapshot is past, and by at least how much."""
+    over = map(operator.sub, measure(data), SNAPSHOT_LIMITS)
+    return next(((limit, amount) for limit, amount in enumerate(over) if amount > 0), None)
+
+
+def _size_against(limit: int, data: bytes) -> int:
+    return measure(data)[limit]
 
 
 def _add_in_bulk(taken: _Taken, body: Body) -> bool:

@@ -10,9 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from runfold.core.reducers.base import Floats
-
-_HAVE_STREAMS = ("cuda", "xpu")
+from runfold.core.reducers.base import Floats, require
 
 
 class Promise(Protocol):
@@ -30,6 +28,20 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def is_tensor_type(kind: type) -> bool:
+    return issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def local(tensor: Any) -> Any:
+    """The tensor, or this rank's copy of a DTensor, such as the gradient norm under FSDP2."""
+    if not hasattr(tensor, "placements"):
+        return tensor
+    if not all(placement.is_replicate() for placement in tensor.placements):
+        # Gathering it here would hang the job unless every rank made this same call.
+        raise TypeError("got a DTensor that is not replicated; log .full_tensor() or .to_local()")
+    return tensor.to_local()
+
+
 def host_floats(tensor: Any) -> Floats:
     """A copy of a tensor's values. Waits for its device."""
     _refuse_complex(tensor)
@@ -42,38 +54,33 @@ def _refuse_complex(tensor: Any) -> None:
         raise TypeError("expected a number, got a complex tensor")
 
 
-def _streams(device: Any) -> Any:
-    """`torch.cuda` or its like, or None for a device without streams."""
-    return getattr(sys.modules["torch"], device.type) if device.type in _HAVE_STREAMS else None
-
-
 class OnDevice:
     """A copy of a logged tensor, so that neither its graph nor a later change comes along."""
 
-    __slots__ = ("_dtype", "_event", "_shape", "size", "stream", "tensor")
+    __slots__ = ("_dtype", "_shape", "arrival", "size", "stream", "tensor")
 
     def __init__(self, tensor: Any) -> None:
         _refuse_complex(tensor)
         if tensor.is_meta:
             raise ValueError("a tensor on the meta device has no values")
+        torch = sys.modules["torch"]
         self.size: int = tensor.numel()
         self._shape = tuple(tensor.shape)
-        self._dtype = bool if tensor.dtype is sys.modules["torch"].bool else float
-        self._event: Any = None
-        streams = _streams(tensor.device)
-        self.stream = streams.current_stream(tensor.device) if streams else None
+        self._dtype = bool if tensor.dtype is torch.bool else float
+        self.arrival: Any = None  # The event behind its copy to the host.
+        self.stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
         # One dtype lets a flush copy all its tensors at once. Other devices may lack float64.
-        dtype = sys.modules["torch"].float64 if streams else tensor.dtype
+        dtype = torch.float64 if tensor.is_cuda else tensor.dtype
         self.tensor = tensor.detach().reshape(-1).to(dtype, copy=True)
 
     def ready(self) -> bool:
         if self.stream is None:
             return isinstance(self.tensor, np.ndarray)
-        return bool(self._event.query())
+        return bool(self.arrival.query())
 
     def read(self) -> Floats:
         if self.stream is not None:
-            self._event.synchronize()
+            _wait_for(self.arrival)
         elif not isinstance(tensor := self.tensor, np.ndarray):
             self.tensor = host_floats(tensor)  # With no streams, only waiting gets the values.
         return np.array(self.tensor)  # A copy, so that pinned memory is free for the next flush.
@@ -82,22 +89,40 @@ class OnDevice:
         return self.read().astype(self._dtype).reshape(self._shape)
 
 
+class _Failed:
+    """Stands for the event of a copy that the device would not start."""
+
+    def __init__(self, problem: str) -> None:
+        self._problem = problem
+
+    def query(self) -> bool:
+        raise RuntimeError(self._problem)
+
+
+def _wait_for(event: Any) -> None:
+    if not event.query():
+        event.synchronize()
+
+
 def start_transfers(copies: Iterable[OnDevice]) -> None:
     """Queues one copy to the host for each stream, behind the work that makes the values."""
+    torch = sys.modules["torch"]
     by_stream = defaultdict(list)
     for copy in copies:
         if copy.stream is not None:
             by_stream[copy.stream].append(copy)
     for stream, group in by_stream.items():
-        streams = _streams(group[0].tensor.device)
-        with streams.stream(stream):
-            joined = sys.modules["torch"].cat([copy.tensor for copy in group])
-            arriving = joined.to("cpu", non_blocking=True).numpy()
-            event = streams.Event(blocking=True)  # A waiting thread sleeps instead of spinning.
-            event.record(stream)
+        try:
+            with torch.cuda.stream(stream):
+                joined = torch.cat([copy.tensor for copy in group])
+                arriving = joined.to("cpu", non_blocking=True).numpy()  # torch pins this memory.
+                arrival = torch.cuda.Event(blocking=True)  # A waiting thread sleeps, not spins.
+                arrival.record(stream)
+        except RuntimeError as error:  # After a device's fault, close() must still send the rest.
+            arriving, arrival = np.empty(0), _Failed(str(error))
         start = 0
         for copy in group:
-            copy.tensor, copy._event = arriving[start : start + copy.size], event
+            copy.tensor, copy.arrival = arriving[start : start + copy.size], arrival
             start += copy.size
 
 
@@ -105,12 +130,17 @@ def device_to_time(device: Any) -> Any:
     """The `torch.device` whose events time a block, or None if the host's clock will do."""
     if device is None or str(device) == "cpu":
         return None
-    if "torch" not in sys.modules:
+    if (torch := sys.modules.get("torch")) is None:
         raise ValueError("device= needs torch, which has not been imported")
-    device = sys.modules["torch"].device(device)
-    if device.type != "cpu" and device.type not in _HAVE_STREAMS:
-        raise ValueError(f"device= can time {' and '.join(_HAVE_STREAMS)}, not {device.type}")
-    return None if device.type == "cpu" else device
+    try:
+        device = torch.device("cuda", device) if type(device) is int else torch.device(device)
+    except RuntimeError:
+        raise ValueError(f"device={device!r} is not a torch device") from None
+    if device.type == "cpu":
+        return None
+    require(device.type == "cuda", f"device= can time cuda, not {device.type}")
+    require(torch.cuda.is_available(), f"device= names {device}, but CUDA is not available")
+    return device
 
 
 class DeviceTime:
@@ -119,25 +149,24 @@ class DeviceTime:
     size = 1
 
     def __init__(self, device: Any) -> None:
-        self._device = device
+        # Both marks go on one stream, even if the block changes the current device.
+        self._stream = sys.modules["torch"].cuda.current_stream(device)
         self._start = self._stop = self._mark()
 
     def stop(self) -> None:
         self._stop = self._mark()
 
     def ready(self) -> bool:
-        return bool(self._start.query() and self._stop.query())
+        return bool(self._stop.query())
 
     def read(self) -> Floats:
-        self._start.synchronize()
-        self._stop.synchronize()
+        _wait_for(self._stop)
         return np.array([self._start.elapsed_time(self._stop) / 1000])
 
     def as_item(self) -> Any:
         return self.read().item()
 
     def _mark(self) -> Any:
-        streams = _streams(self._device)
-        event = streams.Event(enable_timing=True, blocking=True)
-        event.record(streams.current_stream(self._device))
+        event = sys.modules["torch"].cuda.Event(enable_timing=True, blocking=True)
+        event.record(self._stream)
         return event

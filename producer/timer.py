@@ -31,6 +31,12 @@ class Timer:
             self._record(perf_counter() - start)
 
     def __call__(self, function: _Function) -> _Function:
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError(
+                f"log_time can't decorate the generator {function.__name__!r}: calling one does "
+                "none of its work. Use `with` inside it, or around the loop over it"
+            )
+
         # Each call gets a timer of its own, since calls may overlap.
         def timed(*args: Any, **kwargs: Any) -> Any:
             with Timer(self._record, self._device):

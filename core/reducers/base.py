@@ -1,7 +1,7 @@
 """What a reducer is.
 
-A reducer's state sums up at least one finite value; having none is the caller's to track. States
-are never changed in place.
+A reducer's state sums up at least one finite value; having none is the caller's to track. Only
+`push` may change a state in place; a reducer whose `push` does so gives a copy from `finish`.
 """
 
 from abc import ABC, abstractmethod

@@ -16,9 +16,11 @@ class Ema(Columnar):
     def push(self, state: Floats | None, values: Any, weights: Floats | None, spec: Spec) -> Floats:
         assert spec.ema_coeff is not None
         count, start = (0.0, values[0]) if state is None else state
-        # The recurrence, unrolled around its start, so that a constant series stays exact.
-        decay = (1.0 - spec.ema_coeff) ** np.arange(len(values) - 1.0, -1.0, -1.0)
-        value = start + spec.ema_coeff * ((values - start) * decay).sum()
+        # The recurrence, unrolled around the newest value. A constant series stays exact, and an
+        # early spike takes no precision from the result once it has decayed.
+        decay = (1.0 - spec.ema_coeff) ** np.arange(len(values), -1.0, -1.0)
+        pull = spec.ema_coeff * ((values - values[-1]) * decay[1:]).sum()
+        value = values[-1] + ((start - values[-1]) * decay[0] + pull)
         return np.array([count + len(values), value])
 
     def pool(self, states: Floats, starts: Indexes) -> Floats:

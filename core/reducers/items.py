@@ -4,24 +4,32 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from runfold.core.limits import MAX_ITEM_BYTES
+from runfold.core.limits import MAX_ITEM_BYTES, MAX_ITEM_DEPTH
 from runfold.core.reducers.base import Fields, Floats, Reducer, Spec, require
-from runfold.core.text import parse, render
+from runfold.core.text import parse, render, render_within
 
 
 def item_text(value: object) -> str:
     """`value` frozen as text. Raises if it is not JSON-like, or is past a limit."""
-    text = render(value)
-    if text[0] in "[{":
-        render(value, depth=1)  # It must be shallow enough for a series, too.
-    size = len(text.encode())
-    require(size <= MAX_ITEM_BYTES, f"an item of {size} bytes; the limit is {MAX_ITEM_BYTES}")
+    text = render_within(value, MAX_ITEM_BYTES, "an item")
+    _check_depth(text)
     return text
 
 
 def _checked(text: Any) -> str:
-    require(type(text) is str and len(text) <= MAX_ITEM_BYTES, "an item that is not short text")
-    return item_text(parse(text))
+    short = type(text) is str and len(text.encode()) <= MAX_ITEM_BYTES
+    require(short, f"an item that is not text of at most {MAX_ITEM_BYTES} bytes")
+    try:
+        parse(text)
+    except (ValueError, RecursionError):
+        raise ValueError("an item that is not readable as JSON") from None
+    _check_depth(text)
+    return str(text)
+
+
+def _check_depth(text: str) -> None:
+    if text.count("[") + text.count("{") > MAX_ITEM_DEPTH:
+        render(parse(text), depth=1)  # Raises unless it would fit in a series, too.
 
 
 class Stamped(NamedTuple):
@@ -48,6 +56,7 @@ class Item(Reducer[Stamped]):
         return list(state)
 
     def load(self, data: Any) -> Stamped:
+        require(type(data) is list and len(data) == 2, "an item that is not a time and text")
         time, text = data
         require(type(time) is float and math.isfinite(time), "an item without a time")
         return Stamped(time, _checked(text))
@@ -61,7 +70,12 @@ class ItemSeries(Reducer[list[str]]):
     def push(
         self, state: list[str] | None, values: Any, weights: Floats | None, spec: Spec
     ) -> list[str]:
-        return [*(state or ()), *values]
+        texts = state or []
+        texts.extend(values)
+        return texts
+
+    def finish(self, state: list[str], spec: Spec, time: float, elapsed_s: float) -> list[str]:
+        return state.copy()
 
     def combine(self, flushes: Sequence[list[str]]) -> list[str]:
         return [text for texts in flushes for text in texts]
@@ -70,7 +84,7 @@ class ItemSeries(Reducer[list[str]]):
         return {"": [parse(text) for text in self.combine(parts)]}
 
     def dump(self, state: list[str]) -> list[str]:
-        return list(state)
+        return state
 
     def load(self, data: Any) -> list[str]:
         require(type(data) is list and data, "a series that is not a list of items")

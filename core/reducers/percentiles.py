@@ -19,7 +19,7 @@ from runfold.core.reducers.ranks import percentile_fields
 
 DEFAULT_PERCENTILES = (0.0, 50.0, 75.0, 90.0, 95.0, 99.0, 100.0)
 
-Runs = tuple[Floats, ...]  # Sorted once finished.
+Runs = list[Floats]  # Sorted once finished.
 
 
 def with_median(spec: Spec) -> list[float]:
@@ -39,15 +39,17 @@ class Percentiles(Reducer[Runs]):
     options: ClassVar = {"window": None, "percentiles": DEFAULT_PERCENTILES}
 
     def push(self, state: Runs | None, values: Any, weights: Floats | None, spec: Spec) -> Runs:
-        return (*(state or ()), values)
+        runs = state or []
+        runs.append(values)
+        return runs
 
     def finish(self, state: Runs, spec: Spec, time: float, elapsed_s: float) -> Runs:
         run = np.concatenate(state)
         run.sort()
-        return (run,)
+        return [run]
 
     def combine(self, flushes: Sequence[Runs]) -> Runs:
-        return tuple(run for runs in flushes for run in runs)
+        return [run for runs in flushes for run in runs]
 
     def compute(self, parts: Sequence[Runs], spec: Spec) -> Fields:
         runs = self.combine(parts)
@@ -62,4 +64,4 @@ class Percentiles(Reducer[Runs]):
         # A NaN fails its comparisons, and in a sorted run only an end can be infinite.
         require(np.count_nonzero(run[1:] >= run[:-1]) == len(run) - 1, "unsorted samples")
         require(math.isfinite(run[0]) and math.isfinite(run[-1]), "samples that are not finite")
-        return (run,)
+        return [run]

@@ -33,6 +33,10 @@ class Rolling(Reducer[Recent]):
         ever, kept = state or (0.0, values[:0])
         return Recent(ever + len(values), np.concatenate([kept, values])[-spec.window :].copy())
 
+    def finish(self, state: Recent, spec: Spec, time: float, elapsed_s: float) -> Recent:
+        assert spec.window is not None
+        return Recent(state.ever, state.values[-spec.window :])  # A checkpoint's may be longer.
+
     def compute(self, parts: Sequence[Recent], spec: Spec) -> Fields:
         values = np.sort(np.concatenate([part.values for part in parts]))
         return {
