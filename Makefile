@@ -1,0 +1,61 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
+PYTEST := $(BIN)/python -m pytest --numprocesses 3
+export PATH := $(BIN):$(PATH)
+
+FAULTS ?= 200
+SEED ?= 1
+
+.PHONY: demo test test-servers test-frameworks test-extras test-wheel lint chaos fuzz bench
+
+demo: $(VENV)/.demo  ## Trains CartPole on 4 workers, with or without a Redis installed.
+	$(BIN)/runfold run -- $(BIN)/python examples/cartpole.py
+
+test: $(VENV)/.test
+	$(PYTEST)
+
+test-servers: $(VENV)/.test  ## Redis 8, Valkey, Sentinel, Cluster, TLS, and a short fault run.
+	$(PYTEST) tests/servers tests/chaos
+
+test-frameworks: $(VENV)/.frameworks
+	$(PYTEST) tests/frameworks
+
+test-extras: $(VENV)/.extras  ## The exports, and the dashboard in Chromium.
+	$(PYTEST) tests/extras
+
+test-wheel: $(VENV)/.base
+	PYTHON=$(BIN)/python .ci/installed
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+chaos: $(VENV)/.test
+	PYTHONPATH=tests $(BIN)/python tests/chaos --faults $(FAULTS) --seed $(SEED)
+
+fuzz: $(VENV)/.fuzz
+	PYTHONPATH=tests $(BIN)/python tests/fuzz_decoder.py
+
+bench: $(VENV)/.bench  ## SECTIONS="logging merging" runs only those.
+	PYTHONPATH=tests $(BIN)/python benchmarks/run.py $(SECTIONS)
+
+$(VENV)/.base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) install --editable .
+	touch $@
+
+# torch goes in alone and first, so that no other package chooses its version.
+$(VENV)/.torch: $(VENV)/.base
+	$(PIP) install torch==2.13.0
+	touch $@
+
+$(VENV)/.test $(VENV)/.fuzz: $(VENV)/.torch
+$(VENV)/.frameworks $(VENV)/.extras $(VENV)/.bench: $(VENV)/.test
+$(VENV)/.%: requirements/%.txt $(VENV)/.base
+	$(PIP) install --requirement $<
+	touch $@

@@ -1,0 +1,125 @@
+"""With `runfold aggregate` running as a process: latency, many runs, and whole training jobs."""
+
+import os
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import redis
+from harness import duration, figure, heading, race, ratios, row, spread, timed
+
+from runfold import Producer, Reader
+from runfold.core.keys import RunKeys
+from support.servers import free_port, poll
+
+_EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@contextmanager
+def daemon(url: str) -> Iterator[psutil.Process]:
+    command = [sys.executable, "-m", "runfold.cli", "aggregate", "--url", url]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        try:
+            poll(lambda: redis.Redis.from_url(url).hlen("runfold:aggregators"))
+            yield psutil.Process(process.pid)
+        finally:
+            process.terminate()
+
+
+def latency(url: str) -> None:
+    columns = "Keys", "Median", "p99", "Redis round trip", "Median in round trips", "Goal"
+    heading("From the last of 8 workers' flushes to a subscriber's notice", *columns)
+    client = redis.Redis.from_url(url, protocol=2)
+    with daemon(url):
+        for keys in (10, 100):
+            run = f"latency-{keys}"
+            workers = [Producer(run, url=url, worker=rank, world_size=8) for rank in range(8)]
+            notices = client.pubsub()
+            notices.subscribe(RunKeys("runfold", run).notices)
+            notices.get_message(timeout=10)
+            waits, trips = [], []
+            for iteration in range(1_100):
+                for worker in workers:
+                    for number in range(keys):
+                        worker.log_value(f"train_metric_{number}", iteration / 7)
+                for worker in workers[:-1]:
+                    worker.flush(iteration)
+                    worker.drain()
+                time.sleep(0.002)  # The last worker is last by more than the aggregator's work.
+                start = time.perf_counter()
+                workers[-1].flush(iteration)
+                assert b'"complete"' in notices.get_message(timeout=10)["data"]
+                waits.append(time.perf_counter() - start)
+                trips += [timed(client.ping) for _ in range(5)]
+            for worker in workers:
+                worker.close()
+            notices.close()
+            median, trip = statistics.median(waits[100:]), statistics.median(trips)
+            p99 = statistics.quantiles(waits[100:], n=100)[-1]
+            goal = "under 25" + ", missed" * (median / trip >= 25)
+            row(keys, duration(median), duration(p99), duration(trip), figure(median / trip), goal)
+
+
+def many_runs(url: str, runs: int = 200, seconds: int = 10) -> None:
+    heading(f"{runs} runs on one aggregator", "Runs are", "Share of one core", "Memory", "Results")
+    with daemon(url) as process:
+
+        def cpu_s() -> float:
+            return float(sum(process.cpu_times()[:2]))
+
+        def report(state: str, flushes_per_s: int, workers: list[Producer]) -> None:
+            before, start = cpu_s(), time.monotonic()
+            for tick in range(seconds * flushes_per_s):
+                for worker in workers:
+                    for number in range(20):
+                        worker.log_value(f"train_metric_{number}", tick / 7)
+                    worker.flush()
+                time.sleep(max(0.0, start + (tick + 1) / flushes_per_s - time.monotonic()))
+            if flushes_per_s:
+                for reader in readers:
+                    reader.wait(seconds * flushes_per_s, timeout=60, complete=True)
+            else:
+                time.sleep(seconds)
+            elapsed_s = time.monotonic() - start
+            share, memory = (cpu_s() - before) / elapsed_s, process.memory_info().rss / 2**20
+            results = f"{len(workers) * seconds * flushes_per_s / elapsed_s:.0f} a second"
+            row(state, f"{share:.1%}", f"{memory:.0f} MiB", results)
+
+        workers = [Producer(f"many-{n}", url=url, worker=0, world_size=1) for n in range(runs)]
+        readers = [Reader(f"many-{n}", url=url) for n in range(runs)]
+        for worker, reader in zip(workers, readers, strict=True):
+            worker.flush(0)
+            reader.wait(0, timeout=60)
+        report("busy: each flushes 20 keys twice a second", 2, workers)
+        report("idle, with live workers", 0, workers)
+        for worker in workers:
+            worker.close()
+        poll(lambda: process.num_threads() < 20, timeout_s=60)
+        report("finished", 0, [])
+
+
+def examples(url: str) -> None:
+    columns = "Example", "Logging on", "`enabled=False`", "Longer by (quartiles)", "Goal"
+    heading("The examples' training loops", *columns)
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    with daemon(url):
+        for name, launcher in (("cartpole.py", []), ("ddp.py", torchrun)):
+
+            def train(*flags: str, name: str = name, launcher: list[str] = launcher) -> float:
+                port = [f"--master-port={free_port()}"] if launcher else []
+                own = {"RUNFOLD_URL": url, "RUNFOLD_RUN": os.urandom(4).hex()}
+                command = [sys.executable, *launcher, *port, str(_EXAMPLES / name), *flags]
+                environment = {**os.environ, **own, "GLOO_SOCKET_IFNAME": "lo"}
+                done = subprocess.run(command, env=environment, capture_output=True, check=True)
+                return float(re.findall(rb"trained in ([\d.]+) s", done.stdout)[-1])
+
+            seconds = race({"on": train, "off": lambda train=train: train("--no-metrics")}, 7)
+            longer = [100 * (each - 1) for each in ratios(seconds["on"], seconds["off"])]
+            goal = "under 1%" + ", missed" * (statistics.median(longer) >= 1)
+            row(name, duration(seconds["on"]), duration(seconds["off"]), spread(longer, "%"), goal)
