@@ -1,17 +1,22 @@
-"""What all commands share: options, the server to talk to, and how they end."""
+"""What all commands share: options, the server to talk to, and errors for the user."""
 
 import difflib
+import logging
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from runfold.aggregator.local_server import has_local_server, local_server
+from runfold.cli.format import printable
 from runfold.config.server import FAULTS, Server, describe_fault
-from runfold.config.settings import Settings, load_settings
-from runfold.core.keys import runs_key
+from runfold.config.settings import DEFAULT_URL, Settings, load_settings
+from runfold.core.keys import RunKeys, runs_key
 from runfold.core.names import run_name
+from runfold.core.records import stored_state
 from runfold.reader.overview import run_names
 
 UrlOption = Annotated[
@@ -22,36 +27,111 @@ ConfigOption = Annotated[
     typer.Option("--config", metavar="FILE", help="Settings, instead of ./runfold.toml."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="The run's name.")]
+
+_REMEDIES = {
+    "can't be reached": "check --url or RUNFOLD_URL, or start a local server with `runfold up`",
+    "does not answer": "check --url or RUNFOLD_URL, or raise RUNFOLD_TIMEOUT_S",
+    "refuses the user name or password": "put them in the URL: redis://USER:PASSWORD@HOST:PORT",
+    "denies this user a command or key": "give the user the rights listed in docs/servers.md",
+    "is out of memory": "raise maxmemory, or delete a run with `runfold rm`",
+    "is read-only": "name the primary in --url or RUNFOLD_URL",
+    "can't write to its disk": "free some space on the server's disk",
+}
+_CREDENTIALS = re.compile(r"(?<=://)(?!USER:PASSWORD@)\S*(?=@)|(?<=password=)[^\s&'\"]+")
+
+# The URLs of the local servers in use. Their ports mean nothing to the user, but their folders do.
+_local_folders: dict[str, Path] = {}
 
 
 class CommandError(Exception):
     """Ends a command with one or two lines: what is wrong, and the remedy."""
 
+    def __init__(self, message: str, *, status: int = 1) -> None:
+        super().__init__(message)
+        self.status = status
+
 
 @contextmanager
 def connected(url: str | None, config: Path | None, **flags: Any) -> Iterator[Settings]:
-    """The settings for a command, with a URL at which its server answers."""
+    """The settings for a command, with a URL at which its server answers.
+
+    With no URL set, that is the local server if there has been one, else the default address.
+    """
     settings = load_settings(config, url=url, **flags)
-    try:
-        with Server(settings) as server:
+    with ExitStack() as stack:
+        if settings.url is None and has_local_server(settings.data_dir):
+            local = stack.enter_context(local_server(settings.data_dir, needs_data=True))
+            settings = local.put_in(settings)
+            _local_folders[local.url] = settings.data_dir
+        with explaining_faults(settings), Server(settings) as server:
             server.client.exists(runs_key(settings.prefix))
-        yield settings
-    except BrokenPipeError:
+        with explaining_faults(settings, but=OSError):  # From here on, it may be a file's.
+            yield settings
+
+
+@contextmanager
+def explaining_faults(settings: Settings, but: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+    """Turns a fault of Redis into a CommandError."""
+    try:
+        yield
+    except but:
         raise
     except FAULTS as error:
-        if isinstance(error, OSError):
-            raise
-        raise CommandError(f"Redis at {settings.address} {describe_fault(error)}") from None
+        raise CommandError(fault_message(settings, error)) from None
+
+
+def fault_message(settings: Settings, error: BaseException) -> str:
+    cause, detail = describe_fault(error), " ".join(str(error).split()).rstrip(".")
+    for name, value in settings.address.options.items():
+        if name.endswith("password") and value:  # A server may quote the command it refuses.
+            detail = detail.replace(value, "***")
+    remedy = _REMEDIES.get(cause, "check that the URL names Redis 7 or later, or Valkey")
+    return f"Redis at {settings.address} {cause} ({detail[:200]})\n{remedy}"
+
+
+def without_credentials(text: str) -> str:
+    """For a message that quotes arguments, among which a misplaced URL may be."""
+    return _CREDENTIALS.sub("***", text)
+
+
+def server_name(settings: Settings) -> str:
+    folder = _local_folders.get(str(settings.address))
+    return printable(f"the local server in {folder}" if folder else str(settings.address))
 
 
 def require_run(settings: Settings, run: str) -> None:
     """Raises CommandError, naming the near ones, if the server has no such run."""
     try:
-        run_name(run)
+        keys = RunKeys(settings.prefix, run_name(run))
+        with Server(settings) as server:
+            if server.client.zscore(runs_key(settings.prefix), run) is None:
+                raise CommandError(_no_such_run(settings, run, run_names(server, settings)))
+            stored_state(*server.client.hmget(keys.meta, "layout", "state"))
     except ValueError as error:
         raise CommandError(str(error)) from None
-    with Server(settings) as server:
-        names = run_names(server, settings)
-    if run not in names:
-        near = difflib.get_close_matches(run, names)
-        raise CommandError(f"there is no run {run!r}; near ones: {near}")
+
+
+def near_names(typed: str, names: list[str], most: int = 3) -> list[str]:
+    """Those that contain what was typed, then those spelled like it."""
+    typed = typed.strip().casefold()
+    folded = [name.casefold() for name in names]
+    near = [name for name in folded if typed in name]
+    near += difflib.get_close_matches(typed, folded, most)
+    ranked = sorted((near.index(f), n) for f, n in zip(folded, names, strict=True) if f in near)
+    return [name for _, name in ranked[:most]]
+
+
+def _no_such_run(settings: Settings, run: str, names: list[str]) -> str:
+    if near := near_names(run, names):
+        remedy = f"did you mean {' or '.join(map(repr, near))}?"
+    elif str(settings.address) in _local_folders:
+        remedy = f"`runfold runs` lists its runs; for another server, add --url {DEFAULT_URL}"
+    else:
+        remedy = "`runfold runs` lists its runs" if names else "it has no runs yet"
+    return f"there is no run {run!r} on {server_name(settings)}\n{remedy}"
+
+
+def log_to_stderr(level: int, pattern: str = "%(asctime)s %(levelname)-7s %(message)s") -> None:
+    logging.basicConfig(format=pattern, datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("runfold").setLevel(level)

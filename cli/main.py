@@ -1,25 +1,38 @@
 """The `runfold` command: its subcommands, and errors turned into a line or two."""
 
+import io
+import signal
 import sys
 from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
-from runfold.cli.common import CommandError
+from runfold.aggregator.local_server import LocalServerError
+from runfold.cli.common import CommandError, without_credentials
 from runfold.cli.format import printable
+from runfold.cli.run import run
+from runfold.cli.runs import rm, runs
+from runfold.cli.serve import aggregate, up
+from runfold.cli.show import show
+from runfold.cli.spools import sync
+from runfold.cli.status import status
 from runfold.config.extras import MissingExtraError
+from runfold.config.server import FAULTS, describe_fault
 from runfold.config.settings import SettingsError
 
 app = typer.Typer(
     add_completion=False,
-    no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+# All that follows the training command's name is its own, with or without `--`.
+app.command(context_settings={"allow_interspersed_args": False})(run)
+for _command in (up, aggregate, runs, show, status, sync, rm):
+    app.command()(_command)
 for name in ("tail", "dashboard", "export", "alert"):
     if find_spec(f"runfold.cli.{name}"):
         app.command()(getattr(import_module(f"runfold.cli.{name}"), name))
@@ -37,16 +50,47 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """One right number per iteration from many training workers, through Redis."""
+    """One right number per iteration from many training workers, through Redis.
+
+    To start: runfold run -- python train.py
+    """
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A key may be in any script.
+    sys.exit(execute(sys.argv[1:]))
+
+
+def execute(arguments: list[str]) -> int:
+    """Runs one command line, and returns its exit status."""
     try:
-        app(prog_name="runfold")
-    except (CommandError, SettingsError, MissingExtraError) as error:
-        _fail(str(error))
+        return app(arguments or ["--help"], prog_name="runfold", standalone_mode=False) or 0
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except typer.Abort:
+        return 1
+    except Exception as error:
+        if (explained := _explained(error)) is None:
+            raise
+        lines = without_credentials(str(explained)).split("\n")
+        print("runfold:", "\n".join(map(printable, lines)), file=sys.stderr)
+        return explained.status
 
 
-def _fail(message: str) -> NoReturn:
-    print("runfold:", "\n".join(map(printable, message.splitlines())), file=sys.stderr)
-    sys.exit(1)
+def _explained(error: Exception) -> CommandError | None:
+    """None for a bug in runfold, which keeps its traceback."""
+    if isinstance(error, CommandError):
+        return error
+    if isinstance(error, SettingsError | MissingExtraError | LocalServerError):
+        return CommandError(str(error))
+    if isinstance(error, OSError):
+        where = f"{error.filename}: " if error.filename else ""
+        return CommandError(where + (error.strerror or str(error)))
+    if isinstance(error, FAULTS):
+        return CommandError(f"Redis {describe_fault(error)}\ncheck --url or RUNFOLD_URL")
+    # A usage error. Its class is click's, or in later versions private to typer.
+    if hasattr(error, "format_message"):
+        command = getattr(getattr(error, "ctx", None), "command_path", "runfold")
+        return CommandError(f"{error.format_message()}\nsee `{command} --help`", status=2)
+    return None

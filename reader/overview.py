@@ -1,7 +1,10 @@
 """Which runs and aggregators a server has, and how each is doing."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
+
+from redis.exceptions import ResponseError
 
 from runfold.config.server import Server
 from runfold.config.settings import Settings
@@ -37,6 +40,23 @@ class RunHealth:
     refused: int
     lost: int
     duplicates: int
+    unpublished: int = 0  # Iterations whose snapshots are committed, and wait for more.
+    heard_s: float | None = None  # Since the last heartbeat of any process that has not closed.
+    active_s: float | None = None  # Since anyone was last heard from, closed or not.
+
+
+@dataclass(frozen=True)
+class DeadLetter:
+    time: float  # The server's.
+    worker: str | None
+    reason: str
+
+
+@dataclass(frozen=True)
+class Memory:
+    used_bytes: int
+    limit_bytes: int | None
+    policy: str
 
 
 def run_names(server: Server, settings: Settings) -> list[str]:
@@ -59,7 +79,8 @@ def run_health(server: Server, settings: Settings, run: str) -> RunHealth:
     pipe = server.client.pipeline(transaction=False)
     pipe.xlen(keys.snapshots).hmget(keys.meta, "layout", "state")
     pipe.hmget(keys.lease, "owner", "until").hgetall(keys.processes).hgetall(keys.beats)
-    entries, meta, (owner, until_ms), processes, beats = pipe.execute()
+    pipe.scard(keys.waiting)
+    entries, meta, (owner, until_ms), processes, beats, unpublished = pipe.execute()
     now, state = server.time(keys.meta), stored_state(*meta)
     attempt = len(state.attempts) - 1
     known = sorted(
@@ -71,6 +92,10 @@ def run_health(server: Server, settings: Settings, run: str) -> RunHealth:
         for name, process in known
         if process.guest or process.attempt == attempt
     }
+    # A process that no aggregator has met yet has a heartbeat and no record.
+    closed = {name for name, process in known if process.left is not None}
+    heard = max((int(ms) / 1000 for name, ms in beats.items() if name not in closed), default=0)
+    active = max([heard, *(max(p.seen, p.joined, p.left or 0) for _, p in known)])
     return RunHealth(
         run=run,
         now=now,
@@ -86,7 +111,46 @@ def run_health(server: Server, settings: Settings, run: str) -> RunHealth:
         refused=state.refused,
         lost=state.lost,
         duplicates=state.duplicates,
+        unpublished=unpublished,
+        heard_s=max(0.0, now - heard) if heard else None,
+        active_s=max(0.0, now - active) if active else None,
     )
+
+
+def backlog_age_s(server: Server, settings: Settings, run: str) -> float:
+    """How long the oldest entry that no aggregator has committed has waited."""
+    keys = RunKeys(settings.prefix, run)
+    cursor = server.client.hget(keys.meta, "cursor")
+    oldest = server.client.xrange(keys.snapshots, b"(" + cursor if cursor else "-", count=1)
+    return max(0.0, server.time(keys.meta) - _entry_time(oldest[0][0])) if oldest else 0.0
+
+
+def dead_letters(server: Server, settings: Settings, run: str, most: int) -> list[DeadLetter]:
+    """The newest first."""
+    entries = server.client.xrevrange(RunKeys(settings.prefix, run).dead, count=most)
+    return [
+        DeadLetter(
+            time=_entry_time(entry_id),
+            worker=fields.get(b"worker", b"").decode(errors="replace") or None,
+            reason=fields.get(b"reason", b"").decode(errors="replace"),
+        )
+        for entry_id, fields in entries
+    ]
+
+
+def memory(server: Server) -> list[Memory]:
+    """Of each primary that will say."""
+    found = []
+    for node in server.primaries():
+        with suppress(ResponseError):  # Some servers and users have no INFO.
+            info = node.info("memory")
+            policy = info.get("maxmemory_policy", "noeviction")
+            found.append(Memory(info["used_memory"], info.get("maxmemory") or None, policy))
+    return found
+
+
+def _entry_time(entry_id: bytes) -> float:
+    return int(entry_id.partition(b"-")[0]) / 1000
 
 
 def _worker_health(

@@ -1,0 +1,88 @@
+"""What `runfold status` gathers, and which of it counts as unhealthy."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from runfold.cli.format import counted, duration, size, some_of
+from runfold.cli.spools import SpoolFile
+from runfold.core.records import Presence
+from runfold.reader.overview import DeadLetter, Memory, RunHealth
+
+# What happened longer ago is still shown, but a server can't be unhealthy for ever because of it.
+RECENT_S = 600.0
+_LAGGING_S = 60.0
+_NEARLY_FULL = 0.9
+
+
+@dataclass(frozen=True)
+class RunReport:
+    health: RunHealth
+    backlog_age_s: float
+    dead_letters: list[DeadLetter]  # The newest first.
+
+
+@dataclass(frozen=True)
+class Report:
+    aggregators: dict[str, Presence]
+    memory: list[Memory]
+    unsafe_settings: list[str]
+    runs: list[RunReport]
+    unreadable: dict[str, str]
+    spools: list[SpoolFile]
+
+
+class Finding(NamedTuple):
+    is_problem: bool  # Otherwise a warning, which leaves the exit status alone.
+    text: str
+
+
+def findings(report: Report) -> list[Finding]:
+    """Problems first."""
+    found = _of_server(report)
+    for run in report.runs:
+        name = run.health.run
+        found += [Finding(is_bad, f"run {name!r}: {text}") for is_bad, text in _of_run(run, report)]
+    found += [Finding(True, f"run {name!r}: {why}") for name, why in report.unreadable.items()]
+    if report.spools:
+        files = counted(len(report.spools), "spool file")
+        found.append(Finding(False, f"workers on this machine left {files}; run `runfold sync`"))
+    return sorted(found, key=lambda finding: not finding.is_problem)
+
+
+def _of_server(report: Report) -> list[Finding]:
+    # Eviction destroys data in normal running. The other settings matter only in a fault.
+    found = [Finding("maxmemory-policy" in text, text) for text in report.unsafe_settings]
+    for node in report.memory:
+        if node.limit_bytes and node.used_bytes >= _NEARLY_FULL * node.limit_bytes:
+            use = f"Redis uses {size(node.used_bytes)} of its {size(node.limit_bytes)}"
+            found.append(Finding(True, f"{use}; raise maxmemory, or `runfold rm` old runs"))
+    return found
+
+
+def _of_run(run: RunReport, report: Report) -> list[Finding]:
+    health, found = run.health, []
+    is_active = health.active_s is not None and health.active_s < RECENT_S
+    is_served = health.aggregator or any(
+        each.serves(health.run, health.now) for each in report.aggregators.values()
+    )
+    has_live_workers = any(worker.state == "live" for worker in health.workers)
+    if not is_served and (health.backlog or health.unpublished or has_live_workers):
+        found.append(Finding(True, "no aggregator is serving it; start `runfold aggregate`"))
+    elif run.backlog_age_s > _LAGGING_S:
+        behind = f"its aggregator is {duration(run.backlog_age_s)} behind"
+        found.append(Finding(True, f"{behind}; see that aggregator's log"))
+
+    # Guests come and go as they please. And with no aggregator, a worker's close is still unread.
+    silent = [w.worker for w in health.workers if w.state == "silent" and not w.guest]
+    if silent and is_active and (is_served or not health.backlog):
+        found.append(Finding(True, f"worker {some_of(silent)} went silent without closing"))
+    if health.refused:
+        text, is_recent = f"{counted(health.refused, 'snapshot')} refused", False
+        if run.dead_letters:
+            last = run.dead_letters[0]
+            text += f", the last {duration(health.now - last.time)} ago: {last.reason}"
+            is_recent = health.now - last.time < RECENT_S
+        found.append(Finding(is_recent, text))
+    if health.lost:
+        found.append(Finding(is_active, f"{counted(health.lost, 'snapshot')} lost on the way"))
+    return found

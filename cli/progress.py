@@ -1,0 +1,156 @@
+"""A run's results as they come, a line each, beside the output of the command that makes them."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import Self
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from runfold.cli.format import ALARM, QUIET, cell, console, print_json, value_cell
+from runfold.cli.results import by_metric, nonfinite_keys, result_json, troubles
+from runfold.config.settings import Settings
+from runfold.core.keys import RunKeys
+from runfold.core.result import Result
+from runfold.reader.changes import EVERYTHING, Changes
+from runfold.reader.reader import Reader
+
+_LINE_EVERY_S = 0.5
+_TROUBLES_PER_LINE = 3  # So that a key that is NaN every other iteration can't flood the terminal.
+_PIPED_WIDTH = 200
+_DIGITS = 4
+
+
+class Feed:
+    """The results that are published or revised from now on."""
+
+    def __init__(self, settings: Settings, run: str) -> None:
+        self._reader = Reader._with(settings, run)
+        self._changes = Changes(settings, RunKeys(settings.prefix, run))
+        self._attempts: int | None = None  # Unknown until Redis has answered.
+        self._next = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._reader.close()
+        self._changes.__exit__()
+
+    def take(self) -> Iterator[Result]:
+        """What has come since the last call. It neither waits for more nor raises in an outage."""
+        for spans in self._changes.until(time.monotonic()):
+            with self._changes.tolerating(self._reader._server):
+                for start, stop in [(self._rescan_from(), None)] if spans == EVERYTHING else spans:
+                    for result in self._reader.history(None, start, stop):
+                        self._next = result.iteration + 1
+                        yield result
+
+    def _rescan_from(self) -> int:
+        state = self._reader._state()
+        if self._attempts is None:
+            self._next = state.highest + 1
+        elif self._attempts != len(state.attempts):
+            kept = state.attempts[-1].resume_from
+            self._next = 0 if kept is None else kept + 1
+        self._attempts = len(state.attempts)
+        return self._next
+
+
+class JsonLines:
+    """Every result, for programs."""
+
+    def __init__(self, run: str) -> None:
+        self._run = run
+
+    def add(self, result: Result) -> None:
+        print_json(result_json(self._run, result))
+
+    def tick(self, is_last: bool = False) -> None:
+        """Nothing is held back."""
+
+
+class Lines:
+    """The newest result twice a second, and at once any in which trouble starts."""
+
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self._patterns = patterns
+        self._out = console(stderr=True)
+        self._held: Result | None = None
+        self._troubles: list[str] = []
+        self._allowance = _TROUBLES_PER_LINE
+        self._shown_at = -math.inf
+        self._widths: dict[str, int] = {}
+
+    def add(self, result: Result) -> None:
+        before, self._troubles = self._troubles, troubles(result)
+        if self._troubles and self._troubles != before and self._allowance:
+            self._allowance -= 1
+            self._show(result)
+        elif self._held is None or _place(result) >= _place(self._held):
+            self._held = result
+
+    def tick(self, is_last: bool = False) -> None:
+        if is_last or time.monotonic() >= self._shown_at + _LINE_EVERY_S:
+            self._allowance = _TROUBLES_PER_LINE
+            if self._held is not None:
+                self._show(self._held)
+
+    def _show(self, result: Result) -> None:
+        if self._held is not None and _place(self._held) <= _place(result):
+            self._held = None
+        self._shown_at = time.monotonic()
+        say(self._line(result))
+
+    def _line(self, result: Result) -> Text:
+        line = Text.assemble(("iteration ", QUIET), f"{result.iteration:<4}")
+        if result.revision:
+            line.append(" (revised)", QUIET)
+        room = self._out.width if self._out.is_terminal else _PIPED_WIDTH
+        keys, nonfinite = self._chosen(result), set(nonfinite_keys(result))
+        for count, key in enumerate(keys):
+            value = value_cell(result[key], _DIGITS, longest=20)
+            # Values keep the widest room that they have needed, so the lines come to form columns.
+            width = self._widths[key] = max(self._widths.get(key, 0), value.cell_len)
+            value.pad_right(width - value.cell_len)
+            part = Text.assemble("  ", cell(key, ALARM if key in nonfinite else QUIET), " ", value)
+            more = f"  +{len(keys) - count} more"
+            spare = 0 if count == len(keys) - 1 else cell_len(more)
+            if count and line.cell_len + part.cell_len + spare > room:
+                line.append(more, QUIET)
+                break
+            line += part
+        if found := troubles(result):
+            line.append("  " + "; ".join(found), ALARM)
+        line.rstrip()
+        return line
+
+    def _chosen(self, result: Result) -> list[str]:
+        if not self._patterns:
+            return list(by_metric(result))
+        metrics = by_metric(result)
+        matches = (
+            name
+            for pattern in self._patterns
+            for name in (result if ":" in pattern else metrics)
+            if name == pattern or fnmatchcase(name, pattern)
+        )
+        return list(dict.fromkeys(matches))
+
+
+def _place(result: Result) -> tuple[int, int]:
+    return result.attempt, result.iteration
+
+
+def say(line: Text) -> None:
+    """Writes a line of its own to stderr, in one piece, whatever else is writing there."""
+    out = console(stderr=True)
+    with out.capture() as captured:
+        out.print(line, soft_wrap=True)
+    # A row of spaces wraps only if the cursor is past the first column, as after a progress bar.
+    # So this starts a new line exactly when one is needed, and erases nothing.
+    fresh_line = " " * out.width + "\r" if out.is_terminal and not out.is_dumb_terminal else ""
+    out.file.write(fresh_line + captured.get())
+    out.file.flush()

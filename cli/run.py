@@ -1,0 +1,213 @@
+"""`runfold run`: a training command, with all that it needs around it."""
+
+import logging
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.text import Text
+
+from runfold.aggregator.daemon import Aggregator
+from runfold.aggregator.local_server import IN_MEMORY, LocalServer, local_server
+from runfold.cli.common import (
+    CommandError,
+    ConfigOption,
+    UrlOption,
+    fault_message,
+    log_to_stderr,
+)
+from runfold.cli.format import QUIET, WARNING, cell, counted
+from runfold.cli.progress import Feed, JsonLines, Lines, say
+from runfold.cli.signals import forwarding_signals
+from runfold.cli.spools import spools_left
+from runfold.config.server import FAULTS, Server
+from runfold.config.settings import DEFAULT_FILE, Settings, load_settings
+from runfold.reader.overview import RunHealth, run_health
+
+_LOOK_EVERY_S = 0.1
+_NOT_FOUND, _NOT_EXECUTABLE = 127, 126  # As a shell has them.
+
+log = logging.getLogger("runfold")
+
+
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
+    name: Annotated[
+        str | None,
+        typer.Option("--run", metavar="NAME", help="Default: RUNFOLD_RUN, else a fresh name."),
+    ] = None,
+    keys: Annotated[
+        list[str] | None,
+        typer.Option("--key", metavar="GLOB", help="Show only these metrics; may be repeated."),
+    ] = None,
+    url: UrlOption = None,
+    config: ConfigOption = None,
+    as_json: Annotated[
+        bool,
+        typer.Option(
+            "--json", help="Print each result as JSON. The command's stdout goes to stderr."
+        ),
+    ] = False,
+) -> None:
+    """Run a training command and show its results live.
+
+    An aggregator runs beside it and, with no URL, a local server. The exit status is the command's.
+    """
+    settings = load_settings(config, url=url, run=name)
+    name = settings.run or _fresh_name(command)
+    log_to_stderr(logging.WARNING, "runfold: %(message)s")
+    with ExitStack() as stack:
+        local = None if settings.url else stack.enter_context(local_server(settings.data_dir))
+        if local:
+            settings = local.put_in(settings)
+        _tell(f"run {name} on {settings.address}")
+        if local and local.in_memory:
+            _tell(IN_MEMORY, WARNING)
+
+        environment = _environment(settings, name, config)
+        aggregator = Aggregator(settings, only_run=name)
+        display = _Display(
+            stack.enter_context(Feed(settings, name)),
+            JsonLines(name) if as_json else Lines(keys or ()),
+        )
+        display.update()  # Marks where this launch's results begin.
+        with aggregator:
+            status = _supervise(command, environment, as_json, display)
+        # Whatever goes wrong from here on, the exit status is the command's.
+        with suppress(OSError):
+            health = _drain(aggregator, settings, name)
+            display.update(is_last=True)
+            if health:
+                _sum_up(health, _same_server_flags(url, config, settings), local)
+            _tell_of_spools(settings, name)
+    raise typer.Exit(status)
+
+
+class _Display:
+    """Gives up at its first error, since a closed pipe or terminal must not end the training."""
+
+    def __init__(self, feed: Feed, view: Lines | JsonLines) -> None:
+        self._feed = feed
+        self._view = view
+        self._works = True
+
+    def update(self, is_last: bool = False) -> None:
+        try:
+            while self._works:
+                is_behind = False
+                for result in self._feed.take():
+                    self._view.add(result)
+                    is_behind = True
+                if not (is_last and is_behind):
+                    return self._view.tick(is_last)
+        except Exception as error:
+            self._works = False
+            log.warning("results are no longer shown here (%s)", error)
+
+
+def _supervise(
+    command: Sequence[str], environment: dict[str, str], as_json: bool, display: _Display
+) -> int:
+    def start() -> subprocess.Popen[bytes]:
+        try:
+            # It keeps the terminal and the process group, so prompts, colours and Ctrl-Z work.
+            return subprocess.Popen(
+                command, env=environment, stdout=sys.stderr if as_json else None, close_fds=False
+            )
+        except OSError as error:
+            raise _cannot_start(command[0], error) from None
+
+    with forwarding_signals(start) as child:
+        while (status := child.poll()) is None:
+            display.update()
+            time.sleep(_LOOK_EVERY_S)
+    return status if status >= 0 else 128 - status
+
+
+def _cannot_start(program: str, error: OSError) -> CommandError:
+    if program.endswith(".py") and " " not in program:
+        remedy = f"name its interpreter: runfold run -- python {program}"
+    elif " " in program.strip() and shutil.which(program.split()[0]):
+        remedy = f"leave out the quotes: runfold run -- {program}"
+    else:
+        remedy = "the command goes last: runfold run -- python train.py"
+    status = _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
+    return CommandError(f"can't run {program!r}: {error.strerror}\n{remedy}", status=status)
+
+
+def _fresh_name(command: Sequence[str]) -> str:
+    script = next((Path(word).stem for word in command if word.endswith(".py")), "")
+    stem = script if script.isascii() and script.replace("-", "_").isidentifier() else "run"
+    return f"{stem[:40]}-{time.strftime('%m%d-%H%M')}-{os.urandom(2).hex()}"
+
+
+def _environment(settings: Settings, name: str, config: Path | None) -> dict[str, str]:
+    assert settings.url is not None
+    environment = {
+        **os.environ,
+        "RUNFOLD_URL": settings.url.get_secret_value(),
+        "RUNFOLD_RUN": name,
+        "RUNFOLD_LAUNCH": settings.launch or os.urandom(8).hex(),
+        "RUNFOLD_PREFIX": settings.prefix,
+        "RUNFOLD_SPOOL_DIR": str(settings.spool_dir),
+    }
+    # By its full path, because training scripts change directory.
+    file = (config or Path(os.environ.get("RUNFOLD_CONFIG") or DEFAULT_FILE)).expanduser()
+    if file.is_file():
+        environment["RUNFOLD_CONFIG"] = str(file.absolute())
+    return environment
+
+
+def _drain(aggregator: Aggregator, settings: Settings, name: str) -> RunHealth | None:
+    try:
+        aggregator.drain()
+        with Server(settings) as server:
+            return run_health(server, settings, name)
+    except Exception as error:
+        why = fault_message(settings, error) if isinstance(error, FAULTS) else str(error)
+        _tell(why.partition("\n")[0], WARNING)
+        _tell("`runfold aggregate --drain` publishes what is left, once that is mended", WARNING)
+        return None
+
+
+def _sum_up(health: RunHealth, flags: str, local: LocalServer | None) -> None:
+    if health.refused or health.lost:
+        counts = f"{counted(health.refused, 'snapshot')} refused and {health.lost:,} lost"
+        _tell(f"{counts}; `runfold status` says why", WARNING)
+    if not health.iterations:
+        _tell("no results; the command should make a runfold.Producer(), log and flush", WARNING)
+        return
+    _tell(f"run {health.run} has {counted(health.iterations, 'iteration')}")
+    if not (local and local.in_memory):
+        separator = "-- " if health.run.startswith("-") else ""
+        _tell(f"see it with: runfold show {flags}{separator}{shlex.quote(health.run)}")
+        _tell(f"or chart it: runfold dashboard {flags}".rstrip())
+
+
+def _same_server_flags(url: str | None, config: Path | None, settings: Settings) -> str:
+    """The flags with which another command finds this server. No password is among them."""
+    flags = ["--config", str(config)] if config else []
+    if url:
+        is_bare = url.strip() == str(settings.address)
+        flags += ["--url", str(settings.address) if is_bare else "URL"]
+    return "".join(f"{shlex.quote(flag)} " for flag in flags)
+
+
+def _tell_of_spools(settings: Settings, name: str) -> None:
+    if count := sum(spool.run == name for spool in spools_left(settings)):
+        files = counted(count, "spool file")
+        _tell(
+            f"snapshots that Redis did not take are in {files}; `runfold sync` sends them", WARNING
+        )
+
+
+def _tell(message: str, style: str = "") -> None:
+    say(Text.assemble(("runfold: ", QUIET), cell(message, style)))

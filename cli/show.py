@@ -1,0 +1,141 @@
+"""`runfold show`: one result."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import typer
+from rich.table import Table
+from rich.text import Text
+
+from runfold.cli.common import (
+    CommandError,
+    ConfigOption,
+    JsonOption,
+    RunArgument,
+    UrlOption,
+    connected,
+    require_run,
+)
+from runfold.cli.format import (
+    ALARM,
+    GOOD,
+    QUIET,
+    WARNING,
+    cell,
+    console,
+    counted,
+    print_json,
+    some_of,
+    table,
+    value_cell,
+)
+from runfold.cli.results import by_metric, nonfinite_keys, result_json, troubles
+from runfold.config.server import Server
+from runfold.config.settings import Settings
+from runfold.core.result import Result
+from runfold.reader.overview import run_health
+from runfold.reader.reader import Reader
+
+# Percentiles come between the second group and the third.
+_ORDER = ("nan", "inf", "nonfinite_workers", "pooled", "delta", "per_s", "std", "min", "max")
+_LAST = ("slowest", "skew", "weight", "count")
+_LABELS = {"nonfinite_workers": "from worker", "slowest": "slowest worker"}
+_ALARMING = _ORDER[:3]
+
+
+def show(
+    run: RunArgument,
+    iteration: Annotated[
+        int | None,
+        typer.Argument(metavar="[N]", min=0, help="An iteration. Default: each metric's latest."),
+    ] = None,
+    attempt: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="A", help="An earlier attempt, as it was left."),
+    ] = None,
+    url: UrlOption = None,
+    config: ConfigOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Print one result of a run."""
+    with connected(url, config) as settings:
+        require_run(settings, run)
+        with Reader._with(settings, run, attempt) as reader:
+            try:
+                result = reader.latest() if iteration is None else reader.get(iteration)
+            except LookupError as error:
+                raise CommandError(str(error)) from None
+            if result is None:
+                raise CommandError(_no_result(settings, reader, run, iteration))
+    if as_json:
+        print_json(result_json(run, result))
+        return
+    out = console()
+    out.print(_heading(run, result))
+    for trouble in troubles(result):
+        out.print(Text(trouble, ALARM))
+    if metrics := by_metric(result):
+        out.print()
+        out.print(_metrics_table(result, metrics))
+
+
+def _no_result(settings: Settings, reader: Reader, run: str, iteration: int | None) -> str:
+    first, last = next(reader.history(), None), reader.latest()
+    if first is not None and last is not None:
+        span = f"its results go from {first.iteration} to {last.iteration}"
+        return f"run {run!r} has no result for iteration {iteration}\n{span}"
+    with Server(settings) as server:
+        health = run_health(server, settings, run)
+    if (health.backlog or health.unpublished) and not health.aggregator:
+        remedy = "snapshots are waiting for an aggregator: `runfold aggregate`"
+    else:
+        remedy = "the first comes when its workers have flushed an iteration"
+    return f"run {run!r} has no results yet\n{remedy}"
+
+
+def _heading(run: str, result: Result) -> Text:
+    parts = [
+        cell(run, "bold"),
+        Text(f"iteration {result.iteration}"),
+        Text(result.status, GOOD if result.status == "complete" else WARNING),
+        Text(f"{result.workers:,} of {counted(result.expected, 'worker')}"),
+    ]
+    if result.attempt:
+        parts.append(Text(f"attempt {result.attempt}"))
+    if result.revision:
+        parts.append(Text(f"revision {result.revision}"))
+    return Text(", ").join(parts)
+
+
+def _metrics_table(result: Result, metrics: Mapping[str, Mapping[str, Any]]) -> Table:
+    rows = table("metric", "value", "details", right=("value",))
+    nonfinite = set(nonfinite_keys(result))
+    for key, derived in metrics.items():
+        details = (_detail(name, derived[name]) for name in sorted(derived, key=_position))
+        rows.add_row(
+            cell(key, ALARM if key in nonfinite else ""),
+            value_cell(result[key], longest=40),
+            Text("  ").join(details),
+        )
+    return rows
+
+
+def _position(suffix: str) -> tuple[int, float]:
+    if suffix in _ORDER:
+        return 0, _ORDER.index(suffix)
+    if suffix in _LAST:
+        return 2, _LAST.index(suffix)
+    try:
+        return 1, float(suffix[1:])
+    except ValueError:
+        return 3, 0
+
+
+def _detail(suffix: str, value: Any) -> Text:
+    shown = (
+        Text(some_of(list(map(str, value)))) if isinstance(value, list) else value_cell(value, 4)
+    )
+    label = _LABELS.get(suffix, suffix)
+    if suffix in _ALARMING:
+        return Text.assemble(label, " ", shown, style=ALARM)
+    return Text.assemble((label, QUIET), "=", shown)

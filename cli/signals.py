@@ -1,0 +1,73 @@
+"""Signals: as the order to stop, or passed on to a child."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from types import FrameType
+
+_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# Schedulers send the user signals to ask for a checkpoint.
+_FORWARDED = (*_STOPPING, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+_FROM_KEYS = (signal.SIGINT, signal.SIGQUIT)
+
+
+@contextmanager
+def stopping_on_signals() -> Iterator[None]:
+    """Ends the block quietly on SIGTERM, SIGHUP or Ctrl-C.
+
+    Supervisors often send one signal twice, so only another Ctrl-C cuts the clean-up short.
+    """
+    has_begun = False
+
+    def stop(number: int, _: FrameType | None) -> None:
+        nonlocal has_begun
+        if number == signal.SIGINT or not has_begun:
+            has_begun = True
+            raise KeyboardInterrupt
+
+    with _handling(_STOPPING, stop), suppress(KeyboardInterrupt):
+        yield
+
+
+@contextmanager
+def forwarding_signals(
+    start: Callable[[], subprocess.Popen[bytes]],
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Starts a child that gets this process's signals, which here end nothing."""
+    child: subprocess.Popen[bytes] | None = None
+    early: list[int] = []
+
+    def forward(number: int, _: FrameType | None) -> None:
+        if child is None:
+            early.append(number)
+        # The terminal has sent its keys to the child too, and a second would break its clean-up.
+        elif not (number in _FROM_KEYS and _is_in_foreground()):
+            child.send_signal(number)
+
+    with _handling(_FORWARDED, forward):
+        child = start()
+        for number in early:
+            child.send_signal(number)
+        yield child
+
+
+@contextmanager
+def _handling(
+    numbers: Sequence[int], handler: Callable[[int, FrameType | None], None]
+) -> Iterator[None]:
+    """A signal that is being ignored, as under nohup, stays so."""
+    heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+    before = {number: signal.signal(number, handler) for number in heeded}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)
+
+
+def _is_in_foreground() -> bool:
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
