@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runfold.core.limits import MAX_PERCENTILES, MAX_WINDOW
-from runfold.core.reducers import REDUCERS
+from runfold.core.reducers import CHOICES
 from runfold.core.reducers.base import Spec, require
 
 Percents = Iterable[float] | bool | None
@@ -30,11 +30,11 @@ class Options(NamedTuple):
         name = self.reduce
         if name is None:
             name = first.reduce if first else self._implied_reducer(given)
-        if name not in REDUCERS:
-            raise ValueError(f"unknown reducer {name!r}; choose from {', '.join(REDUCERS)}")
+        if name not in CHOICES:
+            raise ValueError(f"unknown reducer {name!r}; choose from {', '.join(CHOICES)}")
         if first and name != first.reduce:
             raise ValueError(f"it was first logged with reduce={first.reduce!r}, not {name!r}")
-        reducer = REDUCERS[name]
+        reducer = CHOICES[name]
         require(not self.weighted or name == "pooled_mean", f"{name!r} takes no weight=")
         for option, value in given.items():
             require(option in reducer.options, f"{name!r} takes no {option}=")

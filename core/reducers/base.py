@@ -56,10 +56,6 @@ class Reducer(ABC, Generic[State]):
     def compute(self, parts: Sequence[State], spec: Spec) -> Fields:
         """The result, from each worker's part in worker order."""
 
-    def metrics(self, key: str, parts: Sequence[State], spec: Spec) -> dict[str, Fields]:
-        """The metrics that `key` stands for: itself, unless its state holds several."""
-        return {key: self.compute(parts, spec)}
-
     @abstractmethod
     def dump(self, state: State) -> Any:
         """A finished state as data for msgpack."""

@@ -1,0 +1,83 @@
+"""Snapshots without a server: from a Producer that has no threads, or written by hand."""
+
+import struct
+
+import msgpack
+
+from runfold import Producer
+from runfold.core.decoder import Decoder, Invalid
+from runfold.core.merge import merge
+from runfold.core.text import render
+from runfold.producer.buffers import Buffers
+from runfold.producer.identity import Identity
+from runfold.producer.packer import Packer
+
+
+class _Pipeline:
+    """The real buffers and packer. It packs on the caller's thread, and is its own outbox."""
+
+    closed = False
+
+    def __init__(self, identity, config):
+        self.payloads, self.warnings, self.dropped = [], [], 0
+        self.buffers = Buffers()
+        self.packer = Packer(self.buffers, self, identity, config, self.warn)
+
+    def flush(self, iteration):
+        self.buffers.take(self.buffers.tracks, "flush", iteration or 0)
+        self.packer.pack_all()
+
+    def fold(self, tracks):
+        self.buffers.take(tracks)
+        self.packer.pack_ready()
+
+    def put(self, parcel, _):
+        self.payloads.append(parcel.data)
+
+    def note_dropped(self):
+        self.dropped += 1
+
+    def warn(self, _, message):
+        self.warnings.append(message)
+
+
+class Offline(Producer):
+    def __init__(self, worker="0", *, process=None, started=1.0, config=None, **header):
+        super().__init__(enabled=False)
+        identity = Identity(str(worker), process or f"p{worker}", started, **header)
+        self._pipeline = self.outbox = _Pipeline(identity, config)
+        self._tracks = self._pipeline.buffers.by_key
+
+    def snapshot(self, iteration=0):
+        self.flush(iteration)
+        return self.outbox.payloads[-1]
+
+    def result(self):
+        """The fields that a flush now would give."""
+        return fields_of([self.snapshot()])
+
+
+def decoded(payloads):
+    snapshots = Decoder().decode(payloads)
+    assert not [each.reason for each in snapshots if isinstance(each, Invalid)]
+    return snapshots
+
+
+def fields_of(payloads):
+    return merge(decoded(payloads)).fields()
+
+
+def texts_of(payloads):
+    """As the result's hash would hold them."""
+    return {name: render(value) for name, value in fields_of(payloads).items()}
+
+
+def floats(*values):
+    return struct.pack(f"<{len(values)}d", *values)
+
+
+def by_hand(keys=None, header=(), options=(), **parts):
+    """A snapshot that owes nothing to the encoder. `keys` and `options` make its key table."""
+    basics = {"worker": "0", "process": "p", "started": 1.0, "seq": 1, "time": 2.0, "iteration": 0}
+    table = {"table": msgpack.packb({"keys": keys, **dict(options)})} if keys else {}
+    return msgpack.packb({"v": 1, "header": basics | dict(header), **table, **parts})
