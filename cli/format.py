@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -23,6 +23,15 @@ def console(*, stderr: bool = False) -> Console:
     if not out.is_terminal:
         out.width = _PIPED_WIDTH
     return out
+
+
+def print_block(block: RenderableType) -> None:
+    """Prints without the spaces that pad each row, which would wrap wherever it is pasted."""
+    out = console()
+    for segments in out.render_lines(block, pad=False):
+        line = Text.assemble(*((each.text, each.style or "") for each in segments))
+        line.rstrip()
+        out.print(line, soft_wrap=True)
 
 
 def print_json(value: object) -> None:

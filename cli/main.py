@@ -1,6 +1,7 @@
 """The `runfold` command: its subcommands, and errors turned into a line or two."""
 
 import io
+import os
 import signal
 import sys
 from importlib import import_module
@@ -59,7 +60,13 @@ def _options(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A key may be in any script.
-    sys.exit(execute(sys.argv[1:]))
+    exit_status = execute(sys.argv[1:])
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:  # Nobody is reading. Python would try again, and then exit with 120.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    sys.exit(exit_status)
 
 
 def execute(arguments: list[str]) -> int:

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Self
 
@@ -147,10 +148,13 @@ def _place(result: Result) -> tuple[int, int]:
 def say(line: Text) -> None:
     """Writes a line of its own to stderr, in one piece, whatever else is writing there."""
     out = console(stderr=True)
-    with out.capture() as captured:
-        out.print(line, soft_wrap=True)
+    styled = (
+        style.render(text) if style and out.color_system and not out.no_color else text
+        for text, style, _ in line.render(out, end="\n")
+    )
     # A row of spaces wraps only if the cursor is past the first column, as after a progress bar.
     # So this starts a new line exactly when one is needed, and erases nothing.
     fresh_line = " " * out.width + "\r" if out.is_terminal and not out.is_dumb_terminal else ""
-    out.file.write(fresh_line + captured.get())
-    out.file.flush()
+    with suppress(OSError):  # The training goes on, whoever has stopped listening.
+        out.file.write(fresh_line + "".join(styled))
+        out.file.flush()

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
@@ -22,7 +22,6 @@ from runfold.cli.common import (
     ConfigOption,
     UrlOption,
     fault_message,
-    log_to_stderr,
 )
 from runfold.cli.format import QUIET, WARNING, cell, counted
 from runfold.cli.progress import Feed, JsonLines, Lines, say
@@ -30,6 +29,8 @@ from runfold.cli.signals import forwarding_signals
 from runfold.cli.spools import spools_left
 from runfold.config.server import FAULTS, Server
 from runfold.config.settings import DEFAULT_FILE, Settings, load_settings
+from runfold.core.keys import RunKeys
+from runfold.producer.link import Link
 from runfold.reader.overview import RunHealth, run_health
 
 _LOOK_EVERY_S = 0.1
@@ -63,7 +64,7 @@ def run(
     """
     settings = load_settings(config, url=url, run=name)
     name = settings.run or _fresh_name(command)
-    log_to_stderr(logging.WARNING, "runfold: %(message)s")
+    logging.basicConfig(handlers=[_Teller()], format="%(message)s")
     with ExitStack() as stack:
         local = None if settings.url else stack.enter_context(local_server(settings.data_dir))
         if local:
@@ -81,14 +82,20 @@ def run(
         display.update()  # Marks where this launch's results begin.
         with aggregator:
             status = _supervise(command, environment, as_json, display)
-        # Whatever goes wrong from here on, the exit status is the command's.
-        with suppress(OSError):
-            health = _drain(aggregator, settings, name)
-            display.update(is_last=True)
-            if health:
-                _sum_up(health, _same_server_flags(url, config, settings), local)
-            _tell_of_spools(settings, name)
+        health = _drain(aggregator, settings, name)
+        display.update(is_last=True)
+        if health:
+            _sum_up(health, _same_server_flags(url, config, settings), local)
+        _tell_of_spools(settings, name)
     raise typer.Exit(status)
+
+
+class _Teller(logging.Handler):
+    """The aggregator's warnings, as lines of their own among the command's output."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        for line in self.format(record).removeprefix("runfold: ").splitlines():
+            _tell(line, WARNING)
 
 
 class _Display:
@@ -170,8 +177,10 @@ def _drain(aggregator: Aggregator, settings: Settings, name: str) -> RunHealth |
     try:
         aggregator.drain()
         with Server(settings) as server:
+            # Workers that crashed would otherwise count as live until their silence was noticed.
+            Link(settings, RunKeys(settings.prefix, name), "", server).report_deaths()
             return run_health(server, settings, name)
-    except Exception as error:
+    except Exception as error:  # Whatever it is, the exit status stays the command's.
         why = fault_message(settings, error) if isinstance(error, FAULTS) else str(error)
         _tell(why.partition("\n")[0], WARNING)
         _tell("`runfold aggregate --drain` publishes what is left, once that is mended", WARNING)

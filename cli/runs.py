@@ -27,12 +27,15 @@ from runfold.cli.format import (
     console,
     counted,
     duration,
+    print_block,
     print_json,
     table,
 )
 from runfold.config.server import Server
 from runfold.config.settings import Settings
 from runfold.reader.overview import RunHealth, run_health, run_names
+
+WORKER_STYLES = {"live": GOOD, "silent": ALARM, "closed": ""}
 
 _STYLES = {"running": GOOD, "waiting": WARNING, "stopped": WARNING, "finished": ""}
 
@@ -64,10 +67,10 @@ def state_cell(run: RunHealth) -> Text:
 
 
 def workers_cell(run: RunHealth) -> Text:
-    states = Counter(worker.state for worker in run.workers)
+    states = Counter[str](worker.state for worker in run.workers)
     return Text(", ").join(
         Text(f"{states[state]:,} {state}", style)
-        for state, style in (("live", GOOD), ("silent", ALARM), ("closed", ""))
+        for state, style in WORKER_STYLES.items()
         if states[state]
     )
 
@@ -97,11 +100,11 @@ def runs(url: UrlOption = None, config: ConfigOption = None, as_json: JsonOption
         )
     for name, why in unreadable.items():
         rows.add_row(cell(name), Text("unreadable", ALARM), *[""] * len(numbers), cell(why))
-    console().print(rows)
+    print_block(rows)
 
 
 def _run_json(run: RunHealth) -> dict[str, Any]:
-    states = Counter(worker.state for worker in run.workers)
+    states = Counter[str](worker.state for worker in run.workers)
     return {
         "run": run.run,
         "state": run_state(run),
@@ -109,7 +112,7 @@ def _run_json(run: RunHealth) -> dict[str, Any]:
         "latest": run.iteration,
         "attempt": run.attempt,
         "last_heard": None if run.active_s is None else run.now - run.active_s,
-        "workers": {state: states[state] for state in ("live", "silent", "closed")},
+        "workers": {state: states[state] for state in WORKER_STYLES},
     }
 
 

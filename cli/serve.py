@@ -22,8 +22,9 @@ from runfold.cli.signals import stopping_on_signals
 from runfold.config.address import Address
 from runfold.config.extras import MissingExtraError
 from runfold.config.settings import DEFAULT_URL, Settings, load_settings
+from runfold.reader.dashboard import DEFAULT_PORT, ListenError, serve
 
-_DEFAULT_PORT = Address.parse(DEFAULT_URL).hosts[0][1]
+_REDIS_PORT = Address.parse(DEFAULT_URL).hosts[0][1]
 
 log = logging.getLogger("runfold")
 
@@ -75,23 +76,23 @@ def aggregate(
 def up(
     port: Annotated[
         int, typer.Option("--port", min=0, max=65535, metavar="PORT", help="The dashboard's port.")
-    ] = 8050,
+    ] = DEFAULT_PORT,
     redis_port: Annotated[
         int | None,
         typer.Option(
             min=0,
             max=65535,
             metavar="PORT",
-            help=f"The local server's port. Default: {_DEFAULT_PORT} if it is free.",
+            help=f"The local server's port. Default: {_REDIS_PORT} if it is free.",
         ),
     ] = None,
     deadline_s: _DeadlineOption = None,
     url: UrlOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """Serve until stopped: a local server, an aggregator and the dashboard.
+    """Run a local server, an aggregator and the dashboard.
 
-    With a URL, that server is used instead of a local one.
+    It serves until stopped. With a URL, that server is used instead of a local one.
     """
     log_to_stderr(logging.INFO)
     settings = load_settings(config, url=url, deadline_s=deadline_s)
@@ -102,7 +103,7 @@ def up(
         )
     with stopping_on_signals(), ExitStack() as stack:
         if settings.url is None:
-            ports = (_DEFAULT_PORT, 0) if redis_port is None else (redis_port,)
+            ports = (_REDIS_PORT, 0) if redis_port is None else (redis_port,)
             local = stack.enter_context(local_server(settings.data_dir, ports))
             settings = local.put_in(settings)
             _introduce(local, settings, redis_port)
@@ -111,16 +112,12 @@ def up(
             stack.callback(Aggregator(settings).drain)
         aggregator = stack.enter_context(Aggregator(settings))
         try:
-            _serve_dashboard(settings, port)
+            log.info("the dashboard is at %s", stack.enter_context(serve(settings, port=port)))
         except MissingExtraError as error:
             log.warning("there is no dashboard, because %s", error)
-            _keep_going(aggregator)
-
-
-def _serve_dashboard(settings: Settings, port: int) -> None:
-    from runfold.reader.dashboard import serve
-
-    serve(settings, host="127.0.0.1", port=port, token=None)
+        except ListenError as error:
+            raise CommandError(f"{error}\nchoose another with --port") from None
+        _keep_going(aggregator)
 
 
 def _introduce(local: LocalServer, settings: Settings, wanted_port: int | None) -> None:

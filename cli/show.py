@@ -16,6 +16,7 @@ from runfold.cli.common import (
     connected,
     require_run,
 )
+from runfold.cli.epoch import epoch_report, is_epoch_field
 from runfold.cli.format import (
     ALARM,
     GOOD,
@@ -24,6 +25,7 @@ from runfold.cli.format import (
     cell,
     console,
     counted,
+    print_block,
     print_json,
     some_of,
     table,
@@ -36,11 +38,11 @@ from runfold.core.result import Result
 from runfold.reader.overview import run_health
 from runfold.reader.reader import Reader
 
-# Percentiles come between the second group and the third.
-_ORDER = ("nan", "inf", "nonfinite_workers", "pooled", "delta", "per_s", "std", "min", "max")
+# Percentiles come between these two.
+_FIRST = ("nan", "inf", "nonfinite_workers", "pooled", "delta", "per_s", "std", "min", "max")
 _LAST = ("slowest", "skew", "weight", "count")
-_LABELS = {"nonfinite_workers": "from worker", "slowest": "slowest worker"}
-_ALARMING = _ORDER[:3]
+_LABELS = {"nonfinite_workers": "from"}
+_ALARMING = _FIRST[:3]
 
 
 def show(
@@ -74,9 +76,14 @@ def show(
     out.print(_heading(run, result))
     for trouble in troubles(result):
         out.print(Text(trouble, ALARM))
-    if metrics := by_metric(result):
+    metrics = by_metric(result)
+    if (report := epoch_report(result)) is not None:
+        metrics = {key: derived for key, derived in metrics.items() if not is_epoch_field(key)}
         out.print()
-        out.print(_metrics_table(result, metrics))
+        print_block(report)
+    if metrics:
+        out.print()
+        print_block(_metrics_table(result, metrics))
 
 
 def _no_result(settings: Settings, reader: Reader, run: str, iteration: int | None) -> str:
@@ -121,8 +128,8 @@ def _metrics_table(result: Result, metrics: Mapping[str, Mapping[str, Any]]) -> 
 
 
 def _position(suffix: str) -> tuple[int, float]:
-    if suffix in _ORDER:
-        return 0, _ORDER.index(suffix)
+    if suffix in _FIRST:
+        return 0, _FIRST.index(suffix)
     if suffix in _LAST:
         return 2, _LAST.index(suffix)
     try:
@@ -137,5 +144,5 @@ def _detail(suffix: str, value: Any) -> Text:
     )
     label = _LABELS.get(suffix, suffix)
     if suffix in _ALARMING:
-        return Text.assemble(label, " ", shown, style=ALARM)
+        return Text.assemble(label, "=", shown, style=ALARM)
     return Text.assemble((label, QUIET), "=", shown)

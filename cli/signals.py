@@ -3,9 +3,11 @@
 import os
 import signal
 import subprocess
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
+
+from runfold.cli.common import handling_signals
 
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # Schedulers send the user signals to ask for a checkpoint.
@@ -27,7 +29,7 @@ def stopping_on_signals() -> Iterator[None]:
             has_begun = True
             raise KeyboardInterrupt
 
-    with _handling(_STOPPING, stop), suppress(KeyboardInterrupt):
+    with handling_signals(_STOPPING, stop), suppress(KeyboardInterrupt):
         yield
 
 
@@ -46,25 +48,11 @@ def forwarding_signals(
         elif not (number in _FROM_KEYS and _is_in_foreground()):
             child.send_signal(number)
 
-    with _handling(_FORWARDED, forward):
+    with handling_signals(_FORWARDED, forward):
         child = start()
         for number in early:
             child.send_signal(number)
         yield child
-
-
-@contextmanager
-def _handling(
-    numbers: Sequence[int], handler: Callable[[int, FrameType | None], None]
-) -> Iterator[None]:
-    """A signal that is being ignored, as under nohup, stays so."""
-    heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
-    before = {number: signal.signal(number, handler) for number in heeded}
-    try:
-        yield
-    finally:
-        for number, previous in before.items():
-            signal.signal(number, previous)
 
 
 def _is_in_foreground() -> bool:

@@ -7,7 +7,17 @@ from rich.text import Text
 
 from runfold.aggregator.daemon import Aggregator
 from runfold.cli.common import CommandError, ConfigOption, JsonOption, UrlOption, connected
-from runfold.cli.format import ALARM, GOOD, QUIET, cell, console, counted, print_json, table
+from runfold.cli.format import (
+    ALARM,
+    GOOD,
+    QUIET,
+    cell,
+    console,
+    counted,
+    print_block,
+    print_json,
+    table,
+)
 from runfold.config.settings import Settings, load_settings
 from runfold.producer.spool import SUFFIX, Spool
 from runfold.producer.sync import Synced
@@ -41,7 +51,7 @@ def _spool_paths(settings: Settings) -> list[Path]:
 
 
 def sync(url: UrlOption = None, config: ConfigOption = None, as_json: JsonOption = False) -> None:
-    """Send the spooled snapshots that workers on this machine have left behind.
+    """Send the spooled snapshots left on this machine.
 
     A file whose snapshots were not all taken is kept, and the exit status is then 1.
     """
@@ -61,7 +71,7 @@ def sync(url: UrlOption = None, config: ConfigOption = None, as_json: JsonOption
             rows.add_row(
                 cell(each.run or "?"), f"{each.sent:,}", f"{each.already_there:,}", _fate(each)
             )
-        console().print(rows)
+        print_block(rows)
     else:
         console().print(cell(f"There are no spool files in {settings.spool_dir}."))
     if kept := sum(len(each.files) for each in outcomes if each.kept_because):

@@ -26,13 +26,14 @@ from runfold.cli.format import (
     console,
     counted,
     duration,
+    print_block,
     print_json,
     size,
     some_of,
     table,
 )
 from runfold.cli.health import RECENT_S, Finding, Report, RunReport, findings
-from runfold.cli.runs import read_runs, run_state, state_cell, workers_cell
+from runfold.cli.runs import WORKER_STYLES, read_runs, run_state, state_cell, workers_cell
 from runfold.cli.spools import spools_left
 from runfold.config.safety import unsafe_settings
 from runfold.config.server import Server
@@ -48,7 +49,6 @@ from runfold.reader.overview import (
 )
 
 _LETTERS_OF_EACH, _LETTERS_OF_ONE = 3, 20
-_WORKER_STYLES = {"live": GOOD, "silent": ALARM, "closed": ""}
 
 
 def status(
@@ -75,7 +75,7 @@ def status(
     else:
         out = console()
         for section in _sections(settings, report, in_detail=run is not None):
-            out.print(section)
+            print_block(section)
             out.print()
         for is_problem, text in found:
             label = ("problem: ", ALARM) if is_problem else ("warning: ", WARNING)
@@ -192,7 +192,7 @@ def _workers_table(run: RunHealth) -> Table:
     for worker in run.workers:
         rows.add_row(
             cell(worker.worker),
-            Text(worker.state, _WORKER_STYLES[worker.state]),
+            Text(worker.state, WORKER_STYLES[worker.state]),
             "" if worker.iteration is None else str(worker.iteration),
             f"{duration(worker.silent_s)} ago",
             _count_cell(worker.refused, ALARM),
