@@ -1,0 +1,133 @@
+"""The routes. Only `/` and `/metrics` are public; the page and `/api` ship together."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BaseModel, Field, ValidationError
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import FileResponse, PlainTextResponse, Response, StreamingResponse
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from runfold.config.extras import MissingExtraError
+from runfold.config.server import FAULTS, describe_fault
+from runfold.config.settings import Settings
+from runfold.core.names import metric_key, run_name
+from runfold.core.text import strict_json
+from runfold.reader.dashboard import prometheus
+from runfold.reader.dashboard.guard import Guard
+from runfold.reader.dashboard.runs import Runs
+from runfold.reader.dashboard.view import ChartQuery
+
+_STATIC = Path(__file__).with_name("static")
+_TICK_S = 0.1
+_TICKS_FOR_CHOSEN, _TICKS_FOR_ALL = 10, 30
+_AXES = (":iteration", ":time", ":elapsed")
+
+_Run = Annotated[str, AfterValidator(run_name)]
+_Key = Annotated[str, AfterValidator(metric_key)]
+
+
+class _OfRun(BaseModel):
+    run: _Run
+
+
+class _Charts(_OfRun):
+    keys: Annotated[list[_Key], Field(max_length=64)]
+    x: Annotated[str, AfterValidator(lambda x: x if x in _AXES else metric_key(x))] = ChartQuery.x
+    low: float = ChartQuery.low
+    high: float = ChartQuery.high
+    points: Annotated[int, Field(ge=8, le=4_000)] = ChartQuery.points
+    bands: bool = ChartQuery.bands
+
+
+class _Workers(_OfRun):
+    key: _Key | None = None
+    until: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+
+
+_Query = TypeVar("_Query", bound=_OfRun)
+
+
+class Dashboard:
+    def __init__(self, settings: Settings, token: str | None = None) -> None:
+        self.stopping = threading.Event()
+        self._address = settings.address
+        self._runs = Runs(settings)
+        plotly_js = str(files("plotly") / "package_data" / "plotly.min.js")
+        routes = [
+            Route("/", lambda _: FileResponse(_STATIC / "index.html")),
+            Route("/plotly.min.js", lambda _: FileResponse(plotly_js)),
+            Mount("/static", StaticFiles(directory=_STATIC)),
+            Route("/api/events", self._events),
+            Route("/api/keys", self._keys),
+            Route("/api/charts", self._charts),
+            Route("/api/workers", self._workers),
+            Route("/metrics", self._metrics),
+        ]
+        handlers: dict[Any, Any] = {
+            **dict.fromkeys(FAULTS, lambda _, error: PlainTextResponse(self._fault(error), 503)),
+            MissingExtraError: lambda _, error: PlainTextResponse(str(error), 501),
+        }
+        self.app = Guard(Starlette(routes=routes, exception_handlers=handlers), token)
+
+    def close(self) -> None:
+        self._runs.close()
+
+    def _events(self, request: Request) -> Response:
+        events = self._overviews(request.query_params.getlist("run"))
+        headers = {"X-Accel-Buffering": "no"}  # Or nginx would hold the events back.
+        return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+
+    async def _overviews(self, chosen: list[str]) -> AsyncIterator[str]:
+        """On a clock, not on notices: a worker that falls silent causes none."""
+        while not self.stopping.is_set():
+            try:
+                overview = await run_in_threadpool(self._runs.overview, chosen)
+            except FAULTS as error:
+                overview = {"fault": self._fault(error)}
+            yield f"retry: 1000\ndata: {strict_json(overview)}\n\n"
+            for _ in range(_TICKS_FOR_CHOSEN if chosen else _TICKS_FOR_ALL):
+                if not self.stopping.is_set():
+                    await asyncio.sleep(_TICK_S)
+
+    def _keys(self, request: Request) -> Response:
+        with self._runs.view(_parse(_OfRun, request).run) as view:
+            return _json(view.keys())
+
+    def _charts(self, request: Request) -> Response:
+        query = _parse(_Charts, request, keys=request.query_params.getlist("key"))
+        with self._runs.view(query.run) as view:
+            return _json(view.charts(ChartQuery(**query.model_dump(exclude={"run"}))))
+
+    def _workers(self, request: Request) -> Response:
+        query = _parse(_Workers, request)
+        with self._runs.view(query.run) as view:
+            return _json(view.workers(query.key, query.until))
+
+    def _metrics(self, request: Request) -> Response:
+        latest = self._runs.latest(request.query_params.getlist("run"))
+        return Response(prometheus.exposition(latest), media_type=prometheus.MEDIA_TYPE)
+
+    def _fault(self, error: BaseException) -> str:
+        return f"Redis at {self._address} {describe_fault(error)}"
+
+
+def _parse(model: type[_Query], request: Request, **lists: list[str]) -> _Query:
+    try:
+        return model.model_validate({**request.query_params, **lists})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        why = problem["msg"].removeprefix("Value error, ")
+        raise HTTPException(400, f"{problem['loc'][0]}: {why}") from None
+
+
+def _json(value: object) -> Response:
+    return Response(strict_json(value), media_type="application/json")

@@ -1,0 +1,65 @@
+"""What every request passes first, and what every response carries."""
+
+import hmac
+
+from starlette.datastructures import MutableHeaders
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, RedirectResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from runfold.reader.dashboard.access import names_loopback
+
+# plotly.js adds an empty <style> and fills it through the CSSOM. This is the hash of no text.
+_EMPTY_STYLE = "'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='"
+_HEADERS = {
+    "Content-Security-Policy": (
+        f"default-src 'none'; script-src 'self'; style-src 'self' {_EMPTY_STYLE}; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    ),
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "private, no-cache",
+}
+
+
+class Guard:
+    """Without a token only requests for a loopback name pass, which defeats DNS rebinding."""
+
+    def __init__(self, app: ASGIApp, token: str | None) -> None:
+        self._app = app
+        self._token = token
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_HEADERS)
+            await send(message)
+
+        answer = self._intercept(Request(scope)) or self._app
+        await answer(scope, receive, send_with_headers)
+
+    def _intercept(self, request: Request) -> Response | None:
+        if self._token is None:
+            if names_loopback(request.headers.get("host", "")):
+                return None
+            why = "Open this dashboard as localhost or 127.0.0.1. Any other name needs a token."
+            return PlainTextResponse(why, 403)
+        # Browsers share cookies between ports, and one machine may run several dashboards.
+        cookie = f"runfold-{request.scope['server'][1]}"
+        if self._is_token(request.query_params.get("token", "")):
+            # The token moves out of the address bar, so that a link to a view can be shared.
+            rest = request.url.remove_query_params("token").query
+            response = RedirectResponse(f"?{rest}", 303)
+            response.set_cookie(cookie, self._token, httponly=True)
+            return response
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        if self._is_token(
+            bearer if scheme.lower() == "bearer" else request.cookies.get(cookie, "")
+        ):
+            return None
+        why = "This dashboard needs its token. Open the link that was printed when it started."
+        return PlainTextResponse(why, 401, {"WWW-Authenticate": "Bearer"})
+
+    def _is_token(self, given: str) -> bool:
+        return self._token is not None and hmac.compare_digest(given.encode(), self._token.encode())

@@ -1,0 +1,77 @@
+// plotly.js, which is given numbers and nothing else. Its labels take HTML, so titles, legends
+// and the tooltip are elements of this page.
+
+import { byId, fill, h } from "./dom.js";
+
+const CONFIG = { displayModeBar: false, doubleClick: false, showTips: false, showAxisDragHandles: false };
+
+let loading = null;
+
+export function plotly() {
+  loading ??= new Promise((resolve, reject) => {
+    const onerror = () => {
+      loading = null;
+      reject(new Error("plotly.js did not load."));
+    };
+    document.head.append(h("script", { src: "plotly.min.js", onload: () => resolve(window.Plotly), onerror }));
+  });
+  return loading;
+}
+
+export const color = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+
+export const faded = (hex, alpha) => hex + Math.round(255 * alpha).toString(16).padStart(2, "0");
+
+export const line = (x, y, tint, width) => ({
+  x,
+  y,
+  mode: x.length === 1 ? "markers" : "lines",
+  line: { color: tint, width },
+  marker: { color: tint, size: 6 },
+  hoverinfo: "skip",
+});
+
+export async function draw(element, traces, { xaxis, yaxis, ...layout }) {
+  const Plotly = await plotly();
+  const axis = { gridcolor: color("grid"), zeroline: false, automargin: false, exponentformat: "SI" };
+  const spikes = { showspikes: true, spikemode: "across", spikethickness: -2, spikedash: "solid" };
+  await Plotly.react(
+    element,
+    traces,
+    {
+      width: element.clientWidth,
+      height: element.clientHeight,
+      margin: { l: 50, r: 16, t: 10, b: xaxis?.type === "date" ? 38 : 26 },
+      font: { family: getComputedStyle(element).fontFamily, size: 11, color: color("muted") },
+      paper_bgcolor: "rgba(0,0,0,0)",
+      plot_bgcolor: "rgba(0,0,0,0)",
+      showlegend: false,
+      xaxis: { ...axis, ...spikes, spikecolor: color("faint"), showgrid: false, nticks: 7, ...xaxis },
+      yaxis: { ...axis, fixedrange: true, nticks: 6, ticklabelstandoff: 6, ...yaxis },
+      ...layout,
+    },
+    CONFIG,
+  );
+}
+
+export function erase(element) {
+  window.Plotly?.purge(element);
+}
+
+/** Shows `describe(points, event)` beside the pointer while it is over a drawn plot. */
+export function explain(element, describe) {
+  const tooltip = byId("tooltip");
+  element.removeAllListeners("plotly_hover");
+  element.removeAllListeners("plotly_unhover");
+  element.on("plotly_hover", ({ points, event }) => {
+    fill(tooltip, describe(points, event));
+    tooltip.hidden = false;
+    const { offsetWidth: width, offsetHeight: height } = tooltip;
+    const fits = event.clientX + width + 24 < innerWidth;
+    tooltip.style.left = `${Math.max(4, fits ? event.clientX + 16 : event.clientX - width - 16)}px`;
+    tooltip.style.top = `${Math.max(4, Math.min(event.clientY + 12, innerHeight - height - 8))}px`;
+  });
+  const hide = () => (tooltip.hidden = true);
+  element.on("plotly_unhover", hide);
+  element.onmouseleave = hide;
+}
