@@ -19,7 +19,10 @@ _DERIVED = re.compile(
 
 def metric_key(key: object) -> str:
     """`key` as text: a tuple is joined with `/`."""
-    text = key if type(key) is str else "/".join(_key_parts(key))
+    try:
+        text = key if type(key) is str else "/".join(_key_parts(key))
+    except TypeError:
+        raise TypeError(f"key {key!r} is neither text nor a tuple of text and ints") from None
     _check_text(text, "key", MAX_KEY_CHARS)
     if text.startswith(":"):
         raise ValueError(f"key {text!r} starts with ':', which marks fields about the iteration")
@@ -35,7 +38,7 @@ def _key_parts(key: object, inside_tuple: bool = False) -> Iterable[str]:
         return [str.__str__(key)]
     if inside_tuple and isinstance(key, Integral):
         return [str(key)]
-    raise TypeError(f"key {key!r} is neither text nor a tuple of text")
+    raise TypeError
 
 
 def run_name(run: object) -> str:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from threading import get_ident
 from time import perf_counter
 from typing import Any, TypeVar, cast
 
@@ -17,13 +18,16 @@ class Timer:
     def __init__(self, record: Callable[[float | DeviceTime], None], device: Any = None) -> None:
         self._record = record
         self._device = device
-        self._starts: list[float | DeviceTime] = []
+        # By thread, since a timer that is kept in an attribute may be entered by several at once.
+        self._starts: dict[int, list[float | DeviceTime]] = {}
 
     def __enter__(self) -> None:
-        self._starts.append(DeviceTime(self._device) if self._device else perf_counter())
+        starts = self._starts.setdefault(get_ident(), [])
+        starts.append(DeviceTime(self._device) if self._device else perf_counter())
 
     def __exit__(self, *_: object) -> None:
-        start = self._starts.pop()
+        # A block in a generator may end on another thread than the one that began it.
+        start = (self._starts.get(get_ident()) or max(self._starts.values(), key=len)).pop()
         if isinstance(start, DeviceTime):
             start.stop()
             self._record(start)

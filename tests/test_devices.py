@@ -1,0 +1,199 @@
+"""Tensors on a GPU never make the training thread wait: on a stand-in, and on a GPU if any."""
+
+import math
+
+import pytest
+import torch
+from pytest import approx
+
+from support.offline import Offline
+from support.standin import Gpu
+
+# Unlike a missing server, this may skip in CI, whose machines have no GPU.
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+
+EXPECTED = {
+    "one": 1.5,
+    "weighted": 3.5,
+    "weighted:weight": 40,
+    "many": 2,
+    "many:p100": 3,
+    "each": 1.75,
+    "listed": 3,
+    "d/a": 2,
+    "d/b": 3,
+    "handle": 1,
+    "item": [[1, 2], [3, 4]],
+    "series": [True, False],
+    "spoiled:nan": 1,
+}
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    return Gpu(monkeypatch)
+
+
+def prepare(tensor):
+    """Makes the tensors, which may wait for the device, and returns what logs them in every way."""
+    loss, values = tensor(1.5, torch.bfloat16), tensor([1.0, 2.0, 3.0], torch.float16)
+    one, two, four, ten = (tensor(number, torch.int64) for number in (1, 2, 4, 10))
+    weights, square = tensor([2, 1, 1], torch.int32), tensor([[1, 2], [3, 4]], torch.int64)
+    flags, nan = tensor([True, False], torch.bool), tensor([math.nan], torch.float32)
+
+    def log(producer):
+        producer.log_value("one", loss)
+        producer.log_value("weighted", 2.0, weight=ten)
+        producer.log_value("weighted", four, weight=30)
+        producer.log_values("many", values, percentiles=True)
+        producer.log_values("each", values, weight=weights)
+        producer.log_values("listed", [1.0, two, 4.0], weight=[one, 0, two])
+        producer.log_dict({"a": values, "b": [two, four]}, key="d")
+        producer.metric("handle", reduce="ema")(one)
+        producer.log_value("item", square, reduce="item")
+        producer.log_values("series", flags, reduce="item_series")
+        producer.log_value("spoiled", nan)
+        for changed in (loss, values, ten, weights, square):
+            changed.add_(100)
+
+    return log
+
+
+def picked(result):
+    return {name: result[name] for name in EXPECTED}
+
+
+def test_the_stand_in_notices_each_way_of_reading(gpu):
+    tensor = gpu.tensor(1.0)
+    reads = [float, bool, torch.Tensor.item, torch.Tensor.tolist, lambda t: t.to("cpu")]
+    for count, read in enumerate(reads, 1):
+        read(tensor)
+        assert len(gpu.stalls) == count
+
+
+def test_logging_and_flushing_wait_for_nothing_and_make_one_copy_to_the_host(rig, gpu):
+    (producer,) = rig.ranks(1)
+    with gpu.busy():
+        for iteration in range(3):
+            prepare(gpu.tensor)(producer)
+            with producer.log_time("step", device="cuda"):
+                gpu.clock_ms += 250
+            assert gpu.copies_to_host == iteration
+            producer.flush()
+            assert gpu.copies_to_host == iteration + 1
+    assert gpu.stalls == []
+    results = list(rig.drain().history())
+    assert [picked(result) for result in results] == [EXPECTED] * 3
+    assert [result["step"] for result in results] == [0.25] * 3
+
+
+def test_a_device_without_streams_is_read_by_the_sender_alone(rig, monkeypatch):
+    gpu = Gpu(monkeypatch, "mps")
+    (producer,) = rig.ranks(1)
+    with gpu.busy():
+        prepare(gpu.tensor)(producer)
+        producer.flush()
+    assert picked(rig.drain().get(0)) == EXPECTED
+    assert gpu.stalls == []
+
+
+def test_each_stream_copies_its_own_values(gpu):
+    producer = Offline()
+    producer.log_value("x", gpu.tensor(1.0), reduce="sum")
+    with gpu.on_stream("side"):
+        producer.log_value("x", gpu.tensor(2.0))
+    assert (producer.result(), gpu.copies_to_host) == ({"x": 3}, 2)
+
+
+@pytest.mark.parametrize(("length", "calls"), [(1, 4500), (100_000, 40)])
+def test_device_memory_stays_bounded_without_a_flush(rig, gpu, length, calls):
+    (producer,) = rig.ranks(1)
+    values, most_tensors = gpu.tensor(torch.ones(length)), 0
+    with gpu.busy():
+        for call in range(calls):
+            producer.log_values(f"x{call % 3}", values, reduce="sum")
+            most_tensors = max(most_tensors, len(gpu.live) - 1)
+        producer.flush()
+    assert 0 < most_tensors <= min(2000, 1_000_000 // length)
+    assert gpu.stalls == []
+    assert sum(rig.drain().get(0).values()) == length * calls
+
+
+def test_folding_what_has_arrived_does_not_synchronise(gpu):
+    producer, value = Offline(), gpu.tensor(1.0)
+    for _ in range(2100):
+        producer.log_value("x", value, reduce="sum")
+    assert (producer.result(), gpu.copies_to_host, gpu.stalls) == ({"x": 2100}, 2, [])
+
+
+def test_no_graph_is_kept_on_the_device(gpu):
+    producer = Offline()
+    producer.log_value("x", gpu.tensor(2.0).requires_grad_().mul(3))
+    assert [tensor.requires_grad for tensor in gpu.live.values()] == [False]
+    assert producer.peek("x") == 6
+
+
+@pytest.mark.parametrize("fails", ["before the flush", "after the flush"])
+def test_after_a_devices_fault_the_hosts_values_are_still_sent(gpu, fails):
+    producer = Offline()
+    producer.log_value("on device", gpu.tensor(1.0))
+    producer.log_value("on host", 2.0, reduce="sum")
+    pipeline = producer.outbox
+    gpu.fault = "device-side assert" if fails == "before the flush" else None
+    pipeline.buffers.take(pipeline.buffers.tracks)
+    gpu.fault = "device-side assert"
+    assert (producer.result(), pipeline.dropped) == ({"on host": 2}, 1)
+    assert pipeline.warnings == ["can't read ['on device'] from their device: device-side assert"]
+
+
+def test_a_negative_weight_on_a_device_counts_as_a_nan(gpu):
+    producer = Offline()
+    producer.log_values("x", [1.0, 2.0], weight=gpu.tensor([-1, 1]))
+    assert {"x": 2, "x:nan": 1}.items() <= producer.result().items()
+
+
+@pytest.mark.parametrize("shape", [(2049,), (1, 1, 1, 1), (100_000, 0)])
+def test_an_item_on_a_device_that_might_be_too_large_is_refused_at_the_call(gpu, shape):
+    with pytest.raises(ValueError, match="key 'x': an item on a device may have at most 2048"):
+        Offline().log_value("x", gpu.tensor(torch.zeros(shape)), reduce="item")
+
+
+@needs_cuda
+def test_nothing_synchronises_on_a_real_gpu(rig):
+    (producer,) = rig.ranks(1)
+    log = prepare(lambda values, dtype: torch.tensor(values, dtype=dtype, device="cuda"))
+    one = torch.ones((), device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with pytest.raises(RuntimeError, match="synchroniz"):
+            one.item()
+        with producer.log_time("step", device="cuda"):
+            log(producer)
+        for _ in range(5000):
+            producer.log_value("folded", one, reduce="sum")
+        producer.flush()
+        result = rig.drain().get(0)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert (picked(result), result["folded"]) == (EXPECTED, 5000)
+    assert result["step"] > 0
+
+
+@needs_cuda
+def test_a_real_gpus_time_is_that_of_its_work_and_its_memory_stays_bounded(rig):
+    (producer,) = rig.ranks(1)
+    values = torch.ones(100_000, device="cuda")
+    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    with producer.log_time("step", device=values.device):
+        start.record()
+        torch.cuda._sleep(500_000_000)
+        stop.record()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    for _ in range(200):
+        producer.log_values("x", values, reduce="sum")
+    assert torch.cuda.max_memory_allocated() - before < 20_000_000
+    producer.flush()
+    result = rig.drain().get(0)
+    assert result["step"] >= start.elapsed_time(stop) / 1000 > 0
+    assert result["x"] == approx(20_000_000)
