@@ -22,12 +22,12 @@ class _Rule(BaseModel):
 
     name: _Text | None = None
     runs: _Patterns = ("*",)
+    clear_after_s: Annotated[float, Field(ge=0, le=1e9)] = 10.0
 
 
 class Nonfinite(_Rule):
     when: Literal["nonfinite"] = "nonfinite"
     keys: _Patterns = ("*",)
-    clear_iterations: _Iterations = 10
 
 
 class Silent(_Rule):
@@ -40,7 +40,6 @@ class Straggler(_Rule):
     keys: _Patterns = ("*",)
     skew: Annotated[float, Field(gt=1)] = 2.0
     for_iterations: _Iterations = 10
-    clear_iterations: _Iterations = 10
 
 
 class Stalled(_Rule):
@@ -54,7 +53,6 @@ class Threshold(_Rule):
     above: float | None = None
     below: float | None = None
     for_iterations: _Iterations = 1
-    clear_iterations: _Iterations = 1
 
     @model_validator(mode="after")
     def _can_fire_and_clear(self) -> Self:

@@ -1,0 +1,1 @@
+"""Private. Rules that watch runs, and the messages that they send."""

@@ -1,0 +1,229 @@
+"""What each kind of rule finds wrong with a run. Pure: results, health and a time come in."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from runfold.config.alerts import Nonfinite, Rule, Silent, Stalled, Straggler, Threshold
+from runfold.core.result import Result
+from runfold.reader.fields import is_derived, nonfinite, some_of, workers_named
+from runfold.reader.overview import RunHealth
+from runfold.reader.patterns import Patterns
+
+_REMEMBERED = 10_000  # Iterations with a breach, so that revising one doesn't report it again.
+
+
+class Condition:
+    def observe(self, result: Result) -> None:
+        """Takes each result and each revision."""
+
+    def problem(self, health: RunHealth, now: float) -> str | None:
+        """What is wrong, or has been since the last call."""
+        raise NotImplementedError
+
+    def needs_s(self) -> float:
+        """For how long Redis must have been reachable before a new problem is to be believed."""
+        return 0.0
+
+
+def condition_of(rule: Rule) -> Condition:
+    match rule:
+        case Nonfinite():
+            return _Nonfinite(rule)
+        case Straggler():
+            return _Straggler(rule)
+        case Threshold():
+            return _Threshold(rule)
+        case Silent():
+            return _Silent(rule)
+        case Stalled():
+            return _Stalled(rule)
+
+
+def is_finished(health: RunHealth) -> bool:
+    """Whether its workers have all closed. Guests count only in a run that has no others."""
+    members = [each for each in health.workers if not each.guest] or health.workers
+    return bool(members) and all(w.state == "closed" for w in members) and not _is_unserved(health)
+
+
+def _is_unserved(health: RunHealth) -> bool:
+    return health.backlog + health.unpublished > 0 and health.aggregator is None
+
+
+@dataclass(frozen=True)
+class _Breach:
+    text: str
+    culprit: str = ""  # A streak belongs to one culprit.
+
+
+@dataclass
+class _Streak:
+    """Of one field, over the iterations that have it."""
+
+    iteration: int = -1
+    length: int = 0
+    culprit: str = ""
+    before: tuple[int, str] = (0, "")  # Without `iteration`, which a revision may yet change.
+
+    def extend(self, iteration: int, breach: _Breach | None) -> None:
+        if iteration > self.iteration:
+            self.iteration, self.before = iteration, (self.length, self.culprit)
+        length, culprit = self.before
+        if breach is None:
+            self.length = 0
+        else:
+            self.length = 1 + (length if culprit == breach.culprit else 0)
+            self.culprit = breach.culprit
+
+
+class _OverResults(Condition):
+    """Holds while some field's newest `iterations` values all breach the rule."""
+
+    def __init__(self, iterations: int) -> None:
+        self._iterations = iterations
+        self._attempt = 0
+        self._streaks: dict[str, _Streak] = {}
+        self._standing: dict[str, str] = {}
+        self._since_last_call: dict[str, str] = {}
+        self._reported: dict[int, None] = {}
+
+    def judge(self, result: Result) -> Iterator[tuple[str, _Breach | None]]:
+        """Each field that the rule is about, with what is wrong with it."""
+        raise NotImplementedError
+
+    def observe(self, result: Result) -> None:
+        if result.attempt > self._attempt:
+            self._attempt = result.attempt
+            self._streaks, self._standing, self._reported = {}, {}, {}
+        iteration = result.iteration
+        was_reported = iteration in self._reported
+        for field, breach in self.judge(result):
+            if (streak := self._streaks.get(field)) is None:
+                streak = self._streaks[field] = _Streak()
+            if iteration >= streak.iteration:
+                streak.extend(iteration, breach)
+                self._standing.pop(field, None)
+                if breach and streak.length >= self._iterations:
+                    self._standing[field] = self._note(field, breach, iteration)
+            elif breach and self._iterations == 1 and not was_reported:
+                self._note(field, breach, iteration)
+
+    def _note(self, field: str, breach: _Breach, iteration: int) -> str:
+        self._reported[iteration] = None
+        if len(self._reported) > _REMEMBERED:
+            del self._reported[next(iter(self._reported))]
+        lasting = f" ({self._iterations} in a row)" if self._iterations > 1 else ""
+        text = f"{breach.text} at iteration {iteration}{lasting}"
+        self._since_last_call.setdefault(field, text)
+        return text
+
+    def problem(self, health: RunHealth, now: float) -> str | None:
+        texts, self._since_last_call = self._standing | self._since_last_call, {}
+        return some_of(list(texts.values()), most=3, joint="; ") or None
+
+
+class _Nonfinite(_OverResults):
+    def __init__(self, rule: Nonfinite) -> None:
+        super().__init__(1)
+        self._keys = Patterns(rule.keys)
+
+    def judge(self, result: Result) -> Iterator[tuple[str, _Breach | None]]:
+        for key in result:
+            if self._keys.selects(key) and not is_derived(key, result):
+                found = nonfinite(key, result)
+                yield key, _Breach(f"{key} has {found}") if found else None
+
+
+class _Straggler(_OverResults):
+    def __init__(self, rule: Straggler) -> None:
+        super().__init__(rule.for_iterations)
+        self._keys = Patterns(rule.keys)
+        self._skew = rule.skew
+
+    def judge(self, result: Result) -> Iterator[tuple[str, _Breach | None]]:
+        if result.status != "complete":  # It lacks the very worker that is slowest.
+            return
+        for field in result:
+            key = field.removesuffix(":skew")
+            if key == field or f"{key}:slowest" not in result or not self._keys.selects(key):
+                continue
+            skew, worker = result[field], str(result[f"{key}:slowest"])
+            if isinstance(skew, int | float) and skew >= self._skew:
+                text = f"worker {worker} takes {skew:.1f}× the median for {key}"
+                yield key, _Breach(text, worker)
+            else:
+                yield key, None
+
+
+class _Threshold(_OverResults):
+    def __init__(self, rule: Threshold) -> None:
+        super().__init__(rule.for_iterations)
+        self._rule = rule
+        self._fields = Patterns([rule.field])
+
+    def judge(self, result: Result) -> Iterator[tuple[str, _Breach | None]]:
+        rule = self._rule
+        for field, value in result.items():
+            # NaN is on neither side, so it neither fires a threshold nor clears one.
+            if (
+                not (self._fields.matches(field) and isinstance(value, int | float))
+                or value != value
+            ):
+                continue
+            if ":" not in rule.field and is_derived(field, result):  # `loss*` is not `loss:count`.
+                continue
+            shown = f"{value:.6g}" if isinstance(value, float) else value
+            if rule.above is not None and value > rule.above:
+                yield field, _Breach(f"{field} is {shown}, above {rule.above:.15g},")
+            elif rule.below is not None and value < rule.below:
+                yield field, _Breach(f"{field} is {shown}, below {rule.below:.15g},")
+            else:
+                yield field, None
+
+
+class _Silent(Condition):
+    def __init__(self, rule: Silent) -> None:
+        self._for_s = rule.for_s
+        self._last: str | None = None
+        self._joined: tuple[int, int] | None = None
+        self._joined_at = 0.0
+
+    def needs_s(self) -> float:
+        return self._for_s
+
+    def problem(self, health: RunHealth, now: float) -> str | None:
+        if _is_unserved(health):  # Nobody has read the joins and closes, so there is no news.
+            return self._last
+        workers = [each for each in health.workers if not each.guest]
+        if self._joined != (health.attempt, len(workers)):
+            self._joined, self._joined_at = (health.attempt, len(workers)), now
+        silent = [w for w in workers if w.state != "closed" and w.silent_s >= self._for_s]
+        absent = (health.world_size or 0) - len(workers)
+        texts = []
+        if silent:
+            names = workers_named([each.worker for each in silent])
+            least_s = min(each.silent_s for each in silent)
+            texts.append(f"nothing heard from {names} for {least_s:.0f} s")
+        if absent > 0 and now >= self._joined_at + self._for_s and not is_finished(health):
+            texts.append(f"{absent} of {health.world_size} workers never joined")
+        self._last = "; ".join(texts) or None
+        return self._last
+
+
+class _Stalled(Condition):
+    def __init__(self, rule: Stalled) -> None:
+        self._for_s = rule.for_s
+        self._progress: object = None
+        self._moved_at = 0.0
+
+    def needs_s(self) -> float:
+        return self._for_s
+
+    def problem(self, health: RunHealth, now: float) -> str | None:
+        progress = health.attempt, health.iteration, health.iterations, is_finished(health)
+        if progress != self._progress:
+            self._progress, self._moved_at = progress, now
+        if is_finished(health) or now < self._moved_at + self._for_s:
+            return None
+        what = "result" if health.iteration is None else f"iteration after {health.iteration}"
+        why = "; no aggregator is serving the run" if _is_unserved(health) else ""
+        return f"no {what} for {now - self._moved_at:.0f} s{why}"

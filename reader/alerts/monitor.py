@@ -1,0 +1,144 @@
+"""Reads the runs on a server and puts them to the rules."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+
+from runfold.config.alerts import Nonfinite, Rule, Silent, Stalled, Straggler, Threshold
+from runfold.config.server import FAULTS, Server
+from runfold.config.settings import Settings
+from runfold.reader.alerts.alarm import Alarm, Alert, rule_name
+from runfold.reader.alerts.conditions import condition_of, is_finished
+from runfold.reader.feed import Feed, Outages
+from runfold.reader.overview import RunHealth, run_health, run_names
+from runfold.reader.patterns import Patterns
+
+DEFAULT_RULES = (Nonfinite(), Silent(), Straggler(), Stalled())
+
+_ABANDONED_S = 3_600.0  # A run that died this long before the first check is old news.
+_OUTAGE_S = 60.0
+
+log = logging.getLogger("runfold")
+
+
+class _Watch:
+    """One run."""
+
+    def __init__(self, rules: Sequence[Rule], feed: Feed, run: str, is_dormant: bool) -> None:
+        self.feed = feed
+        self.checks = [
+            (condition_of(rule), Alarm(rule_name(rule), run, rule.clear_after_s)) for rule in rules
+        ]
+        self.is_dormant = is_dormant
+
+    def read(self) -> bool:
+        """Returns whether there was anything new."""
+        has_news = False
+        for result in self.feed.poll():
+            has_news = True
+            for condition, _ in self.checks:
+                condition.observe(result)
+        return has_news
+
+    def alerts(self, health: RunHealth, now: float, reachable_s: float) -> Iterator[Alert]:
+        self.is_dormant = self.is_dormant and _is_over(health)
+        for condition, alarm in self.checks:
+            problem = condition.problem(health, now)
+            # Workers can be neither heard nor published while Redis is away.
+            is_unproven = reachable_s < condition.needs_s() and not alarm.is_firing
+            if not (is_unproven or (self.is_dormant and condition.needs_s())):
+                yield from alarm.update(problem, now)
+
+
+def _is_over(health: RunHealth) -> bool:
+    return is_finished(health) or (health.active_s or 0.0) >= _ABANDONED_S
+
+
+class Monitor:
+    """Runs that are there at the first check are judged from then on; later ones from the start."""
+
+    def __init__(
+        self, settings: Settings, runs: Patterns, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.rules = settings.alerts or DEFAULT_RULES
+        self._settings = settings
+        self._runs = runs
+        self._clock = clock
+        self._server = Server(settings)
+        self._outages = Outages(self._server)
+        self._outage_alarm = Alarm("outage", None, clear_after_s=0)
+        self._failed_at = -math.inf
+        self._failing_since: float | None = None
+        self._old_runs: set[str] | None = None
+        self._watches: dict[str, _Watch | None] = {}  # None: no rule is about it.
+
+    def check(self) -> list[Alert]:
+        alerts: list[Alert] = []
+        with self._outages.tolerated():
+            runs = [r for r in run_names(self._server, self._settings) if self._runs.matches(r)]
+            if self._old_runs is None:
+                self._old_runs = set(runs)
+            for run in self._watches.keys() - runs:
+                alerts += self._forget(run)
+        fault = self._outages.fault
+        for run in () if fault else runs:
+            with self._outages.tolerated():  # In a Cluster, the other runs may still be there.
+                alerts += self._check_run(run)
+            fault = fault or self._outages.fault
+        return alerts + self._note_fault(fault)
+
+    def close(self) -> None:
+        for watch in filter(None, self._watches.values()):
+            watch.feed.release()
+        with suppress(*FAULTS):
+            self._server.close()
+
+    def _check_run(self, run: str) -> list[Alert]:
+        try:
+            if run not in self._watches:
+                self._watches[run] = self._start(run)
+            if (watch := self._watches[run]) is None:
+                return []
+            has_news = watch.read()
+            health = run_health(self._server, self._settings, run)
+        except ValueError as error:  # A newer runfold stored it. The other runs still count.
+            log.warning("runfold: run %r is not watched: %s", run, error)
+            self._watches[run] = None
+            return []
+        if not has_news and _is_over(health):
+            watch.feed.release()
+        now = self._clock()
+        return list(watch.alerts(health, now, now - self._failed_at))
+
+    def _start(self, run: str) -> _Watch | None:
+        rules = [rule for rule in self.rules if Patterns(rule.runs).matches(run)]
+        if not rules:
+            return None
+        back, is_dormant = None, False
+        if self._old_runs and run in self._old_runs:
+            is_dormant = _is_over(run_health(self._server, self._settings, run))
+            lasting = [r.for_iterations for r in rules if isinstance(r, Straggler | Threshold)]
+            back = 0 if is_dormant else max(lasting, default=1)
+        return _Watch(rules, Feed(self._server, self._settings, run, back), run, is_dormant)
+
+    def _forget(self, run: str) -> list[Alert]:
+        if self._old_runs:
+            self._old_runs.discard(run)
+        if (watch := self._watches.pop(run)) is None:
+            return []
+        watch.feed.release()
+        return [each for _, alarm in watch.checks for each in alarm.clear("the run was removed")]
+
+    def _note_fault(self, fault: str | None) -> list[Alert]:
+        now = self._clock()
+        if fault is None:
+            self._failing_since = None
+            return self._outage_alarm.clear("Redis is back")
+        self._failed_at = now
+        if self._failing_since is None:
+            self._failing_since = now
+        if now < self._failing_since + _OUTAGE_S:
+            return []
+        return self._outage_alarm.update(f"{fault}, so rules can't be checked", now)

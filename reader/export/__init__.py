@@ -1,0 +1,1 @@
+"""Private. A run's results, written for other tools."""

@@ -1,0 +1,61 @@
+"""A new Weights & Biases run. W&B's own settings say where it goes, and whether it is offline."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from runfold.config.extras import import_extra
+from runfold.reader.export.sink import Curves, ExportError, Names, as_text
+from runfold.reader.fields import as_number
+
+# W&B drops whatever comes with a step lower than the last, so the iteration is an axis of its own.
+_AXIS = "iteration"
+
+
+class WandB(Curves):
+    def __init__(self, out: str, run: str) -> None:
+        super().__init__()
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        wandb = import_extra("wandb", extra="wandb")
+        self.faults = (wandb.Error,)
+        self._names = Names(_clean, self.renamed, reserved=[_AXIS])
+        folder = Path(out).expanduser().absolute()
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            # This process and its machine say nothing about the training.
+            settings = wandb.Settings(
+                console="off",
+                quiet=True,
+                save_code=False,
+                disable_git=True,
+                x_disable_meta=True,
+                x_disable_stats=True,
+                x_disable_machine_info=True,
+                x_save_requirements=False,
+            )
+            project = os.environ.get("WANDB_PROJECT") or "runfold"
+            self._run = wandb.init(dir=folder, project=project, name=run, settings=settings)
+        except (wandb.Error, ValueError) as error:
+            raise ExportError(f"W&B can't start a run: {error}") from None
+        self._run.define_metric("*", step_metric=_AXIS)
+
+    def describe(self, config: Mapping[str, Any], time: float) -> None:
+        names = Names(_clean, self.renamed)
+        self._run.config.update({names[key]: value for key, value in config.items()})
+
+    def add(self, iteration: int, time: float, points: Mapping[str, Any]) -> None:
+        # A mapping goes as text too: W&B would take one with a `_type` for media.
+        values = {
+            self._names[key]: as_text(value) if (number := as_number(value)) is None else number
+            for key, value in points.items()
+        }
+        self._run.log({**values, _AXIS: iteration, "_timestamp": time})
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+def _clean(key: str) -> str:
+    """Names that start with `_` are W&B's own."""
+    return key.lstrip("_") or "key"

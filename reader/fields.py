@@ -1,0 +1,39 @@
+"""What a result's fields say, as numbers and in words."""
+
+import math
+from collections.abc import Sequence
+
+from runfold.core.names import base_key
+from runfold.core.result import Result
+
+
+def is_derived(field: str, result: Result) -> bool:
+    """A key may look like a derived field, as `ratio:max` does where there is no `ratio`."""
+    return ":" in field and (key := base_key(field)) != field and key in result
+
+
+def as_number(value: object) -> float | None:
+    """A bool is 0 or 1. An item may be an int that no float can hold."""
+    if isinstance(value, float) or (isinstance(value, int) and value.bit_length() <= 1023):
+        return float(value)
+    return None
+
+
+def nonfinite(key: str, result: Result) -> str:
+    """Such as "2 NaN from worker 3"; empty if the key is all finite."""
+    senders = result.get(f"{key}:nonfinite_workers")
+    if isinstance(senders, list):
+        counts = [(result.get(f"{key}:{word.lower()}"), word) for word in ("NaN", "inf")]
+        found = " and ".join(f"{count} {word}" for count, word in counts if count)
+        return f"{found} from {workers_named(list(map(str, senders)))}"
+    value = result[key]  # An item is kept as it is, and a total may overflow.
+    return f"the value {value}" if isinstance(value, float) and not math.isfinite(value) else ""
+
+
+def workers_named(names: Sequence[str]) -> str:
+    return f"worker{'s' if len(names) > 1 else ''} {some_of(names, most=8, joint=', ')}"
+
+
+def some_of(texts: Sequence[str], most: int, joint: str) -> str:
+    more = f" and {len(texts) - most} more" if len(texts) > most else ""
+    return joint.join(texts[:most]) + more
