@@ -130,11 +130,8 @@ class Aggregator:
                 # redis-py lets more than its own errors out when a connection breaks.
                 except Exception as error:
                     if problem != (problem := describe_fault(error)):
-                        log.error(
-                            "Redis at %s %s (%s); trying again", server.address, problem, error
-                        )
-                    with suppress(*FAULTS):
-                        server.close()
+                        log.error("%s; trying again", server.explain(error))
+                    server.close()
                     self._assign(set())
                     pause_s = backoff.next_s()
                 self._stopping.wait(pause_s)
@@ -228,6 +225,5 @@ def _forgiving(server: Server) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        log.debug("scanning for work: %s", error)
-        with suppress(*FAULTS):
-            server.close()
+        log.debug("scanning for work: %s", server.explain(error))
+        server.close()

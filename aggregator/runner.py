@@ -124,14 +124,17 @@ class Runner(threading.Thread):
         if isinstance(error, FencedError):
             log.info("run %r: loading again, because %s", self._run, error)
             return
-        with suppress(*FAULTS):
-            self._server.close()
+        self._server.close()
         is_fault = isinstance(error, FAULTS)
-        problem = f"Redis {describe_fault(error)}" if is_fault else "it can't be aggregated"
-        if problem != self._last_problem:
-            message = "run %r: %s (%s); trying again"
-            log.error(message, self._run, problem, error, exc_info=not is_fault)
+        problem = describe_fault(error) if is_fault else type(error).__name__
+        if problem == self._last_problem:
+            return
         self._last_problem = problem
+        if is_fault:
+            log.error("run %r: %s; trying again", self._run, self._server.explain(error))
+        else:
+            message = "run %r: it can't be aggregated (%s); trying again"
+            log.error(message, self._run, error, exc_info=error)
 
     def _note_recovery(self) -> None:
         if self._last_problem:

@@ -4,7 +4,9 @@ A repeated XREADGROUP skips entries, so every retry is left to the caller, who k
 """
 
 import hashlib
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.resources import files
 from typing import Any
 
@@ -18,6 +20,10 @@ from runfold.config.address import Address
 from runfold.config.settings import Settings
 
 FAULTS = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
+
+# Errors from Sentinel quote each client's repr, which lists its arguments, passwords included.
+_CLIENT_REPR = re.compile(r"<redis\..*>\)> - ", re.DOTALL)
+_BAD_LOGIN = re.compile("invalid username-password|Authentication required")
 
 
 class Script:
@@ -50,9 +56,24 @@ class Server:
         return self._client
 
     def close(self) -> None:
+        """Never raises. It leaves no socket to the garbage collector, which trainers turn off."""
         client, self._client = self._client, None
-        if client is not None:
-            client.close()
+        if client is None:
+            return
+        is_watched = self.address.topology == "sentinel"
+        sentinels = client.connection_pool.sentinel_manager.sentinels if is_watched else []
+        for each in (client, *sentinels):
+            with suppress(*FAULTS):
+                each.close()
+
+    def explain(self, error: BaseException) -> str:
+        """One line with the server, the cause and the error's own words, and with no password."""
+        words = _CLIENT_REPR.sub("", str(error)).partition("\n")[0]
+        for name, value in self.address.options.items():
+            if name.endswith("password") and value:  # A server may quote the command it refuses.
+                words = words.replace(value, "***")
+        words = words[:200].rstrip(".") or type(error).__name__
+        return f"Redis at {self.address} {describe_fault(error)} ({words})"
 
     def node(self, key: str) -> Any:
         """A client of the one primary that holds `key`, for commands that name no key."""
@@ -89,7 +110,8 @@ class Server:
 def describe_fault(error: BaseException) -> str:
     """The cause in a few words, the same for every fault of its kind, to follow "Redis at URL"."""
     text = str(error)
-    if isinstance(error, exceptions.AuthenticationError) or "invalid username-password" in text:
+    # Through Sentinel or a Cluster, the cause comes only as text inside another error.
+    if isinstance(error, exceptions.AuthenticationError) or _BAD_LOGIN.search(text):
         return "refuses the user name or password"
     if isinstance(error, exceptions.NoPermissionError) or "ACL" in text or "can't run this" in text:
         return "denies this user a command or key"
@@ -99,6 +121,8 @@ def describe_fault(error: BaseException) -> str:
         return "is read-only"
     if "MISCONF" in text:
         return "can't write to its disk"
+    if "[SSL" in text:
+        return "fails the TLS handshake"
     if isinstance(error, exceptions.TimeoutError | TimeoutError):
         return "does not answer"
     if isinstance(error, exceptions.ResponseError):

@@ -46,7 +46,6 @@ class Outbox:
         self._lock = threading.Lock()
         self._replay: deque[Parcel] = deque()
         self._replay_bytes = 0
-        self._acknowledged = 0
         self._front: deque[Parcel] = deque()
         self._spool: Spool | None = None
         self._spool_from = 0  # The first sequence number in the spool.
@@ -55,6 +54,7 @@ class Outbox:
         self._bytes_in = self._bytes_out = 0  # Of `fresh`; two counters, as two threads write.
         self._flushes = self._sent = self._spooled = 0
         self._closed = False
+        self.acknowledged = 0  # The last sequence number that Redis is known to have.
         self.dropped = 0
 
     def put(self, parcel: Parcel, flushed_at: float) -> None:
@@ -105,16 +105,16 @@ class Outbox:
     def rewind(self, mark: int) -> None:
         """Redis has nothing after `mark`. Whatever it acknowledged past that is sent again."""
         with self._lock:
-            if mark >= self._acknowledged or self._closed:
+            if mark >= self.acknowledged or self._closed:
                 return
-            kept_from = self._acknowledged + 1
+            kept_from = self.acknowledged + 1
             while self._replay and self._replay[-1].seq > mark:
                 parcel = self._replay.pop()
                 self._replay_bytes -= _size(parcel)
                 self._front.appendleft(parcel)
                 self._count_sent(parcel, -1)
                 kept_from = parcel.seq
-            self._acknowledged = mark
+            self.acknowledged = mark
             # Sequence number 1 is the join.
             gone = 0 if self._replay else min(kept_from - max(mark, 1) - 1, self._sent)
             if gone > 0:
@@ -175,7 +175,7 @@ class Outbox:
 
     def _keep_for_replay(self, parcel: Parcel) -> None:
         self._count_sent(parcel, 1)
-        self._acknowledged = parcel.seq
+        self.acknowledged = parcel.seq
         self._replay.append(parcel)
         self._replay_bytes += _size(parcel)
         while self._replay_bytes > self._settings.replay_bytes:

@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 
 from runfold.config.settings import Settings
 from runfold.core.keys import RunKeys
@@ -182,13 +183,28 @@ class Pipeline:
             self._keeper_bell.ring()
 
     def _wait_for_predecessors(self) -> None:
-        """When a notebook cell is run again, the old Producer's close must arrive first."""
-        if self.plan.identity.lone and not self._outbox.counts().sent:
-            for other in list(OPEN):
-                if other is self:
-                    break
-                if other.plan.run == self.plan.run and (other.closed or other._unused):
+        """When a notebook cell is run again, the old Producer's work must arrive first.
+
+        It is let go of only after the new one is made. So its flushes so far go ahead of the new
+        one's join, and its close ahead of the new one's first flush.
+        """
+        if not self.plan.identity.lone or self._outbox.counts().sent:
+            return
+        for other in takewhile(lambda each: each is not self, list(OPEN)):
+            if other.plan.run == self.plan.run:
+                if not self._outbox.acknowledged:
+                    other._wait_until_sent(CLOSE_TIMEOUT_S)
+                if other.closed or other._unused:
                     other.wait_until_ended(CLOSE_TIMEOUT_S)
+
+    def _wait_until_sent(self, timeout_s: float) -> None:
+        last = self._last_flush
+
+        def is_sent() -> bool:
+            return last is None or (last.seq is not None and last.seq <= self._outbox.acknowledged)
+
+        with self._progress:
+            self._progress.wait_for(lambda: self._ended.is_set() or is_sent(), timeout_s)
 
     def _keep(self) -> None:
         every_s = self.plan.every_s or math.inf

@@ -155,10 +155,9 @@ class Sender:
         self.fault_at = began
         self.fault_since = self.fault_since or began
         cause = describe_fault(error)
-        detail = str(error).partition("\n")[0][:200] or type(error).__name__
         self._warn(
             cause,
-            f"Redis at {self._settings.address} {cause} ({detail}). Training goes on; snapshots "
+            f"{self._server.explain(error)}. Training goes on; snapshots "
             f"wait in {self._settings.spool_dir} and are sent when it is back",
         )
         if cause == "is out of memory":  # A heartbeat still gets through, so nobody gives us up.
@@ -166,8 +165,7 @@ class Sender:
                 self._exchange(self._outbox.next_batch()[0], [], "live")
         else:
             self._introduced = False
-            with suppress(*FAULTS):
-                self._server.close()
+            self._server.close()
 
     def _pass_on_warnings(self, reply: Reply) -> None:
         record = reply.record()

@@ -4,9 +4,11 @@ import heapq
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+
+from redis.exceptions import ResponseError
 
 from runfold.config.server import Server
 from runfold.config.settings import Settings
@@ -28,15 +30,17 @@ class Synced:
     torn_bytes: int = 0  # Of a last record that a kill cut short.
     in_use: bool = False  # Its process is alive, and will send it itself.
     kept_because: str | None = None
+    meant_for: str | None = None  # The server that its process was given, if not this one.
 
 
 def sync(settings: Settings, aggregate: Callable[[str, str], None]) -> list[Synced]:
     """Sends every file in `spool_dir`, and removes those whose snapshots were all taken.
 
     Only an aggregator can tell whether they were. For a run that has none, or whose aggregator is
-    slow to say, `aggregate(prefix, run)` must process what is waiting.
+    slow to say, `aggregate(prefix, run)` must process what is waiting. A run that fails keeps its
+    files and stops no other; a server that can't be reached raises.
     """
-    outcomes, uploads = [], []
+    outcomes = []
     with Server(settings) as server, ExitStack() as files:
         by_process: dict[str, list[Spool]] = defaultdict(list)
         for path in sorted(settings.spool_dir.glob(f"*{SUFFIX}")):
@@ -57,27 +61,39 @@ def sync(settings: Settings, aggregate: Callable[[str, str], None]) -> list[Sync
         # before the others' arrive.
         batches = heapq.merge(*(u.batches() for u in uploads), key=lambda each: each[1][0].time)
         for upload, batch in batches:
-            upload.send(batch)
-        outcomes += [upload.settle(aggregate) for upload in uploads]
-    return outcomes
+            with upload.noting_failure():
+                upload.send(batch)
+        for upload in uploads:
+            with upload.noting_failure():
+                upload.settle(aggregate)
+    return outcomes + [upload.outcome for upload in uploads]
 
 
-@dataclass
 class _Upload:
-    settings: Settings
-    server: Server
-    spools: Sequence[Spool]
-    _last: int = field(default=0, init=False)
+    """One process's files, oldest first."""
 
-    def __post_init__(self) -> None:
-        self._label = label = self.spools[0].label
-        self._outcome = Synced([spool.path for spool in self.spools], label.run)
-        keys = RunKeys(label.prefix, label.run)
-        self._link = Link(self.settings, keys, label.process, self.server)
-        self._link.announce()
+    def __init__(self, settings: Settings, server: Server, spools: Sequence[Spool]) -> None:
+        self._server = server
+        self._spools = spools
+        self._label = label = spools[0].label
+        self._link = Link(settings, RunKeys(label.prefix, label.run), label.process, server)
+        self._last = 0
+        self._has_failed = False
+        self.outcome = Synced([spool.path for spool in spools], label.run)
+        if label.server != str(settings.address):
+            self.outcome.meant_for = label.server
+
+    @contextmanager
+    def noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (ResponseError, ValueError) as error:  # The latter: a run stored by a later runfold.
+            self._has_failed = True
+            is_refusal = isinstance(error, ResponseError)
+            self.outcome.kept_because = self._server.explain(error) if is_refusal else str(error)
 
     def batches(self) -> Iterator[tuple["_Upload", list[Parcel]]]:
-        for spool in self.spools:
+        for spool in self._spools:
             batch: list[Parcel] = []
             size = 0
             while parcel := spool.read():
@@ -89,21 +105,25 @@ class _Upload:
             if batch:
                 yield self, batch
             if spool.ends_torn():
-                self._outcome.torn_bytes += spool.unread_bytes
+                self.outcome.torn_bytes += spool.unread_bytes
             elif spool.unread_bytes:
-                self._outcome.kept_because = f"damaged: {spool.unread_bytes} bytes are unreadable"
+                self.outcome.kept_because = f"damaged: {spool.unread_bytes} bytes are unreadable"
 
     def send(self, batch: list[Parcel]) -> None:
+        if self._has_failed:  # Going on would move the mark past what is unsent, for good.
+            return
         reply = self._link.append(self._last, batch, "sync")
         self._last = batch[-1].seq
         if not reply.served:
             self._link.announce()
         if reply.mark >= self._last:
             new = sum(parcel.counted for parcel in batch if parcel.seq > reply.before)
-            self._outcome.sent += new
-            self._outcome.already_there += sum(parcel.counted for parcel in batch) - new
+            self.outcome.sent += new
+            self.outcome.already_there += sum(parcel.counted for parcel in batch) - new
 
-    def settle(self, aggregate: Callable[[str, str], None]) -> Synced:
+    def settle(self, aggregate: Callable[[str, str], None]) -> None:
+        if self._has_failed:
+            return
         give_up_at = time.monotonic() + _VERDICT_WAIT_S
         reply = self._ask()
         while self._is_undecided(reply) and self._link.will_be_served(reply):
@@ -117,15 +137,14 @@ class _Upload:
         reply = self._ask()
         record = reply.record()
         if reply.mark < self._last:
-            self._outcome.kept_because = "Redis lost writes meanwhile; sync again"
+            self.outcome.kept_because = "Redis lost writes meanwhile; sync again"
         elif self._is_undecided(reply):
-            self._outcome.kept_because = "no aggregator has accepted its snapshots"
+            self.outcome.kept_because = "no aggregator has accepted its snapshots"
         elif record and record.refused:
-            self._outcome.kept_because = f"{record.refused} refused: {record.reason}"
-        if not self._outcome.kept_because:
-            for spool in self.spools:
+            self.outcome.kept_because = f"{record.refused} refused: {record.reason}"
+        if not self.outcome.kept_because:
+            for spool in self._spools:
                 spool.path.unlink(missing_ok=True)
-        return self._outcome
 
     def _ask(self) -> Reply:
         return self._link.append(self._last, [], "sync")

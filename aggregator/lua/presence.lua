@@ -2,7 +2,5 @@
 --
 -- KEYS: aggregators
 -- ARGV: id, its packed Presence, then the ids whose entries have run out
--- Returns: the registry
 redis.call('HDEL', KEYS[1], ARGV[1], unpack(ARGV, 3))  -- First, so that a full server allows it.
-redis.call('HSET', KEYS[1], ARGV[1], ARGV[2])
-return redis.call('HGETALL', KEYS[1])
+return redis.call('HSET', KEYS[1], ARGV[1], ARGV[2])
