@@ -1,0 +1,104 @@
+"""The fault harness: `python tests/chaos --faults 200 --seed 1`.
+
+Each round starts servers and a job, and deals its faults in a seeded order. After every fault, all
+results so far must come to equal the workers' ledgers. The seed fixes the faults and the values;
+the timing of the processes is the machine's.
+"""
+
+import argparse
+import itertools
+import os
+import random
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from chaos import faults
+from chaos.job import Job
+
+from support.topologies import Cluster, Sentinel
+
+ROUNDS = {
+    faults.Single: [
+        faults.kill_aggregator,
+        faults.pause_aggregator,
+        faults.pause_aggregator_before_a_read,
+        faults.kill_worker,
+        faults.swallow_replies,
+        faults.add_an_entry_twice,
+        faults.restart_redis,
+        faults.restart_redis_empty,
+        faults.fill_memory,
+    ],
+    Sentinel: [faults.fail_over, faults.kill_aggregator],
+    Cluster: [faults.fail_over, faults.move_slot, faults.kill_worker],
+}
+
+
+def deal(count, draw):
+    """Rounds, of which the first three hold every fault once and the later ones twice."""
+    for number, (topology, kinds) in enumerate(itertools.cycle(ROUNDS.items())):
+        deck = kinds * (1 if number < len(ROUNDS) else 2)
+        yield topology, draw.sample(deck, len(deck))[:count]
+        count -= len(deck)
+        if count <= 0:
+            return
+
+
+def play(options, folder):
+    dealt, snapshots, began = Counter(), Counter(), time.monotonic()
+    for number, (topology, deck) in enumerate(deal(options.faults, random.Random(options.seed))):
+        run, here = f"chaos-{options.seed}-{number}", folder / f"round-{number}"
+        draw = random.Random(run)
+        with (
+            topology(here / "servers", options.server) as servers,
+            Job(servers.url, run, here, options.patience) as job,
+        ):
+            job.restore()
+            job.settle()
+            for fault in deck:
+                name = f"{topology.__name__}: {fault.__name__.replace('_', ' ')}"
+                dealt[name] += 1
+                print(f"{time.monotonic() - began:6.0f} s {dealt.total():4} {name}", flush=True)
+                fault(job, servers, draw)
+                job.restore()
+                job.settle()
+            snapshots.update(vars(job.finish()))
+        shutil.rmtree(here)
+    print(f"\nPassed {dealt.total()} faults in {time.monotonic() - began:.0f} s.")
+    for name, count in sorted(dealt.items()):
+        print(f"{count:6} {name}")
+    print("Snapshots at the ends of the rounds:")
+    print(f"{snapshots['exact']:6} in their result exactly once")
+    print(f"{snapshots['refused']:6} too late for an iteration that a full server had sealed")
+    print(f"{snapshots['lost']:6} of killed workers, not promised, and counted as lost")
+    print(f"{snapshots['with_worker']:6} of killed workers, not promised, and named as missing")
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python tests/chaos", description=__doc__)
+    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--server", help="a redis-server or valkey-server; default: from PATH")
+    parser.add_argument("--patience", type=float, default=60, help="seconds allowed for recovery")
+    options = parser.parse_args()
+    for name in [name for name in os.environ if name.startswith("RUNFOLD_")]:
+        del os.environ[name]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are stopped.
+    folder = Path(tempfile.mkdtemp(prefix="runfold-chaos-"))
+    try:
+        play(options, folder)
+    except Exception as error:
+        error.add_note(f"The logs and ledgers are in {folder}")
+        raise
+    folder.rmdir()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""What the tests of outages, spools and aggregators share."""
+
+import logging
+import subprocess
+import sys
+from contextlib import contextmanager
+
+from runfold.aggregator.daemon import Aggregator
+from runfold.producer.sync import sync
+
+
+def flush_numbers(producer, iterations):
+    """At each iteration, logs its number plus one."""
+    for iteration in iterations:
+        producer.log_value("x", iteration + 1, reduce="sum")
+        producer.flush(iteration)
+
+
+def numbers(reader):
+    return [result["x"] for result in reader.history()]
+
+
+def complaints(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def sync_spools(rig):
+    settings = rig.settings()
+    return sync(settings, lambda prefix, run: Aggregator(settings, only_run=run).drain())
+
+
+def spool_files(rig):
+    return sorted(rig.settings().spool_dir.glob("*.spool"))
+
+
+def fill(server):
+    """Puts the server over its memory limit, until the key `ballast` is deleted."""
+    server.client.setrange("ballast", 16 << 20, "x")
+    server.client.config_set("maxmemory", 16 << 20)
+
+
+@contextmanager
+def python(*arguments, **options):
+    process = subprocess.Popen([sys.executable, *arguments], text=True, **options)
+    with process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def published(rig):
+    """Like `rig.drain`, for when a producer has had to drop snapshots."""
+    Aggregator(rig.settings()).drain()
+    return rig.reader()
