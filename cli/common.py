@@ -37,10 +37,14 @@ _REMEDIES = {
     "refuses the user name or password": "put them in the URL: redis://USER:PASSWORD@HOST:PORT",
     "denies this user a command or key": "give the user the rights listed in docs/servers.md",
     "is out of memory": "raise maxmemory, or delete a run with `runfold rm`",
+    "fails the TLS handshake": "name its CA at the end of the URL: ?ssl_ca_certs=FILE",
     "is read-only": "name the primary in --url or RUNFOLD_URL",
     "can't write to its disk": "free some space on the server's disk",
 }
-_CREDENTIALS = re.compile(r"(?<=://)(?!USER:PASSWORD@)\S*(?=@)|(?<=password=)[^\s&'\"]+")
+# A URL that was taken for a path has lost one of its slashes.
+_CREDENTIALS = re.compile(
+    r"(?:(?<=://)|(?<=:/)(?!/))(?!USER:PASSWORD@)\S*(?=@)|(?<=password=)[^\s&'\"]+"
+)
 
 # The URLs of the local servers in use. Their ports mean nothing to the user, but their folders do.
 _local_folders: dict[str, Path] = {}
@@ -84,12 +88,8 @@ def explaining_faults(settings: Settings, but: type[Exception] | tuple[()] = ())
 
 
 def fault_message(settings: Settings, error: BaseException) -> str:
-    cause, detail = describe_fault(error), " ".join(str(error).split()).rstrip(".")
-    for name, value in settings.address.options.items():
-        if name.endswith("password") and value:  # A server may quote the command it refuses.
-            detail = detail.replace(value, "***")
-    remedy = _REMEDIES.get(cause, "check that the URL names Redis 7 or later, or Valkey")
-    return f"Redis at {settings.address} {cause} ({detail[:200]})\n{remedy}"
+    remedy = _REMEDIES.get(describe_fault(error), "check that it is Redis 7 or later, or Valkey")
+    return f"{Server(settings).explain(error)}\n{remedy}"
 
 
 def without_credentials(text: str) -> str:

@@ -4,15 +4,16 @@ import io
 import os
 import signal
 import sys
-from importlib import import_module
 from importlib.metadata import version
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
 from runfold.aggregator.local_server import LocalServerError
+from runfold.cli.alert import alert
 from runfold.cli.common import CommandError, without_credentials
+from runfold.cli.dashboard import dashboard
+from runfold.cli.export import export
 from runfold.cli.format import printable
 from runfold.cli.run import run
 from runfold.cli.runs import rm, runs
@@ -20,6 +21,7 @@ from runfold.cli.serve import aggregate, up
 from runfold.cli.show import show
 from runfold.cli.spools import sync
 from runfold.cli.status import status
+from runfold.cli.tail import tail
 from runfold.config.extras import MissingExtraError
 from runfold.config.server import FAULTS, describe_fault
 from runfold.config.settings import SettingsError
@@ -32,11 +34,8 @@ app = typer.Typer(
 )
 # All that follows the training command's name is its own, with or without `--`.
 app.command(context_settings={"allow_interspersed_args": False})(run)
-for _command in (up, aggregate, runs, show, status, sync, rm):
+for _command in (up, aggregate, runs, show, tail, status, dashboard, export, alert, sync, rm):
     app.command()(_command)
-for name in ("tail", "dashboard", "export", "alert"):
-    if find_spec(f"runfold.cli.{name}"):
-        app.command()(getattr(import_module(f"runfold.cli.{name}"), name))
 
 
 def _print_version(is_asked: bool) -> None:

@@ -1,73 +1,39 @@
 """A run's results as they come, a line each, beside the output of the command that makes them."""
 
+import logging
 import math
 import time
-from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from fnmatch import fnmatchcase
-from typing import Self
+from functools import partial
 
 from rich.cells import cell_len
 from rich.text import Text
 
 from runfold.cli.format import ALARM, QUIET, cell, console, print_json, value_cell
 from runfold.cli.results import by_metric, nonfinite_keys, result_json, troubles
+from runfold.config.server import Server
 from runfold.config.settings import Settings
-from runfold.core.keys import RunKeys
 from runfold.core.result import Result
-from runfold.reader.changes import EVERYTHING, Changes
-from runfold.reader.reader import Reader
+from runfold.reader.feed import Feed, Outages
+from runfold.reader.patterns import Patterns
 
 _LINE_EVERY_S = 0.5
 _TROUBLES_PER_LINE = 3  # So that a key that is NaN every other iteration can't flood the terminal.
 _PIPED_WIDTH = 200
 _DIGITS = 4
 
-
-class Feed:
-    """The results that are published or revised from now on."""
-
-    def __init__(self, settings: Settings, run: str) -> None:
-        self._reader = Reader._with(settings, run)
-        self._changes = Changes(settings, RunKeys(settings.prefix, run))
-        self._attempts: int | None = None  # Unknown until Redis has answered.
-        self._next = 0
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._reader.close()
-        self._changes.__exit__()
-
-    def take(self) -> Iterator[Result]:
-        """What has come since the last call. It neither waits for more nor raises in an outage."""
-        for spans in self._changes.until(time.monotonic()):
-            with self._changes.tolerating(self._reader._server):
-                for start, stop in [(self._rescan_from(), None)] if spans == EVERYTHING else spans:
-                    for result in self._reader.history(None, start, stop):
-                        self._next = result.iteration + 1
-                        yield result
-
-    def _rescan_from(self) -> int:
-        state = self._reader._state()
-        if self._attempts is None:
-            self._next = state.highest + 1
-        elif self._attempts != len(state.attempts):
-            kept = state.attempts[-1].resume_from
-            self._next = 0 if kept is None else kept + 1
-        self._attempts = len(state.attempts)
-        return self._next
+log = logging.getLogger("runfold")
 
 
 class JsonLines:
     """Every result, for programs."""
 
-    def __init__(self, run: str) -> None:
+    def __init__(self, run: str, patterns: Patterns) -> None:
         self._run = run
+        self._patterns = patterns
 
     def add(self, result: Result) -> None:
-        print_json(result_json(self._run, result))
+        print_json(result_json(self._run, result, self._patterns.selects))
 
     def tick(self, is_last: bool = False) -> None:
         """Nothing is held back."""
@@ -76,7 +42,7 @@ class JsonLines:
 class Lines:
     """The newest result twice a second, and at once any in which trouble starts."""
 
-    def __init__(self, patterns: Sequence[str]) -> None:
+    def __init__(self, patterns: Patterns) -> None:
         self._patterns = patterns
         self._out = console(stderr=True)
         self._held: Result | None = None
@@ -129,16 +95,51 @@ class Lines:
         return line
 
     def _chosen(self, result: Result) -> list[str]:
-        if not self._patterns:
-            return list(by_metric(result))
-        metrics = by_metric(result)
-        matches = (
+        """Metrics; and a derived field, such as `return:p90`, where only that was asked for."""
+        selects = self._patterns.selects
+        return [
             name
-            for pattern in self._patterns
-            for name in (result if ":" in pattern else metrics)
-            if name == pattern or fnmatchcase(name, pattern)
-        )
-        return list(dict.fromkeys(matches))
+            for key, derived in by_metric(result).items()
+            for name in ([key] if selects(key) else [f"{key}:{suffix}" for suffix in derived])
+            if selects(name)
+        ]
+
+
+class Display:
+    """Feeds a view with the run's results from now on. Nothing that goes wrong here is raised."""
+
+    def __init__(
+        self, server: Server, settings: Settings, run: str, view: Lines | JsonLines
+    ) -> None:
+        self._open_feed = partial(Feed, server, settings, run, back=0)
+        self._outages = Outages(server)
+        self._feed: Feed | None = None  # Until Redis has answered.
+        self._view: Lines | JsonLines | None = view
+
+    def update(self, is_last: bool = False) -> None:
+        if self._view is None:
+            return
+        try:
+            while results := self._take():
+                for result in results:
+                    self._view.add(result)
+                if not is_last:
+                    break
+            self._view.tick(is_last)
+        except Exception as error:  # Such as a closed pipe, which must not end the training.
+            self._view = None
+            log.warning("results are no longer shown here (%s)", error)
+
+    def close(self) -> None:
+        if self._feed:
+            self._feed.release()
+
+    def _take(self) -> list[Result]:
+        results: list[Result] = []
+        with self._outages.tolerated():
+            self._feed = self._feed or self._open_feed()
+            results.extend(self._feed.poll())
+        return results
 
 
 def _place(result: Result) -> tuple[int, int]:

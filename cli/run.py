@@ -24,19 +24,19 @@ from runfold.cli.common import (
     fault_message,
 )
 from runfold.cli.format import QUIET, WARNING, cell, counted
-from runfold.cli.progress import Feed, JsonLines, Lines, say
+from runfold.cli.progress import Display, JsonLines, Lines, say
 from runfold.cli.signals import forwarding_signals
 from runfold.cli.spools import spools_left
+from runfold.cli.waiting import KeysOption
 from runfold.config.server import FAULTS, Server
 from runfold.config.settings import DEFAULT_FILE, Settings, load_settings
 from runfold.core.keys import RunKeys
 from runfold.producer.link import Link
 from runfold.reader.overview import RunHealth, run_health
+from runfold.reader.patterns import Patterns
 
 _LOOK_EVERY_S = 0.1
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126  # As a shell has them.
-
-log = logging.getLogger("runfold")
 
 
 def run(
@@ -45,10 +45,7 @@ def run(
         str | None,
         typer.Option("--run", metavar="NAME", help="Default: RUNFOLD_RUN, else a fresh name."),
     ] = None,
-    keys: Annotated[
-        list[str] | None,
-        typer.Option("--key", metavar="GLOB", help="Show only these metrics; may be repeated."),
-    ] = None,
+    keys: KeysOption = None,
     url: UrlOption = None,
     config: ConfigOption = None,
     as_json: Annotated[
@@ -75,10 +72,10 @@ def run(
 
         environment = _environment(settings, name, config)
         aggregator = Aggregator(settings, only_run=name)
-        display = _Display(
-            stack.enter_context(Feed(settings, name)),
-            JsonLines(name) if as_json else Lines(keys or ()),
-        )
+        patterns = Patterns(keys or ())
+        view = JsonLines(name, patterns) if as_json else Lines(patterns)
+        display = Display(stack.enter_context(Server(settings)), settings, name, view)
+        stack.callback(display.close)
         display.update()  # Marks where this launch's results begin.
         with aggregator:
             status = _supervise(command, environment, as_json, display)
@@ -98,30 +95,8 @@ class _Teller(logging.Handler):
             _tell(line, WARNING)
 
 
-class _Display:
-    """Gives up at its first error, since a closed pipe or terminal must not end the training."""
-
-    def __init__(self, feed: Feed, view: Lines | JsonLines) -> None:
-        self._feed = feed
-        self._view = view
-        self._works = True
-
-    def update(self, is_last: bool = False) -> None:
-        try:
-            while self._works:
-                is_behind = False
-                for result in self._feed.take():
-                    self._view.add(result)
-                    is_behind = True
-                if not (is_last and is_behind):
-                    return self._view.tick(is_last)
-        except Exception as error:
-            self._works = False
-            log.warning("results are no longer shown here (%s)", error)
-
-
 def _supervise(
-    command: Sequence[str], environment: dict[str, str], as_json: bool, display: _Display
+    command: Sequence[str], environment: dict[str, str], as_json: bool, display: Display
 ) -> int:
     def start() -> subprocess.Popen[bytes]:
         try:

@@ -87,5 +87,9 @@ def _fate(outcome: Synced) -> Text:
         return cell(f"kept {names}: {outcome.kept_because}", ALARM)
     if outcome.in_use:
         return cell(f"{names} is in use; its process will send it", QUIET)
-    torn = f"; a torn last record of {outcome.torn_bytes:,} bytes was lost"
-    return cell("removed" + (torn if outcome.torn_bytes else ""), GOOD)
+    notes = ["removed"]
+    if outcome.torn_bytes:
+        notes.append(f"a torn last record of {outcome.torn_bytes:,} bytes was lost")
+    if outcome.meant_for:
+        notes.append(f"it was meant for {outcome.meant_for}")
+    return cell("; ".join(notes), GOOD)

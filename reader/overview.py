@@ -56,7 +56,6 @@ class DeadLetter:
 class Memory:
     used_bytes: int
     limit_bytes: int | None
-    policy: str
 
 
 def run_names(server: Server, settings: Settings) -> list[str]:
@@ -144,8 +143,7 @@ def memory(server: Server) -> list[Memory]:
     for node in server.primaries():
         with suppress(ResponseError):  # Some servers and users have no INFO.
             info = node.info("memory")
-            policy = info.get("maxmemory_policy", "noeviction")
-            found.append(Memory(info["used_memory"], info.get("maxmemory") or None, policy))
+            found.append(Memory(info["used_memory"], info.get("maxmemory") or None))
     return found
 
 
