@@ -95,23 +95,30 @@ def _table(fields: Sequence[str], latest: Result, results: Sequence[Result], wid
     names = [cell(field, ALARM if nonfinite(field, latest) else "") for field in fields]
     values = [value_cell(latest[field], longest=max(10, width // 5)) for field in fields]
     notes = [_note(field, latest, results) for field in fields]
-    value_width = _widest(values, "value")
-    name_width = min(_widest(names, "metric"), max(6, width * 2 // 5))
-    left = max(2, width - name_width - value_width - 3 * _GAP)
-    note_width = max(1, min(_widest(notes, ""), left * 3 // 5))
-    trend_width = max(1, min(left - note_width, max(len(results), len("trend"))))
-    note_width = max(1, min(_widest(notes, ""), left - trend_width))
+    name_width, trend_width, note_width = _shares(
+        width - _widest(values, "value") - 3 * _GAP,
+        [_widest(names, "metric"), max(len(results), len("trend")), _widest(notes, " ")],
+    )
     rows = table("metric", "value", "trend", "", right=("value",))
     for column in rows.columns:
         column.no_wrap, column.overflow = True, "ellipsis"
     for field, name, value, note in zip(fields, names, values, notes, strict=True):
         if name.cell_len > name_width:  # Keys differ at their ends.
+            name = Text(name.plain[-name_width:], name.style)
             while name.cell_len >= name_width:
                 name = Text(name.plain[1:], name.style)
             name = Text("…" + name.plain, name.style)
         note.truncate(note_width, overflow="ellipsis")
         rows.add_row(name, value, sparkline(field, results[-trend_width:]), note)
     return rows
+
+
+def _shares(room: int, wanted: Sequence[int]) -> list[int]:
+    """The widest columns give way first, down to the width of a header."""
+    cap = max(wanted)
+    while cap > len("metric") and sum(min(each, cap) for each in wanted) > room:
+        cap -= 1
+    return [min(each, cap) for each in wanted]
 
 
 def _widest(cells: Sequence[Text], header: str) -> int:

@@ -3,17 +3,41 @@
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
 
 
 def _listed(patterns: Any) -> Any:
     return [patterns] if isinstance(patterns, str) else patterns
 
 
+def _printable(pattern: str) -> str:
+    if not pattern.isprintable():
+        raise ValueError(f"{pattern!r} has a character that no name may have, so nothing can match")
+    return pattern
+
+
+def not_a_bool(value: Any) -> Any:
+    """No setting is a switch, and pydantic would take `true` for 1."""
+    if isinstance(value, bool):
+        raise ValueError("it takes a value, not true or false")
+    return value
+
+
 _Text = Annotated[str, Field(min_length=1)]
-_Patterns = Annotated[tuple[_Text, ...], BeforeValidator(_listed), Field(min_length=1)]
+_Pattern = Annotated[_Text, AfterValidator(_printable)]
+_Patterns = Annotated[tuple[_Pattern, ...], BeforeValidator(_listed), Field(min_length=1)]
 _Seconds = Annotated[float, Field(gt=0, le=1e9)]
 _Iterations = Annotated[int, Field(ge=1, le=1_000)]
+_NUMBERS = ("clear_after_s", "for_s", "for_iterations", "skew", "above", "below")
 
 
 class _Rule(BaseModel):
@@ -23,6 +47,9 @@ class _Rule(BaseModel):
     name: _Text | None = None
     runs: _Patterns = ("*",)
     clear_after_s: Annotated[float, Field(ge=0, le=1e9)] = 10.0
+
+    # Not on `when`, since pydantic allows none on a discriminator.
+    _no_bools = field_validator(*_NUMBERS, mode="before", check_fields=False)(not_a_bool)
 
 
 class Nonfinite(_Rule):
@@ -49,7 +76,7 @@ class Stalled(_Rule):
 
 class Threshold(_Rule):
     when: Literal["threshold"] = "threshold"
-    field: _Text
+    field: _Pattern
     above: float | None = None
     below: float | None = None
     for_iterations: _Iterations = 1

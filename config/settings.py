@@ -3,18 +3,27 @@
 import difflib
 import logging
 import os
+import re
 import tomllib
 from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, ByteSize, Field, SecretStr, ValidationError
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    SecretStr,
+    ValidationError,
+    field_validator,
+)
 from pydantic_settings import BaseSettings, SettingsConfigDict
 from pydantic_settings import SettingsError as VariableError
 
 from runfold.config.address import Address
-from runfold.config.alerts import RULES, Rule, checked_webhook
+from runfold.config.alerts import RULES, Rule, checked_webhook, not_a_bool
 from runfold.core.limits import MIB
 from runfold.core.names import identifier, run_name
 
@@ -41,6 +50,14 @@ def _checked_url(url: SecretStr) -> SecretStr:
     return url
 
 
+def _whole_size(size: Any) -> Any:
+    """pydantic stops at the first character that it doesn't know: "1,5 GiB" would be one byte."""
+    if isinstance(size, str) and not re.fullmatch(r"\s*\d*\.?\d+\s*[A-Za-z]*\s*", size):
+        raise ValueError('write a size as 1000000, "512 MiB" or "1.5 GB"')
+    return size
+
+
+_Bytes = Annotated[ByteSize, BeforeValidator(_whole_size)]
 _Seconds = Annotated[float, Field(gt=0, le=1e9)]
 # Made absolute at once, because training scripts change directory.
 _Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
@@ -66,20 +83,22 @@ class Settings(BaseSettings):
     launch: Annotated[str, AfterValidator(lambda text: identifier(text, "launch"))] | None = None
     heartbeat_s: _Seconds = 1.0
     spool_dir: _Folder = Field(default_factory=lambda: _state_dir() / "spool")
-    spool_bytes: ByteSize = ByteSize(1024 * MIB)
-    buffer_bytes: ByteSize = ByteSize(64 * MIB)
-    replay_bytes: ByteSize = ByteSize(64 * MIB)
+    spool_bytes: _Bytes = ByteSize(1024 * MIB)
+    buffer_bytes: _Bytes = ByteSize(64 * MIB)
+    replay_bytes: _Bytes = ByteSize(64 * MIB)
 
     deadline_s: _Seconds = 30.0
     silence_s: _Seconds = 15.0
     join_wait_s: Annotated[float, Field(ge=0, le=1e9)] = 2.0
     seal_after_s: _Seconds = 3600.0
-    seal_bytes: ByteSize = ByteSize(256 * MIB)
+    seal_bytes: _Bytes = ByteSize(256 * MIB)
     keep_iterations: Annotated[int, Field(ge=1)] | None = None
     lease_s: _Seconds = 5.0
 
     alert_webhook: Annotated[SecretStr, AfterValidator(checked_webhook)] | None = None
     alerts: tuple[Rule, ...] = ()
+
+    _no_bools = field_validator("*", mode="before")(not_a_bool)
 
     @property
     def address(self) -> Address:
@@ -96,8 +115,9 @@ def load_settings(file: Path | None = None, **flags: Any) -> Settings:
     }
     for name in variables.keys() - Settings.model_fields.keys():
         _warn_of_variable(variables[name], name)
-    file = file or Path(os.environ.get(_FILE_VARIABLE) or DEFAULT_FILE)
-    in_file = _read_file(file) if file != DEFAULT_FILE or file.exists() else {}
+    named = file or os.environ.get(_FILE_VARIABLE)
+    file = Path(named or DEFAULT_FILE)
+    in_file = _read_file(file) if named or file.exists() else {}
     overridden = variables.keys() & Settings.model_fields.keys()
     try:
         return Settings(**{k: v for k, v in in_file.items() if k not in overridden} | given)
