@@ -18,14 +18,15 @@ log = logging.getLogger("runfold.aggregator")
 class Books:
     """Memory runs ahead of Redis by exactly the open commit. If that fails, all is loaded again."""
 
-    def __init__(self, store: Store, settings: Settings) -> None:
+    def __init__(self, store: Store, settings: Settings, now: float) -> None:
         self.store = store
         self.state = store.load_state()
-        self.roster = Roster(self.state, store.load_processes(), settings)
+        self.roster = Roster(self.state, store.load_processes(), settings, now)
+        self.roster.hear(store.beats())
         self.decoder = Decoder()
         self.commit = Commit(store.keys)
         self.windows: dict[int, Window] = {}  # Those with unpublished snapshots.
-        self._unsaved: set[int] = set()
+        self.touched: set[int] = set()  # Iterations whose windows the next commit must store.
         self._marked_waiting = set(store.load_waiting())
         self._logged_reasons: set[str] = set()
         for iteration in sorted(self._marked_waiting):
@@ -44,7 +45,7 @@ class Books:
                 if record is None and self.store.is_published(iteration):
                     return None
             window = self.windows[iteration] = Window(record) if record else Window()
-        self._unsaved.add(iteration)
+        self.touched.add(iteration)
         return window
 
     def recall(self, iteration: int, window: Window) -> None:
@@ -63,7 +64,11 @@ class Books:
         """Moves the guests' floating snapshots, or those with `ids`, to an unsealed iteration."""
         floating = self.windows.pop(FLOATING)
         self.commit.forget_window(FLOATING)
-        self._unsaved.add(FLOATING)
+        self.touched.add(FLOATING)
+        kept_bytes = sum(snapshot.size for snapshot in floating.snapshots.values())
+        self.state.held_bytes -= floating.record.size - kept_bytes
+        self.state.held_entries -= floating.gone
+        self.count_lost(floating.gone)
         moving = floating.snapshots.keys() if ids is None else set(ids)
         for entry_id, snapshot in floating.snapshots.items():
             window = self.window(iteration if entry_id in moving else FLOATING)
@@ -74,14 +79,28 @@ class Books:
         """Lets a published window go from memory."""
         window = self.windows.pop(iteration)
         self.commit.save_window(iteration, window.record, window.unstored)
-        self._unsaved.add(iteration)
+        self.touched.add(iteration)
+
+    def count_lost(self, count: int) -> None:
+        """A negative count is of snapshots that have turned up after all."""
+        self.state.lost = min(self.state.lost + count, 2**63)  # It must fit msgpack.
+        if count > 0:
+            self.commit.counts["lost"] += count
+
+    def warn(self, process: str, warning: str) -> None:
+        """Leaves word for a process."""
+        if record := self.roster.processes.get(process):
+            record.warning = warning
+            self.roster.changed.add(process)
 
     def refuse(self, entry: Entry, header: Header | None, reason: str) -> None:
         """Dead-letters an entry, counts it, and leaves word for its sender."""
         entry_id, fields = entry
         about: dict[str, object] = {"reason": reason, "entry": entry_id}
         if header:
-            about.update(worker=header.worker, iteration=str(header.iteration))
+            about["worker"] = header.worker
+            if header.iteration is not None:
+                about["iteration"] = header.iteration
             if process := self.roster.processes.get(header.process):
                 process.refused += 1
                 process.reason = reason
@@ -98,7 +117,7 @@ class Books:
     def stage(self) -> None:
         """Adds the windows and processes that have changed to the open commit."""
         commit, roster = self.commit, self.roster
-        for iteration in self._unsaved:
+        for iteration in self.touched:
             window = self.windows.get(iteration)
             if window:
                 commit.save_window(iteration, window.record, window.unstored)
@@ -108,4 +127,4 @@ class Books:
                 self._marked_waiting ^= {iteration}
         changed = {name: roster.processes[name].pack() for name in roster.changed}
         commit.set_fields(self.store.keys.processes, changed)
-        self._unsaved, roster.changed = set(), set()
+        self.touched, roster.changed = set(), set()

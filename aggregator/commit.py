@@ -89,6 +89,9 @@ class Commit:
     def patch_result(self, iteration: int, fields: Mapping[str, str]) -> None:
         self.set_fields(self._keys.current.result(iteration), fields)
 
+    def remove_from_result(self, iteration: int, names: Iterable[str]) -> None:
+        self.remove_fields(self._keys.current.result(iteration), names)
+
     def remove_result(self, iteration: int) -> None:
         self._one(_HASH, "DEL", self._keys.current.result(iteration))
         self._one(_SORTED_SET, "ZREM", self._keys.current.iterations, iteration)

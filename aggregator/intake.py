@@ -11,7 +11,7 @@ from runfold.core.names import worker_order
 from runfold.core.records import FLOATING, Process
 from runfold.core.snapshot import Header, Snapshot
 
-_REPLACING = (
+REPLACING = (
     "an earlier process of this worker already flushed these iterations, and its values are being "
     "replaced key by key. When restarting from a checkpoint, pass resume_from"
 )
@@ -100,8 +100,7 @@ class Intake:
             books.state.duplicates += 1
             books.commit.counts["duplicates"] += 1
         elif missing:
-            books.state.lost = min(books.state.lost + missing, 2**63)  # It must fit msgpack.
-            books.commit.counts["lost"] += max(missing, 0)
+            books.count_lost(missing)
         return missing is not None
 
     def _keep_config(self, process: Process, config: str) -> None:
@@ -149,7 +148,7 @@ class Intake:
     ) -> None:
         books, state = self._books, self._books.state
         if iteration <= process.replaces_through:
-            process.warning = _REPLACING
+            process.warning = REPLACING
             if process.iteration < 0:
                 state.head = iteration  # The work has gone back to here.
         if iteration > process.iteration:

@@ -1,7 +1,7 @@
 """The `latest` hash: each metric's fields from the highest iteration that has it."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from runfold.aggregator.commit import Commit
 from runfold.aggregator.store import Store
@@ -21,6 +21,7 @@ class Latest:
         self._changed: set[str] = set()
         self._fields: dict[str, str] = {}
         self._stale: set[str] = set()
+        self._retracted = {key for key, source in self._sources.items() if not source.suffixes}
 
     def update(self, iteration: int, metrics: Texts) -> None:
         for key, texts in metrics.items():
@@ -52,20 +53,43 @@ class Latest:
         self._remove([name for name in ABOUT if name not in about])
         self._fields.update(about)
 
+    def keys_from(self, iteration: int) -> set[str]:
+        return {key for key, source in self._sources.items() if source.iteration == iteration}
+
+    def retract(self, iteration: int, keys: Iterable[str]) -> None:
+        """An iteration no longer has these metrics. Once that is committed, `mend` looks back."""
+        for key in keys:
+            if (source := self._sources.get(key)) and source.iteration == iteration:
+                self._remove([key + suffix for suffix in source.suffixes])
+                source.suffixes = []
+                self._changed.add(key)
+                self._retracted.add(key)
+
+    def mend(self) -> bool:
+        """Finds the retracted metrics in earlier results. False if there was nothing to do."""
+        if not self._retracted:
+            return False
+        keys, self._retracted = self._retracted, set()
+        if sources := {k: s for k in keys if (s := self._sources.get(k)) and not s.suffixes}:
+            self._look_back(sources, max(source.iteration for source in sources.values()))
+        return True
+
     def rewind(self, kept: int) -> None:
         """Goes back to the results up to `kept`, which must all be committed."""
-        wanted = {}
-        for key, source in list(self._sources.items()):
-            if source.iteration > kept:
-                self._remove([key + suffix for suffix in source.suffixes])
-                self._changed.add(key)
-                del self._sources[key]
-                if source.first <= kept:
-                    wanted[key] = source.first
-        about: dict[str, str] = {}
-        for page in self._store.iterations_down_from(kept):
-            about = about or {n: t for n, t in self._store.result(page[0]).items() if n in ABOUT}
-            if not wanted:
+        self._look_back({k: s for k, s in self._sources.items() if s.iteration > kept}, kept)
+        page = next(self._store.iterations_down_from(kept), None)
+        result = self._store.result(page[0]) if page else {}
+        self.describe({name: text for name, text in result.items() if name in ABOUT})
+
+    def _look_back(self, sources: Mapping[str, Source], last: int) -> None:
+        """Takes each of these metrics from the highest result up to `last` that has it."""
+        for key, source in sources.items():
+            self._remove([key + suffix for suffix in source.suffixes])
+            self._changed.add(key)
+            del self._sources[key]
+        wanted = {key: source.first for key, source in sources.items() if source.first <= last}
+        for page in self._store.iterations_down_from(last):
+            if not (wanted := {key: first for key, first in wanted.items() if first <= page[0]}):
                 break
             found = self._store.fields_present(page, list(wanted))
             for iteration, keys in zip(page, found, strict=True):
@@ -74,7 +98,6 @@ class Latest:
                     self.update(iteration, {key: metrics[key] for key in keys if key in metrics})
                     for key in keys & metrics.keys():
                         self._sources[key].first = wanted.pop(key)
-        self.describe(about)
 
     def write(self, commit: Commit) -> None:
         keys, sources = self._store.keys, self._sources

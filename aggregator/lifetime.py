@@ -8,6 +8,7 @@ until the late data stops.
 from runfold.aggregator.commit import Commit
 from runfold.aggregator.latest import Latest
 from runfold.aggregator.store import Store
+from runfold.core.limits import MAX_WHOLE
 from runfold.core.merge import Merged, drop_shadowed
 from runfold.core.records import RunState, Totals
 from runfold.core.text import render
@@ -32,8 +33,9 @@ class Lifetime:
         self._uncommitted: Totals | None = None  # The highest that the open commit holds.
         self.reload()
 
-    def reload(self, last: int | None = None) -> None:
-        stored = self._store.totals_down_from(self._state.highest if last is None else last, 1)
+    def reload(self, last: int = MAX_WHOLE) -> None:
+        # Totals outlast the results that keep_iterations removes, so may lie above all that's left.
+        stored = self._store.totals_down_from(last, 1)
         self._in_use = bool(stored)
         self._at_highest = stored[0].totals if stored else {}
 
@@ -65,6 +67,19 @@ class Lifetime:
         if iteration < self._state.highest and merged.deltas != (old.deltas if old else {}):
             self._note_stale(iteration + 1, now)
 
+    def add_shares(
+        self, iteration: int, deltas: dict[str, float], now: float, commit: Commit
+    ) -> dict[str, float]:
+        """Adds more keys' shares to a published iteration. Returns their totals."""
+        before, old = self._look_up(iteration)
+        added = {key: before.get(key, 0.0) + delta for key, delta in deltas.items()}
+        own = old or Totals(iteration, {}, {}, [])
+        totals = Totals(iteration, own.deltas | deltas, own.totals | added, own.hidden)
+        self._save(totals, old is not None, commit)
+        if iteration < self._state.highest:
+            self._note_stale(iteration + 1, now)
+        return added
+
     def allowance(self, snapshots: int, now: float) -> int:
         """How many iterations to correct now, after a step that took so many snapshots."""
         if self.first_stale is None:
@@ -94,7 +109,7 @@ class Lifetime:
         changed = []
         for iteration in iterations:
             old = stored.get(iteration) or Totals(iteration, {}, {}, [])
-            totals = _advance(dict.fromkeys(old.totals, 0.0) | totals, old.deltas)
+            totals = _advance(totals, old.deltas)
             if totals != old.totals:
                 self._rewrite(old, totals, commit, latest)
                 changed.append(iteration)
@@ -104,20 +119,32 @@ class Lifetime:
         self, old: Totals, totals: dict[str, float], commit: Commit, latest: Latest
     ) -> None:
         iteration, hidden = old.iteration, set(old.hidden)
-        if new := sorted(totals.keys() - old.totals.keys()):
-            result = self._store.result(iteration)
-            # A bare NaN gives way to the total, as it would have if the total had been known.
-            hidden.update(key for key in new if result.get(key, "nan") != "nan")
-        fields = {key: render(total) for key, total in totals.items() if key not in hidden}
-        for key, text in list(fields.items()):
-            if key in new:
-                own = {s: result[key + s] for s in _NONFINITE if key + s in result}
-                fields[f"{key}:delta"] = "0"
-                latest.update(iteration, {key: {"": text, ":delta": "0", **own}})
+        fields = {}
+        # A late worker can bring a new total, or win a conflict and so take one away.
+        come_or_gone = (totals.keys() ^ old.totals.keys()) - hidden
+        result = self._store.result(iteration) if come_or_gone else {}
+        for key in come_or_gone:
+            texts = {s: result[key + s] for s in _NONFINITE if key + s in result}
+            if key not in totals:
+                commit.remove_from_result(iteration, [key, f"{key}:delta"])
+                texts = texts and {"": "nan", **texts}
+            elif key in result and not (texts and result[key] == "nan"):
+                hidden.add(key)  # Only a key with nothing finite gives way to the total.
+                continue
             else:
-                latest.correct(iteration, key, text)
+                texts = {"": render(totals[key]), ":delta": "0", **texts}
+            fields.update({key + suffix: text for suffix, text in texts.items()})
+            if texts:
+                latest.update(iteration, {key: texts})
+            else:
+                latest.retract(iteration, [key])
+        for key in totals.keys() - come_or_gone - hidden:
+            fields[key] = render(totals[key])
+            latest.correct(iteration, key, fields[key])
         commit.patch_result(iteration, fields)
-        self._save(Totals(iteration, old.deltas, totals, sorted(hidden)), True, commit)
+        self._save(
+            Totals(iteration, old.deltas, totals, sorted(hidden & totals.keys())), True, commit
+        )
 
     def _look_up(self, iteration: int) -> tuple[dict[str, float], Totals | None]:
         """The totals before an iteration, and its own record."""

@@ -22,7 +22,7 @@ log = logging.getLogger("runfold.aggregator")
 class Results:
     def __init__(self, store: Store, state: RunState, roster: Roster) -> None:
         self.lifetime = Lifetime(store, state)
-        self._latest = Latest(store)
+        self.latest = Latest(store)
         self._store = store
         self._state = state
         self._roster = roster
@@ -36,7 +36,7 @@ class Results:
         record, attempt = window.record, self._roster.attempt_of(iteration)
         expected = self._take_attendance(iteration, window, attempt)
         record.revision += 1
-        record.written = now
+        record.written, record.merged = now, len(window.snapshots) + window.gone
         about = {
             ":iteration": str(iteration),
             ":status": "complete" if len(window.workers) >= expected else "partial",
@@ -53,6 +53,7 @@ class Results:
         fields = about | _fields(texts)
         if record.revision:
             commit.replace_result(iteration, fields)
+            self.latest.retract(iteration, self.latest.keys_from(iteration) - texts.keys())
         else:
             # Strictly rising, so that those of one step are sealed in order, too.
             self._published_at = max(now, self._published_at + 1e-6)
@@ -81,9 +82,8 @@ class Results:
         if not taken:
             return refused
         if deltas := {key: delta for key, delta in merged.deltas.items() if key in taken}:
-            others: dict[str, Any] = {key: {} for key in old.hidden}
-            whole = Merged(others | taken, old.deltas | deltas)
-            self.lifetime.add_to(whole, iteration, now, commit)
+            for key, total in self.lifetime.add_shares(iteration, deltas, now, commit).items():
+                taken[key][""] = total
         about = {name: result[name] for name in ABOUT if name in result}
         about[":revision"] = str(int(about[":revision"]) + 1)
         if conflicts := merged.conflicts | set(parse(about.get(":conflicts", "[]"))):
@@ -94,7 +94,7 @@ class Results:
         return refused
 
     def correct_totals(self, count: int, commit: Commit) -> None:
-        if changed := self.lifetime.correct(count, commit, self._latest):
+        if changed := self.lifetime.correct(count, commit, self.latest):
             self._notify(commit, "totals", self._roster.attempt, changed[0], through=changed[-1])
 
     def archive(self, kept: int, later: Sequence[int], commit: Commit) -> None:
@@ -105,11 +105,11 @@ class Results:
         state.highest = next(self._store.iterations_down_from(kept), [-1])[0]
         state.head, state.floor = min(state.head, state.highest), min(state.floor, kept)
         self.lifetime.reload(kept)
-        self._latest.rewind(kept)
+        self.latest.rewind(kept)
         self._notify(commit, "attempt", self._roster.attempt, kept)
 
     def finish(self, commit: Commit) -> None:
-        self._latest.write(commit)
+        self.latest.write(commit)
         self.lifetime.committed()
 
     def _take_attendance(self, iteration: int, window: Window, attempt: int) -> int:
@@ -127,9 +127,9 @@ class Results:
     def _announce(
         self, iteration: int, texts: Texts, about: Mapping[str, str], commit: Commit
     ) -> None:
-        self._latest.update(iteration, texts)
+        self.latest.update(iteration, texts)
         if iteration == self._state.highest:
-            self._latest.describe(about)
+            self.latest.describe(about)
         revision, status = int(about[":revision"]), about[":status"]
         commit.counts["revisions" if revision else f"results_{status}"] += 1
         attempt = int(about[":attempt"])

@@ -8,19 +8,32 @@ from runfold.core.names import worker_order
 from runfold.core.records import Attempt, Process, RunState
 from runfold.core.snapshot import Header
 
+_REPLAY_WAIT_S = 3.0  # After an outage, workers need their longest back-off to show that they live.
+
 
 class Roster:
-    def __init__(self, state: RunState, processes: dict[str, Process], settings: Settings) -> None:
+    def __init__(
+        self, state: RunState, processes: dict[str, Process], settings: Settings, now: float
+    ) -> None:
         self.processes = processes
         self.changed: set[str] = set()  # The processes that the next commit must store.
-        self.patient_until = 0.0  # Until then, silence proves nothing: Redis may have been away.
         self._attempts = state.attempts
         self._settings = settings
+        self._beats: Mapping[str, float] = {}
+        # Around a takeover, silence proves nothing: Redis may have been away.
+        patience_s = min(_REPLAY_WAIT_S, settings.deadline_s, settings.silence_s) * bool(processes)
+        self._patient_from, self.patient_until = now - patience_s, now + patience_s
         self.workers = self._workers_of(self.attempt)  # Each one's newest process.
 
     @property
     def attempt(self) -> int:
         return len(self._attempts) - 1
+
+    @property
+    def kept(self) -> int:
+        """The last iteration that the current attempt took over from those before it."""
+        kept = self._attempts[-1].resume_from
+        return -1 if kept is None else kept
 
     def attempt_of(self, iteration: int) -> int:
         """The attempt that an iteration of the present history comes from."""
@@ -45,19 +58,26 @@ class Roster:
         )
 
     def is_rerun(self, process: Process) -> bool:
-        """Whether nobody was live when a lone script joined, apart from others like it."""
-        return not any(
-            self._alive_until(other) > process.joined
-            for other in self.workers.values()
-            if not other.may_rerun
-        )
+        """Whether nobody was live when a lone script joined, apart from others being run again."""
+        members = [
+            (name, other)
+            for name, other in self.processes.items()
+            if other.attempt == self.attempt and not other.guest
+        ]
+        busy_until = 0.0
+        for name, other in sorted(members, key=lambda each: (each[1].may_rerun, each[1].joined)):
+            if not other.may_rerun or other.joined < busy_until:
+                busy_until = max(busy_until, self._live_until(name, other))
+        return process.joined >= busy_until
 
     def start_attempt(self, header: Header, kept: int, time: float) -> None:
         rerunning = [(name, p) for name, p in self.processes.items() if p.may_rerun]
         self._attempts.append(Attempt(header.launch, kept, header.started, time, time))
         for name, process in rerunning:
             process.may_rerun = False
-            if header.process in self.processes:  # Lone scripts started together rerun together.
+            # Lone scripts started together rerun together.
+            is_live = name == header.process or self._live_until(name, process) > time
+            if is_live and header.process in self.processes:
                 process.attempt = self.attempt
             self.changed.add(name)
         self.workers = self._workers_of(self.attempt)
@@ -78,15 +98,17 @@ class Roster:
             header.parent,
             attempt=self.attempt if header.guest else self._attempt_for(header, synced),
             joined=header.started if synced else time,
+            seen=self._beats.get(header.process, 0.0),
         )
         if not header.guest and process.attempt == self.attempt:
-            self._enrol(process, header, time)
+            self._enrol(process, header, time, synced)
         return process
 
-    def _enrol(self, process: Process, header: Header, time: float) -> None:
+    def _enrol(self, process: Process, header: Header, time: float, synced: bool) -> None:
         current = self._attempts[-1]
         current.last_join = time
-        current.world_size = header.world_size or current.world_size
+        if header.world_size and not (synced and current.world_size):
+            current.world_size = header.world_size
         kept, start = header.resume_from, (header.launch, header.resume_from)
         if kept is not None and start != (current.launch, current.resume_from):
             process.barred = any(
@@ -143,16 +165,19 @@ class Roster:
     # Waiting
 
     def hear(self, beats: Mapping[str, float]) -> None:
+        """Takes the heartbeats. Behind the stream, some are of processes that have yet to join."""
+        self._beats = beats
         for name, beat in beats.items():
             if process := self.processes.get(name):
                 process.seen = max(process.seen, beat)
-                if not beat and process.left is None:  # Someone on its machine saw it die.
-                    process.left = process.seen
+
+    def is_patient(self, now: float) -> bool:
+        return self._patient_from <= now < self.patient_until
 
     def is_live(self, process: Process, now: float) -> bool:
         if process.left is not None:
             return False
-        return now < process.seen + self._settings.silence_s or now < self.patient_until
+        return now < process.seen + self._settings.silence_s or self.is_patient(now)
 
     def has_live_worker(self, now: float) -> bool:
         return any(self.is_live(process, now) for process in self.workers.values())
@@ -168,17 +193,17 @@ class Roster:
         settled = now >= (current.first_join or 0) + self._settings.join_wait_s
         return len(self.workers) if settled else math.inf
 
-    def frontier(self, now: float) -> float:
-        """The highest iteration that nobody worth waiting for still owes."""
+    def is_awaited(self, iteration: int, now: float) -> bool:
+        """Whether somebody worth waiting for still owes an iteration, and so all later ones."""
         current = self._attempts[-1]
-        kept = -1 if current.resume_from is None else current.resume_from
+        if iteration <= self.kept:
+            return False
         if len(self.workers) < self.expected(now):
             # A rank that never joins has been silent since the others did.
-            silent_at = max(current.last_join + self._settings.silence_s, self.patient_until)
-            if not current.world_size or now < silent_at:
-                return kept
-        live = [p.iteration for p in self.workers.values() if self.is_live(p, now)]
-        return max(min(live), kept) if live else math.inf
+            is_silent = now >= current.last_join + self._settings.silence_s
+            if not (current.world_size and is_silent) or self.is_patient(now):
+                return True
+        return any(p.iteration < iteration and self.is_live(p, now) for p in self.workers.values())
 
     def missing(
         self, iteration: int, present: Set[str], size: int | None, last: float
@@ -209,8 +234,11 @@ class Roster:
                 self.changed.discard(name)
                 yield name
 
-    def _alive_until(self, process: Process) -> float:
-        return process.seen + self._settings.silence_s if process.left is None else process.left
+    def _live_until(self, name: str, process: Process) -> float:
+        if process.left is not None:
+            return process.left
+        has_died = self._beats.get(name) == 0  # Someone on its machine has seen that it is gone.
+        return process.seen + (0.0 if has_died else self._settings.silence_s)
 
     def _workers_of(self, attempt: int) -> dict[str, Process]:
         members = [p for p in self.processes.values() if p.attempt == attempt and not p.guest]
@@ -218,16 +246,20 @@ class Roster:
 
 
 def note_arrival(process: Process, seq: int) -> int | None:
-    """How many more of a process's snapshots are now missing; None if this one is a duplicate."""
-    if seq > process.seq:
-        skipped = seq - process.seq - 1
-        if skipped:
-            process.gaps.append([process.seq + 1, seq - 1])
+    """How many more of a process's snapshots are now missing; None if this one is a duplicate.
+
+    The first is the join, which holds no values and so is not missed.
+    """
+    highest = process.seq
+    if seq > highest:
         process.seq = seq
-        return skipped
+        if seq == highest + 1:
+            return 0
+        process.gaps.append([highest + 1, seq - 1])
+        return seq - max(highest, 1) - 1
     for index, (first, last) in enumerate(process.gaps):
         if first <= seq <= last:
             halves = ([first, seq - 1], [seq + 1, last])
             process.gaps[index : index + 1] = [half for half in halves if half[0] <= half[1]]
-            return -1
+            return -1 if seq > 1 else 0
     return None

@@ -7,18 +7,18 @@ from collections.abc import Callable, Sequence
 
 from runfold.aggregator.books import Books
 from runfold.aggregator.commit import Commit
-from runfold.aggregator.intake import Intake
+from runfold.aggregator.intake import REPLACING, Intake
 from runfold.aggregator.lifetime import LARGEST_BATCH
 from runfold.aggregator.results import Results
 from runfold.aggregator.retention import Retention
-from runfold.aggregator.store import Entry, Store, Unsealed, arrival
-from runfold.aggregator.windows import Window, due_iterations, is_stranded
+from runfold.aggregator.store import Entry, Store, Unsealed
+from runfold.aggregator.windows import Schedule, Window
 from runfold.config.settings import Settings
 from runfold.core.merge import merge
 from runfold.core.records import FLOATING
 from runfold.core.snapshot import Header
 
-_REPLAY_WAIT_S = 3.0  # After an outage, workers need their longest back-off to show that they live.
+_FORGET_EVERY_S = 60.0
 _COMMIT_WORDS = 50_000  # Redis does nothing else during a commit, so a long backlog gets several.
 
 log = logging.getLogger("runfold.aggregator")
@@ -36,16 +36,14 @@ class Run:
     ) -> None:
         self._settings = settings
         self._on_commit = on_commit
-        self._books = books = Books(store, settings)
+        self._books = books = Books(store, settings, now)
+        self._schedule = Schedule(books.windows, books.roster, settings.deadline_s)
         self._intake = Intake(books, self._start_attempt)
         self._results = Results(store, books.state, books.roster)
         self._retention = Retention(books, settings, self._commit)
         self._stored_due: float | None = None
         self._now = now
-        books.roster.hear(store.beats())
-        if books.roster.processes:
-            patience_s = min(_REPLAY_WAIT_S, settings.deadline_s, settings.silence_s)
-            books.roster.patient_until = now + patience_s
+        self._forget_at = now
 
     @property
     def is_waiting(self) -> bool:
@@ -57,14 +55,11 @@ class Run:
 
     def step(self, entries: Sequence[Entry], now: float) -> None:
         """Takes entries and publishes what is due. No entry before `now` may still be unread."""
-        books = self._books
         self._now = now
         self._intake.take(entries)
-        floating = books.windows.get(FLOATING)
-        if floating and is_stranded(floating, books.roster, now, self._settings.deadline_s):
+        if self._schedule.is_stranded(now):
             self._place_floating()
-        due = due_iterations(books.windows, books.roster, now, self._settings.deadline_s)
-        self._publish(due)
+        self._publish(self._schedule.due(self._books.touched, now))
         if allowed := self._results.lifetime.allowance(len(entries), now):
             self._correct_totals(allowed)
         if self._retention.is_over_size():
@@ -77,14 +72,15 @@ class Run:
         books.roster.hear(books.store.beats())
         if books.state.held_bytes and books.store.is_full():
             # Workers are spooling just now, so spare the iterations that they may yet add to.
-            frontier = books.roster.frontier(now)
-
             def is_passed(each: Unsealed) -> bool:
-                return self._is_settled(each) and each.iteration < frontier
+                is_behind = not books.roster.is_awaited(each.iteration + 1, now)
+                return is_behind and self._is_settled(each)
 
             self._retention.seal(now, is_passed, urgent=True)
         elif now >= self._retention.next_seal:
             self._retention.seal(now, self._is_settled)
+        if now >= self._forget_at:
+            self._forget_at = now + _FORGET_EVERY_S
             forgotten = books.roster.forget_guests(now - self._settings.seal_after_s)
             books.commit.remove_fields(books.store.keys.processes, forgotten)
         self._commit()
@@ -111,10 +107,12 @@ class Run:
             window = books.windows[iteration]
             if window.is_published:
                 books.recall(iteration, window)
-            if window.gone and (window.is_published or not window.snapshots):
+            if not window.snapshots or (window.gone and window.is_published):
                 self._abandon(iteration, window)
                 continue
-            books.state.lost += window.gone
+            books.count_lost(window.gone)
+            for process in window.successors():
+                books.warn(process, REPLACING)
             self._results.publish(iteration, window, self._now, books.commit)
             self._retention.note_published(self._now)
             books.close_window(iteration)
@@ -140,11 +138,12 @@ class Run:
         books = self._books
         books.close_window(iteration)
         self._commit()
-        late = [each for each in window.snapshots if arrival(each) > window.record.written]
+        unmerged = books.store.held_ids(iteration)[window.record.merged :]
+        late = [each for each in unmerged if each in window.snapshots]
         for entry_id, data in zip(late, books.store.payloads(late), strict=True):
             entry = entry_id, {b"data": data or b""}
             self._intake.late[iteration].append((entry, window.snapshots[entry_id]))
-        books.state.lost += 0 if window.is_published else window.gone
+        books.count_lost(len(unmerged) - len(late))
         self._settle_late()
         self._retention.seal_these([iteration])
 
@@ -153,12 +152,14 @@ class Run:
         self._commit(even_if_empty=True)
 
     def _place_floating(self) -> None:
-        """With no worker to follow, guests' values join the last iteration, or a new one."""
-        books, state = self._books, self._books.state
-        if state.head > state.floor and books.window(state.head):
-            books.give_iteration(state.head)
-        else:
-            books.give_iteration(max(state.highest, state.head, state.floor) + 1)
+        """Gives guests' values an iteration without waiting for a worker to flush one."""
+        books, state, roster = self._books, self._books.state, self._books.roster
+        iteration = state.head  # The workers' last, unless they are at work on the next.
+        if roster.has_live_worker(self._now) and not roster.is_awaited(iteration, self._now):
+            iteration = max(iteration, roster.kept) + 1
+        if iteration <= state.floor or not books.window(iteration):
+            iteration = max(state.highest, iteration, state.floor) + 1
+        books.give_iteration(iteration)
 
     def _start_attempt(self, header: Header, kept: int, time: float) -> None:
         """Completes the present attempt, then archives it in one commit.
@@ -210,3 +211,5 @@ class Run:
         books.commit, self._stored_due = Commit(books.store.keys), due
         commit.counts["commits"] += 1
         self._on_commit(commit.counts)
+        if self._results.latest.mend():
+            self._commit()

@@ -107,6 +107,7 @@ class WindowRecord(Record):
     revision: int = -1
     written: float = 0.0
     missing: list[str] = field(default_factory=list)
+    merged: int = 0  # How many of its entries, in the order they were filed, its result covers.
 
 
 @dataclass(slots=True)
@@ -125,7 +126,7 @@ class Source(Record):
 
     iteration: int
     first: int  # No earlier iteration has the metric.
-    suffixes: list[str]
+    suffixes: list[str]  # Empty if that iteration has lost the metric, until an earlier is found.
 
 
 @dataclass(slots=True)

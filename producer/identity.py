@@ -46,9 +46,8 @@ class Identity:
         """That of a copy in another process: a guest, with an id of its own."""
         process, unique = _new_ids()
         worker = GUEST_PREFIX + unique
-        return Identity(
-            worker, process, time.time(), None, self.launch, None, True, False, self.process
-        )
+        parent = self.parent or self.process  # A copy's copy belongs to the same Producer.
+        return Identity(worker, process, time.time(), launch=self.launch, guest=True, parent=parent)
 
 
 def identify(

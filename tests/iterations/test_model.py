@@ -1,0 +1,254 @@
+"""Random histories of a run, drained and compared with a naive model.
+
+For a longer search: MODEL_EXAMPLES=2000 pytest tests/iterations/test_model.py
+"""
+
+import math
+import os
+from collections import Counter
+
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+
+from support import naive_run
+from support.naive_run import Flush
+from support.simulation import Simulation
+
+ITERATIONS = st.integers(0, 6)
+SIZES = st.integers(1, 3)
+PICKS = st.integers(0, 5)
+NUMBERS = st.integers(1, 9)
+VALUES = st.fixed_dictionaries(
+    {},
+    optional={
+        "x": NUMBERS,
+        "steps": NUMBERS,
+        "steps_rare": NUMBERS,
+        "loss": NUMBERS | st.just(math.nan),
+        "disputed": NUMBERS | st.just(math.nan),  # Workers disagree on its reducer.
+    },
+)
+
+
+def rounded(fields):
+    return {
+        name: (round(value, 9) if value == value else "nan") if type(value) is float else value
+        for name, value in fields.items()
+    }
+
+
+class RandomRun(RuleBasedStateMachine):
+    def __init__(self, url):
+        super().__init__()
+        self.sim = Simulation(url)
+        self.kept = [None]
+        self.senders = []  # Those that have not ended, newest first.
+        self.absent = []  # The attempt and header of each rank that has yet to join.
+        self.flushes = []
+        self.sealed = set()
+        self.refused = Counter()  # By sender.
+        self.duplicates = self.floated = 0
+
+    @property
+    def attempt(self):
+        return len(self.kept) - 1
+
+    # Who takes part
+
+    @initialize(size=SIZES, stated=st.booleans(), named=st.booleans())
+    def start(self, size, stated, named):
+        launch = f"launch-{self.attempt}" if named else None
+        header = {"world_size": size if stated else None, "launch": launch}
+        header["resume_from"] = self.kept[-1]
+        self._add(self.sim.join(0, **header), self.attempt)
+        # With no launch id, nothing would tell these from the next start's workers.
+        self.absent = [each for each in self.absent if each[1]["launch"]]
+        started = {"started": self.sim.now}
+        self.absent += [(self.attempt, {"worker": n, **header, **started}) for n in range(1, size)]
+
+    @rule(kept=st.integers(-1, 6), size=SIZES, stated=st.booleans(), named=st.booleans())
+    def resume(self, kept, size, stated, named):
+        self.kept.append(kept)
+        self.sealed = {iteration for iteration in self.sealed if iteration <= kept}
+        self.start(size, stated, named)
+
+    @rule(pick=PICKS)
+    def rank_joins(self, pick):
+        if self.absent:
+            attempt, header = self.absent.pop(-1 - pick % len(self.absent))
+            self._add(self.sim.join(**header), attempt)
+
+    @rule()
+    def rank_restarts_without_resuming(self):
+        self._add(self.sim.join(0), self.attempt)
+
+    @rule(name=st.sampled_from([None, "evaluator"]))
+    def guest_joins(self, name):
+        self._add(self.sim.guest(name), None)
+
+    @rule(pick=PICKS)
+    def worker_forks(self, pick):
+        if (parent := self._pick(pick)) and parent.attempt is not None and not parent.is_guest:
+            self._add(self.sim.guest(parent=parent.name), parent.attempt)
+
+    @rule(pick=PICKS, cleanly=st.booleans())
+    def ends(self, pick, cleanly):
+        if sender := self._pick(pick):
+            self.senders.remove(sender)
+            if cleanly:
+                self._deliver(sender)
+                sender.close()
+            sender.die()
+
+    # What they send
+
+    @rule(flushes=st.lists(st.tuples(PICKS, ITERATIONS, VALUES), min_size=1, max_size=4))
+    def flush(self, flushes):
+        for pick, iteration, values in flushes:
+            if sender := self._pick(pick):
+                self._flush(sender, iteration, values)
+
+    @rule(iteration=ITERATIONS, values=VALUES)
+    def all_flush(self, iteration, values):
+        for sender in self.senders:
+            if sender.attempt == self.attempt:
+                self._flush(sender, iteration, values)
+
+    @rule(steps=NUMBERS)
+    def guests_flush_with_no_iteration(self, steps):
+        for sender in self.senders:
+            if sender.is_guest and sender.header["worker"] != "guest/evaluator":
+                self.floated += 1
+                self._flush(sender, None, {f"mark{self.floated}": 1, "steps": steps})
+
+    @rule(pick=PICKS, delayed=st.booleans())
+    def link_changes(self, pick, delayed):
+        if sender := self._pick(pick):
+            self._deliver(sender)
+            sender.held = delayed
+
+    @rule(pick=PICKS, which=PICKS)
+    def entry_is_added_again(self, pick, which):
+        if sender := self._pick(pick):
+            self.sim.append(sender.sent[-1 - which % len(sender.sent)])
+            self.duplicates += 1
+
+    # What the aggregator goes through
+
+    @rule(seconds=st.sampled_from([0, 0.3, 1.1, 2.5, 16, 31]))
+    def time_passes(self, seconds):
+        self.sim.wait(seconds)
+
+    @rule(commits=st.integers(0, 4))
+    def aggregator_crashes(self, commits):
+        self.sim.crash_after(commits)
+
+    @rule()
+    def everything_is_sealed(self):
+        self.sim.drain()
+        self.sim.wait(3601)
+        self._locate_floating()
+        self.sealed = {each.iteration for each in self._timeline(self.attempt)}
+
+    # The model
+
+    def _add(self, sender, attempt):
+        sender.attempt, sender.is_guest, sender.unsent = attempt, "guest" in sender.header, []
+        self.senders.insert(0, sender)
+
+    def _pick(self, pick):
+        return self.senders[pick % len(self.senders)] if self.senders else None
+
+    def _flush(self, sender, iteration, values):
+        values = dict(values)
+        if "disputed" in values:
+            reducer = "sum" if int(sender.name[-1]) % 2 else "lifetime_sum"
+            values["disputed"] = reducer, values["disputed"]
+        sender.unsent.append((iteration, values))
+        if not sender.held:
+            self._deliver(sender)
+
+    def _deliver(self, sender):
+        sender.held = False
+        for iteration, values in sender.unsent:
+            if is_sealed := iteration in self.sealed:
+                values.pop("disputed", None)
+            sender.flush(iteration, **values)
+            later = [] if sender.attempt is None else self.kept[sender.attempt + 1 :]
+            if later and (iteration is None or iteration > min(later)):
+                self.refused[sender] += 1
+                continue
+            if is_sealed:
+                self.sim.step()  # Or several might be taken together.
+                there = [each for each in self.flushes if each.iteration == iteration]
+                there = naive_run.timeline(there, self.kept, self.attempt)
+                lacking = values.keys() - {key for each in there for key in each.values}
+                self.refused[sender] += len(lacking) < len(values)
+                values = {key: values[key] for key in lacking}
+            worker, started = sender.header["worker"], sender.header["started"]
+            counts = not (sender.is_guest or is_sealed)
+            self.flushes.append(Flush(worker, started, iteration, values, self.attempt, counts))
+        sender.unsent = []
+
+    def _timeline(self, attempt):
+        return naive_run.timeline(self.flushes, self.kept, attempt)
+
+    def _locate_floating(self):
+        """Where these go depends on timing. Each must be somewhere, and is then held to it."""
+        for each in self.flushes:
+            if each.iteration is None:
+                mark = min(each.values)
+                attempts = range(each.filed_in, self.attempt + 1)
+                holders = [n for n in attempts if mark in (self.sim.reader(n).latest() or ())]
+                assert holders, f"{mark} is lost"
+                each.filed_in = holders[0]
+                [each.iteration] = self.sim.column(mark, each.filed_in)
+
+    def teardown(self):
+        try:
+            if self.sim.senders:
+                self.sim.drain()
+                self._locate_floating()
+                self._compare_results()
+                self._compare_counts()
+        finally:
+            self.sim.close()
+
+    def _compare_results(self):
+        shared = {}  # What the attempt after this one had, up to where it resumed.
+        for attempt in reversed(range(len(self.kept))):
+            flushes = self._timeline(attempt)
+            results = naive_run.results(flushes)
+            kept = self.kept[attempt + 1] if attempt < self.attempt else -1
+            expected = {n: each for n, each in shared.items() if n <= kept}
+            for n in results.keys() - range(kept + 1):
+                workers = {each.worker for each in flushes if each.iteration == n and each.counts}
+                expected[n] = rounded(naive_run.flat(results[n])), len(workers)
+            reader = self.sim.reader(attempt)
+            history = list(reader.history())
+            assert {r.iteration: (rounded(r), r.workers) for r in history} == expected
+            for result in history:
+                assert (result.status == "complete") == (result.workers >= result.expected)
+            latest = reader.latest()
+            assert getattr(latest, "iteration", None) == max(results, default=None)
+            assert rounded(latest or {}) == rounded(naive_run.flat(naive_run.latest(results)))
+            shared = expected
+
+    def _compare_counts(self):
+        sim, state, refused = self.sim, self.sim.state(), self.refused.total()
+        assert len(state.attempts) == len(self.kept)
+        assert (state.refused, state.duplicates, state.lost) == (refused, self.duplicates, 0)
+        assert len(sim.dead_letters()) == refused
+        for sender in self.senders:
+            assert sender.record().refused == self.refused[sender]
+        held = [fields[b"data"] for _, fields in sim.client.xrange(sim.keys.snapshots)]
+        assert (state.held_entries, state.held_bytes) == (len(held), sum(map(len, held)))
+
+
+def test_drained_results_equal_a_naive_models_whatever_happened_on_the_way(shared_server):
+    examples = int(os.environ.get("MODEL_EXAMPLES", 60))
+    run_state_machine_as_test(
+        lambda: RandomRun(shared_server.url),
+        settings=settings(max_examples=examples, stateful_step_count=40, phases=[Phase.generate]),
+    )
