@@ -2,7 +2,7 @@
 
     runfold run -- torchrun --standalone --nproc-per-node 2 examples/ddp.py
 
-`loss` is the mean over every token of every rank, with no all_reduce and no `.item()`.
+`loss` is the mean over every token of every rank, and logging it needs no all_reduce.
 `loss_unweighted` is the plain mean of the ranks' losses, which overrates the short batches.
 """
 
