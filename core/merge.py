@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from numbers import Real
 from statistics import median
 from typing import Any
 
@@ -237,7 +236,9 @@ def _run_starts(labels: Indexes) -> Indexes:
 
 
 def _straggler(workers: Sequence[str], seconds: Sequence[Any]) -> Fields:
-    if len(workers) < 2 or not all(isinstance(value, float | Real) for value in seconds):
+    # A timed key may hold items, among them an int too large for a float.
+    are_times = all(type(value) in (float, int) and abs(value) < 1e300 for value in seconds)
+    if len(workers) < 2 or not are_times:
         return {}
     longest, typical = max(seconds), median(seconds)
     fields: Fields = {":slowest": workers[seconds.index(longest)]}
