@@ -55,6 +55,8 @@ class Packer:
         try:
             with np.errstate(all="ignore"):
                 for _ in range(len(batches)):
+                    if not batches:  # A signal handler's `state_dict` or `peek` has packed them.
+                        break
                     if batches[0].promises and not self._is_ready(batches[0]):
                         return batches[0]
                     self._pack(batches.popleft())

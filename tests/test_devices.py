@@ -38,7 +38,7 @@ def prepare(tensor):
     """Makes the tensors, which may wait for the device, and returns what logs them in every way."""
     loss, values = tensor(1.5, torch.bfloat16), tensor([1.0, 2.0, 3.0], torch.float16)
     one, two, four, ten = (tensor(number, torch.int64) for number in (1, 2, 4, 10))
-    weights, square = tensor([2, 1, 1], torch.int32), tensor([[1, 2], [3, 4]], torch.int64)
+    weights, square = tensor([2, 1, 1], torch.float64), tensor([[1, 2], [3, 4]], torch.int64)
     flags, nan = tensor([True, False], torch.bool), tensor([math.nan], torch.float32)
 
     def log(producer):
