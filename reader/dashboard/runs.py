@@ -4,6 +4,8 @@ import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from runfold.config.server import FAULTS, Server
@@ -12,6 +14,7 @@ from runfold.core.keys import RunKeys
 from runfold.core.limits import MIB
 from runfold.core.result import Result
 from runfold.core.text import parse
+from runfold.reader.dashboard.history import NONFINITE
 from runfold.reader.dashboard.view import RunView
 from runfold.reader.overview import run_health, run_names
 from runfold.reader.reader import _result
@@ -21,16 +24,22 @@ _VIEWS = 16
 _VIEWS_BYTES = 1024 * MIB
 
 
+@dataclass
+class _Kept:
+    view: RunView
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    size_bytes: int = 0
+
+
 class Runs:
     """Thread-safe. Reading one run's history does not hold up another's, nor the summaries."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._server, self._server_lock = Server(settings), threading.Lock()
-        # The least recently used first.
-        self._views: dict[str, tuple[RunView, threading.Lock]] = {}
-        self._sizes: dict[str, int] = {}
+        self._views: dict[str, _Kept] = {}  # The least recently used first.
         self._views_lock = threading.Lock()
+        self._nonfinite_keys = lru_cache(2 * _LISTED)(self._scan_nonfinite)
 
     def overview(self, chosen: Sequence[str]) -> dict[str, Any]:
         """All names, and summaries of the `chosen` runs, or else of the most recently active."""
@@ -51,31 +60,31 @@ class Runs:
     @contextmanager
     def view(self, run: str) -> Iterator[RunView]:
         with self._views_lock:
-            entry = self._views.pop(run, None) or (RunView(self._settings, run), threading.Lock())
-            view, lock = self._views[run] = entry
-        with lock:
+            kept = self._views.pop(run, None) or _Kept(RunView(self._settings, run))
+            self._views[run] = kept
+        with kept.lock:
             try:
-                yield view
+                yield kept.view
             except FAULTS:
-                view.close()
+                kept.view.close()
                 raise
-            self._account(run, view.size_bytes)
+            finally:
+                kept.size_bytes = kept.view.size_bytes
+                self._drop_oldest()
 
     def close(self) -> None:
         with self._views_lock:
-            for view, _ in self._views.values():
-                view.close()
+            for kept in self._views.values():
+                kept.view.close()
         self._server.close()
 
-    def _account(self, run: str, size_bytes: int) -> None:
+    def _drop_oldest(self) -> None:
         """A view that is dropped hangs up once the last request has let go of it."""
         with self._views_lock:
-            self._sizes[run] = size_bytes
             for oldest in list(self._views)[:-1]:
-                self._sizes = {name: self._sizes.get(name, 0) for name in self._views}
-                if len(self._views) <= _VIEWS and sum(self._sizes.values()) <= _VIEWS_BYTES:
-                    return
-                del self._views[oldest]
+                size_bytes = sum(kept.size_bytes for kept in self._views.values())
+                if len(self._views) > _VIEWS or size_bytes > _VIEWS_BYTES:
+                    del self._views[oldest]
 
     @contextmanager
     def _connected(self) -> Iterator[Server]:
@@ -85,6 +94,10 @@ class Runs:
             except FAULTS:
                 self._server.close()
                 raise
+
+    def _scan_nonfinite(self, latest: str, _version: str | None) -> list[str]:
+        found = self._server.client.hscan_iter(latest, match=f"*{NONFINITE}", count=10_000)
+        return sorted({name.decode().removesuffix(NONFINITE) for name, _ in found})
 
     def _summary(self, server: Server, run: str) -> dict[str, Any]:
         try:
@@ -96,9 +109,11 @@ class Runs:
         pipe.hmget(keys.meta, [f"config:{n}" for n in range(health.attempt, -1, -1)])
         pipe.hmget(keys.current.latest, ":status", ":time").xrevrange(keys.notices, count=1)
         configs, (status, time), notices = pipe.execute()
+        version = notices[0][0].decode() if notices else None  # It changes with the results.
         return {
             "run": run,
-            "version": notices[0][0].decode() if notices else None,  # Changes with the results.
+            "version": version,
+            "nonfinite": self._nonfinite_keys(keys.current.latest, version),
             "config": parse(next(filter(None, configs), b"{}").decode()),
             "iteration": health.iteration,
             "attempt": health.attempt,

@@ -127,12 +127,12 @@ class RunView:
             pipe.hmget(result, ":revision", ":attempt", ":time")
         versions = [(n, keys, *about) for n, about in zip(iterations, pipe.execute(), strict=True)]
         give_up_at, found = math.inf, {}
-        for version in reversed(versions):
+        for iteration, version in zip(iterations[::-1], versions[::-1], strict=True):
             if version in self._evidence:
                 found[version] = self._evidence[version]
             elif time.monotonic() < give_up_at:
                 give_up_at = min(give_up_at, time.monotonic() + _WORKER_BUDGET_S)
-                found[version] = self._examine(version[0], keys)
+                found[version] = self._examine(iteration, keys)
         self._evidence = found
         return list(found.values())[::-1]
 

@@ -29,9 +29,11 @@ def diagnose(
 ) -> list[dict[str, Any]]:
     """A row for each worker, with its values of `key`. `recent` is in iteration order."""
     rows = {each.worker: asdict(each) for each in known}
+    lacking = set(recent[-1].missing if recent else ())
+    for worker in lacking:
+        if rows.setdefault(worker, _unknown(worker, "absent"))["state"] == "closed":
+            rows[worker]["state"] = "gone"  # The others went on: it may have crashed.
     for each in recent:
-        for worker in each.missing if each is recent[-1] else ():
-            rows.setdefault(worker, _unknown(worker, "absent"))
         for senders in (*each.values.values(), *each.nonfinite.values()):
             for worker in senders:  # They may be of an earlier attempt.
                 rows.setdefault(worker, _unknown(worker, "closed"))
@@ -42,7 +44,7 @@ def diagnose(
         row["value"] = typical.get(worker)
         row["slow"] = slow.get(worker)
         row["missed"] = sum(worker in names for names in missing)
-        row["late"] = row["state"] == "live" and 2 * row["missed"] > len(recent)
+        row["late"] = row["state"] == "live" and worker in lacking
         row["nonfinite"] = {}
     for each in recent:
         for name, workers in each.nonfinite.items():

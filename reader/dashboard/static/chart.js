@@ -1,6 +1,6 @@
 // One key's chart, with a curve for each run.
 
-import { counted, fill, h, number, swatch, whole } from "./dom.js";
+import { fill, h, number, swatch, whole } from "./dom.js";
 import { color, draw, erase, explain, faded, line } from "./plot.js";
 import { adjust, go, link, view } from "./view.js";
 
@@ -46,7 +46,7 @@ export class Chart {
       },
       yaxis: {
         type: view.log ? "log" : "linear",
-        minorloglabels: "complete",
+        ...(view.log && logTicks(parts)),
         showticklabels: parts.some(({ curve }) => curve.y.length),
       },
       shapes: parts.flatMap(resumeLines),
@@ -99,8 +99,20 @@ function wholeTicks(parts) {
   return view.x === ":iteration" && Math.max(...xs) - Math.min(...xs) < 6 ? { dtick: 1 } : {};
 }
 
+/** Left to itself, plotly.js labels every digit of a decade, and the labels collide. */
+function logTicks(parts) {
+  const edges = ({ low, high }) => [...low, ...high];
+  const ys = parts.flatMap(({ curve }) => [...curve.y, ...curve.bands.flatMap(edges)]).filter((y) => y > 0);
+  const decades = Math.log10(Math.max(...ys)) - Math.log10(Math.min(...ys));
+  if (decades > 2.5) return { dtick: Math.ceil(decades / 6) };
+  return { minorloglabels: "complete", ...(decades > 0.6 && { dtick: "D2" }) };
+}
+
+/** On a log scale a value ≤ 0 is a gap. Otherwise the line would plunge off the chart. */
+const drawable = (ys) => (view.log ? ys.map((y) => (y > 0 ? y : null)) : ys);
+
 /** An exponential moving average, corrected for its start. */
-export function smoothed(values, weight) {
+function smoothed(values, weight) {
   let mean = 0;
   let total = 0;
   return values.map((value) => {
@@ -127,10 +139,10 @@ function bandTraces({ curve, place }) {
 function lineTraces({ curve, place }) {
   const tint = color(`run-${place}`);
   const width = view.smooth || curve.buckets.size > 1 ? 1.1 : 1.8;
-  const raw = line(toAxis(curve.x), curve.y, view.smooth ? faded(tint, 0.3) : tint, width);
+  const raw = line(toAxis(curve.x), drawable(curve.y), view.smooth ? faded(tint, 0.3) : tint, width);
   Object.assign(raw, { hoverinfo: "none", customdata: curve.iteration, meta: { kind: "line", place } });
   const { x, mean } = curve.buckets;
-  return view.smooth ? [raw, line(toAxis(x), smoothed(mean, view.smooth), tint, 2)] : [raw];
+  return view.smooth ? [raw, line(toAxis(x), drawable(smoothed(mean, view.smooth)), tint, 2)] : [raw];
 }
 
 function markTraces({ curve, place }) {
@@ -166,7 +178,7 @@ function notes(parts) {
     isEmpty && h("span", null, view.x.startsWith(":") ? "no values here" : "no iteration has both keys"),
     bands.size > 0 && h("span", null, [...bands].join(", ")),
     total("partial") > 0 && h("span.partial", null, `○ ${whole(total("partial"))} partial`),
-    total("nonfinite") > 0 && h("span.nonfinite", null, `× NaN or inf in ${counted(total("nonfinite"), "iteration")}`),
+    total("nonfinite") > 0 && h("span.nonfinite", null, `× ${whole(total("nonfinite"))} with NaN or inf`),
     resumes.length > 0 && h("span", null, resumes.length > 1 ? `┊ ${resumes.length} resumes` : `┊ resumed from ${resumes[0]}`),
     hasGaps && h("span", null, "values ≤ 0 are hidden"),
     h("span.axis", null, view.x.startsWith(":") ? CLOCKS[view.x] : view.x),

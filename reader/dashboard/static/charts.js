@@ -3,7 +3,6 @@
 import { get, job } from "./api.js";
 import { CLOCKS, Chart } from "./chart.js";
 import { byId, counted, fill, h, setOptions, swatch, table, whole } from "./dom.js";
-import { plotly } from "./plot.js";
 import { adjust, view } from "./view.js";
 
 const PAGE = 60; // Of groups, and of the charts in a group.
@@ -20,7 +19,8 @@ let layout = "";
 const observer = new IntersectionObserver((entries) => {
   for (const { target, isIntersecting } of entries) {
     const chart = charts.get(target.dataset.key);
-    if (isIntersecting && chart) onScreen.add(chart);
+    if (chart?.element !== target) continue;
+    if (isIntersecting) onScreen.add(chart);
     else onScreen.delete(chart);
   }
   fetchCurves();
@@ -32,7 +32,6 @@ export const numericKeys = (run) => [...(catalogs.get(run)?.keys.keys() ?? [])];
 export function showCharts(summaries) {
   const now = summaries.filter(({ error }) => !error).map(({ run, version }) => [run, version]);
   versions = new Map(now);
-  if (view.tab === "charts") plotly().catch(() => {}); // Drawing reports it.
   showControls();
   arrange();
   fetchCatalogs();
@@ -57,7 +56,8 @@ const fetchCurves = job("charts", async () => {
   const stale = [...onScreen].filter((chart) => chart.stamp !== stamp).slice(0, MOST_AT_ONCE);
   if (!stale.length) {
     if (view.tab === "charts") showProgress(1);
-    return drawCharts(), false;
+    drawCharts();
+    return false;
   }
   const key = stale.map((chart) => chart.key);
   const answers = await Promise.all(runs.map((run) => get("charts", { run, key, ...query })));
@@ -77,9 +77,11 @@ const fetchCurves = job("charts", async () => {
 
 const drawCharts = job("drawing", async () => {
   for (const chart of charts.values()) {
+    if (!onScreen.has(chart) || chart.x !== view.x || isDragging) continue;
+    const { clientWidth, clientHeight } = chart.plot;
     const { theme } = document.documentElement.dataset;
-    const look = onScreen.has(chart) && JSON.stringify([view.smooth, view.log, theme, chart.plot.clientWidth]);
-    if (look && chart.look !== look && chart.x === view.x && chart.plot.clientWidth && !isDragging) {
+    const look = JSON.stringify([view.smooth, view.log, theme, clientWidth, clientHeight]);
+    if (chart.look !== look && clientWidth) {
       chart.look = look;
       await chart.draw();
       await new Promise((resolve) => setTimeout(resolve)); // Lets the browser paint and scroll.
@@ -128,7 +130,7 @@ function arrange() {
   const derived = named("derived").filter((field) => view.filter.includes(":") || field.endsWith(":per_s"));
   const keys = [...named("keys"), ...derived].filter(matches).sort(new Intl.Collator("en", { numeric: true }).compare);
   const items = named("items").filter(matches).sort();
-  const next = JSON.stringify([keys, items.length > 0, [...pages], known.some(Boolean), keys.length || view.filter]);
+  const next = JSON.stringify([view.runs, keys, items.length > 0, [...pages], known.some(Boolean), keys.length || view.filter]);
   if (next !== layout) {
     layout = next;
     build(keys, items.length > 0, known.some(Boolean));
@@ -141,10 +143,13 @@ function arrange() {
 
 function build(keys, hasItems, isLoaded) {
   const before = new Map(charts);
+  const runs = JSON.stringify(view.runs);
   charts.clear();
   const card = (key) => {
-    const chart = before.get(key) ?? new Chart(key);
-    before.delete(key);
+    // A chart of other runs is not reused: it would show their curves under these runs' names.
+    const isReused = before.get(key)?.runs === runs;
+    const chart = isReused ? before.get(key) : Object.assign(new Chart(key), { runs });
+    if (isReused) before.delete(key);
     charts.set(key, chart);
     observer.observe(chart.element);
     return chart.element;
@@ -162,6 +167,7 @@ function build(keys, hasItems, isLoaded) {
     sections.push(h("p.placeholder", null, text));
   }
   byId("groups").replaceChildren(...sections);
+  byId("groups").classList.toggle("few", keys.length <= 4);
   for (const chart of before.values()) {
     observer.unobserve(chart.element);
     onScreen.delete(chart);

@@ -3,6 +3,7 @@
 import { listen } from "./api.js";
 import { showCharts } from "./charts.js";
 import { byId, fill, h } from "./dom.js";
+import { plotly } from "./plot.js";
 import { showConfig, showHeader, showOverview, showRunList } from "./runs.js";
 import { adjust, link, linkToRuns, onChange, view } from "./view.js";
 import { showWorkers } from "./workers.js";
@@ -61,3 +62,4 @@ prefersDark.onchange = render;
 document.addEventListener("visibilitychange", show);
 onChange(show);
 show();
+plotly().catch(() => {}); // It loads while the server reads. Drawing reports a failure.

@@ -33,7 +33,7 @@ export const line = (x, y, tint, width) => ({
 
 export async function draw(element, traces, { xaxis, yaxis, ...layout }) {
   const Plotly = await plotly();
-  const axis = { gridcolor: color("grid"), zeroline: false, automargin: false, exponentformat: "SI" };
+  const axis = { gridcolor: color("grid"), zeroline: false, exponentformat: "SI" };
   const spikes = { showspikes: true, spikemode: "across", spikethickness: -2, spikedash: "solid" };
   await Plotly.react(
     element,
@@ -47,7 +47,7 @@ export async function draw(element, traces, { xaxis, yaxis, ...layout }) {
       plot_bgcolor: "rgba(0,0,0,0)",
       showlegend: false,
       xaxis: { ...axis, ...spikes, spikecolor: color("faint"), showgrid: false, nticks: 7, ...xaxis },
-      yaxis: { ...axis, fixedrange: true, nticks: 6, ticklabelstandoff: 6, ...yaxis },
+      yaxis: { ...axis, automargin: true, fixedrange: true, nticks: 6, ticklabelstandoff: 6, ...yaxis },
       ...layout,
     },
     CONFIG,

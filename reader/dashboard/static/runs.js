@@ -1,6 +1,6 @@
 // The list of runs, their table, and a run's header and config.
 
-import { byId, counted, duration, fill, h, swatch, table, whole } from "./dom.js";
+import { byId, counted, duration, fill, h, some, swatch, table, whole } from "./dom.js";
 import { MOST_RUNS, go, link, linkToRuns, view } from "./view.js";
 
 const MOST_LINKS = 500;
@@ -48,6 +48,8 @@ function problems(summary) {
   ].filter(Boolean);
 }
 
+const nonfinite = ({ nonfinite: keys = [] }) => keys.length > 0 && h("span.chip.nonfinite", null, `NaN or inf in ${some(keys, 1)}`);
+
 function headcount({ workers = {}, guests, world_size }) {
   const size = world_size ?? Object.values(workers).reduce((a, b) => a + b, 0);
   const live = workers.live && workers.live !== size ? `${whole(workers.live)} of ` : "";
@@ -80,7 +82,7 @@ export function showOverview({ server, names, runs }) {
     const chips = pairs.slice(0, MOST_CHIPS).map(([name, text]) => h("span.pair", null, h("span", null, name), text));
     const cells = [
       h("a", { href: linkToRuns([summary.run]) }, summary.run),
-      [status(summary), ...problems(summary)],
+      [status(summary), nonfinite(summary), ...problems(summary)],
       summary.iteration == null ? "–" : whole(summary.iteration),
       headcount(summary),
       updated(summary),

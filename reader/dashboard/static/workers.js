@@ -21,12 +21,13 @@ const KINDS = {
   silent: {
     title: "Silent",
     none: "Nobody is silent",
-    has: (worker) => ["silent", "absent"].includes(worker.state),
+    has: (worker) => ["silent", "absent", "gone"].includes(worker.state),
     rank: (worker) => -worker.guest,
-    detail: ({ state, silent_s, iteration }) =>
-      state === "absent"
-        ? "has not joined"
-        : `for ${duration(silent_s)}${iteration === null ? "" : `, since iteration ${whole(iteration)}`}`,
+    detail({ state, silent_s, iteration }) {
+      if (state === "absent") return "has not joined";
+      const since = iteration === null ? "before its first flush" : `after iteration ${whole(iteration)}`;
+      return state === "gone" ? `closed ${since}` : `for ${duration(silent_s)}, ${since}`;
+    },
   },
   nonfinite: {
     title: "NaN or inf",
@@ -59,7 +60,8 @@ const fetchWorkers = job("workers", async () => {
   if (!readable.includes(query.run)) return;
   if (!isOpen && shown?.asked === asked && performance.now() - shown.at < ASIDE_EVERY_MS) return;
   // The first charts come first: a run's requests are answered one at a time.
-  if (view.tab === "charts" && !document.querySelector("#groups .js-plotly-plot")) return;
+  const isLoading = document.querySelector("#groups .card") && !document.querySelector("#groups .js-plotly-plot");
+  if (view.tab === "charts" && (isLoading || !byId("groups").hasChildNodes())) return;
   shown = { run: query.run, asked, answer: await get("workers", query), at: performance.now() };
   await render();
 });
@@ -104,9 +106,9 @@ function tile(worker, largest, { iterations }) {
     worker.refused > 0 && `${counted(worker.refused, "snapshot")} refused: ${worker.reason}`,
   ];
   const badge = { slow: worker.slow ? `${worker.slow.ratio.toFixed(1)}×` : "late", silent: worker.state, nonfinite: "NaN" };
-  const note = kinds.map((kind) => badge[kind]).join(" ") || (worker.state === "closed" && "closed");
+  const note = kinds.map((kind) => badge[kind]).join(" ");
   return h(
-    `div.tile.${kinds.at(-1) ?? ""}`,
+    `div.tile.${kinds.at(-1) ?? ""}.${worker.worker.length + note.length > 8 ? "wide" : ""}`,
     {
       title: facts.filter(Boolean).join("\n"),
       dataset: { worker: worker.worker },

@@ -1,0 +1,218 @@
+"""The dashboard in Chromium, against a live run. Any error in the console fails a test."""
+
+import math
+import re
+from urllib.parse import parse_qs, urlencode, urlsplit
+
+import pytest
+from playwright.sync_api import expect
+
+from runfold.core.keys import RunKeys
+from runfold.reader.dashboard import serve
+from support.browser import chromium, chromium_binary, drawn
+from support.long_history import store_results
+from support.needs import need
+from support.servers import poll
+
+PATIENCE_S = 20
+
+expect.set_options(timeout=1000 * PATIENCE_S)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    need(chromium_binary(), "chromium")
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def visit(browser, rig):
+    """Opens the dashboard with a query, and returns the page."""
+    with serve(rig.settings(), port=0) as url:
+        page = browser.new_page(viewport={"width": 1400, "height": 900}, timezone_id="Asia/Tokyo")
+        page.set_default_timeout(1000 * PATIENCE_S)
+        problems = []
+        page.on("console", lambda each: each.type == "error" and problems.append(each.text))
+        page.on("pageerror", lambda error: problems.append(error.stack))
+        page.on("request", lambda each: each.url.startswith(url) or problems.append(each.url))
+
+        def visit(**query):
+            page.goto(f"{url}?{urlencode(query, doseq=True)}")
+            return page
+
+        yield visit
+        assert problems == []
+        expect(page.locator("#fault")).to_be_hidden()
+        page.close()
+
+
+def until(condition):
+    return poll(condition, PATIENCE_S, every_s=0.1)
+
+
+def query_of(page):
+    return {name: v[0] for name, v in parse_qs(urlsplit(page.evaluate("location.href"))[3]).items()}
+
+
+def card(page, key):
+    return page.locator(".card").filter(has=page.get_by_role("heading", name=key, exact=True))
+
+
+def point_at(page, key, share):
+    """The place on the screen that is `share` of the way along a chart's x-axis."""
+    box = card(page, key).locator(".nsewdrag").bounding_box()
+    return box["x"] + share * box["width"], box["y"] + box["height"] / 2
+
+
+def test_a_run_appears_on_an_empty_server_and_its_chart_gains_points(rig, visit):
+    rig.serve()
+    page = visit()
+    expect(page.get_by_role("heading", name="No runs yet")).to_be_visible()
+
+    producer = rig.producer(0, 1, config={"optimizer": {"lr": 0.25}})
+    row = page.get_by_role("row").filter(has_text="Running")
+    expect(row).to_contain_text("optimizer.lr0.25")
+    row.get_by_role("link", name="run").click()
+    expect(page.get_by_text("No results yet.")).to_be_visible()
+    for iteration in range(3):
+        producer.log_value("loss", 10 - iteration)
+        producer.flush(iteration)
+        expected = {n: 10 - n for n in range(iteration + 1)}
+        until(lambda expected=expected: drawn(page, "loss") == expected)
+    expect(card(page, "loss").locator(".scatterlayer .js-line")).to_be_attached()
+    expect(card(page, "loss").locator(".value")).to_have_text("8")
+
+
+def test_the_slow_the_absent_and_the_nan_rank_are_named(rig, visit):
+    rig.serve(deadline_s=0.2)
+    ranks = [rig.producer(rank, 6) for rank in range(5)]
+    for iteration in range(3):
+        for rank, producer in enumerate(ranks):
+            with producer.log_time("time/step"):
+                pass
+            producer.log_value("time/step", 10 if rank == 2 else 2)  # Far above the real block.
+            producer.log_value("loss", math.nan if (rank, iteration) == (4, 1) else 1)
+            producer.flush(iteration)
+
+    page = visit(run="run")
+    expect(card(page, "loss")).to_contain_text("3 partial")
+    expect(card(page, "loss")).to_contain_text("1 with NaN or inf")
+    page.get_by_role("link", name="Slow: rank 2").click()
+    expect(page.locator("[data-kind=slow]")).to_have_text(re.compile(r"^Slowrank 2[\d.]+× .*step$"))
+    expect(page.locator("[data-kind=silent]")).to_have_text("Silentrank 5has not joined")
+    expect(page.locator("[data-kind=nonfinite]")).to_contain_text("rank 4in loss at iteration 1")
+    expect(page.locator("#worker-plot .js-line").first).to_be_attached()
+
+
+def test_markup_shows_as_typed_everywhere(rig, visit):
+    key, markup = "<b>x</b>", '<img src="x"> %{y} &amp; $a$'
+    rig.run = f"<i>run</i> {markup}".replace("{y}", "y")
+    rig.serve()
+    producer = rig.producer("<u>w</u>", 1, config={"<s>name</s>": markup})
+    for iteration in range(3):
+        producer.log_dict({key: iteration, "=1+1": 1, "__proto__": 1})
+        producer.log_value("note", markup, reduce="item")
+        producer.log_value("best", math.inf, reduce="item")
+        producer.flush(iteration)
+    store_results(rig.client, RunKeys(rig.keys.prefix, "other"), {0: {key: 5}})
+
+    def shows(selector, text):
+        expect(page.locator(selector)).to_contain_text(text)
+        assert page.locator("main :is(i, u, s, img), #tooltip :is(i, img), h3 b").count() == 0
+
+    page = visit(run=[rig.run, "other"], x=key)
+    until(lambda: len(drawn(page, key)) == 3)
+    for each in (key, "=1+1", "__proto__"):
+        expect(card(page, each).locator(".axis")).to_have_text(key)
+    expect(card(page, "best").locator(".value")).to_have_text("inf")
+    page.mouse.move(*point_at(page, key, 0.3))
+    shows("#tooltip", rig.run)
+    shows("#items", markup)
+    shows("#run-header", rig.run)
+    shows("#run-list", rig.run)
+    page.get_by_role("link", name="Workers").click()
+    shows("#worker-tiles", "<u>w</u>")
+    page.get_by_role("link", name="Config").click()
+    shows("#config-tab", f"<s>name</s>{markup}")
+    page.get_by_role("link", name="runfold").click()
+    shows("#overview", rig.run)
+
+
+def test_the_view_is_in_the_url(rig, visit):
+    for run, scale in (("run", 1), ("other", 2)):
+        results = {n: {"a/loss": scale * (n + 1), "steps": 10 * n} for n in range(50)}
+        store_results(rig.client, RunKeys(rig.keys.prefix, run), results)
+    page = visit(run="run")
+    expect(page.locator("#groups h2")).to_have_text(["General1", "a1"])
+    page.get_by_title("Overlay other").click()
+    page.get_by_label("Filter keys").fill("LOSS$")
+    page.get_by_label("x-axis").select_option("steps")
+    page.get_by_label("Log scale").check()
+    page.locator("#smooth").fill("0.5")
+    page.get_by_role("button", name="Dark").click()
+
+    page.reload()
+    until(lambda: drawn(page, "a/loss", place=1).get(49) == 100)
+    expect(page.locator("#groups .card h3")).to_have_text(["a/loss"])
+    expect(page.locator("html")).to_have_attribute("data-theme", "dark")
+    plot = card(page, "a/loss").locator(".plot")
+    assert plot.evaluate("(plot) => plot.layout.yaxis.type") == "log"
+    smooth = plot.evaluate("(plot) => plot.data[1]")
+    assert smooth["x"][:2] == [0, 10] and smooth["y"][:2] == pytest.approx([1, 5 / 3])
+
+
+@pytest.mark.parametrize("x", [":iteration", ":time"])
+def test_a_long_run_becomes_exact_and_zooming_brings_back_every_point(rig, visit, x):
+    results = {n: {"loss": 500 if n == 1_501 else 1} for n in range(3_000)}
+    store_results(rig.client, rig.keys, results)
+    page = visit(run="run", x=x)
+    until(lambda: drawn(page, "loss").get(1_501) == 500)
+    expect(page.locator("#progress")).to_be_hidden()
+    assert len(drawn(page, "loss")) <= 600
+
+    start, end = point_at(page, "loss", 0.45), point_at(page, "loss", 0.55)
+    page.mouse.move(*start)
+    page.mouse.down()
+    page.mouse.move(*end, steps=4)
+    page.mouse.up()
+    zoomed = until(lambda: (line := drawn(page, "loss")) and min(line) > 1_000 and line)
+    assert list(zoomed) == list(range(min(zoomed), max(zoomed) + 1)) and zoomed[1_501] == 500
+    page.get_by_role("button", name="Reset zoom").click()
+    until(lambda: 0 in drawn(page, "loss"))
+
+
+def test_a_resume_is_marked_and_a_click_on_a_nan_names_its_rank(rig, visit):
+    def train(ranks, iterations):
+        for iteration in iterations:
+            for rank, producer in enumerate(ranks):
+                producer.log_value("loss", math.nan if (rank, iteration) == (1, 20) else 1 + rank)
+                producer.flush(iteration)
+        rig.drain()
+
+    train(rig.ranks(2), range(60))
+    page = visit(run="run")
+    until(lambda: len(drawn(page, "loss")) == 60)
+    train(rig.ranks(2, resume_from=39), [40])
+    until(lambda: len(drawn(page, "loss")) == 41)
+    expect(card(page, "loss")).to_contain_text("resumed from 39")
+    expect(card(page, "loss").locator(".shapelayer path")).to_have_count(1)
+
+    page.mouse.move(*point_at(page, "loss", 0.5))
+    expect(page.locator("#tooltip")).to_contain_text("iteration 20: NaN or inf")
+    page.mouse.click(*point_at(page, "loss", 0.5))
+    expect(page.locator("[data-kind=nonfinite]")).to_contain_text("rank 1in loss at iteration 20")
+    assert query_of(page) == {"run": "run", "tab": "workers", "key": "loss", "until": "20"}
+    page.go_back()
+    expect(card(page, "loss").first).to_be_visible()
+
+
+def test_only_the_charts_on_screen_are_fetched(rig, visit):
+    store_results(rig.client, rig.keys, {n: {f"k{k}": n for k in range(500)} for n in range(3)})
+    page = visit(run="run")
+    until(lambda: drawn(page, "k0"))
+    assert not drawn(page, "k59")
+    page.get_by_role("button", name="Show more (440 charts left)").click()
+    until(lambda: drawn(page, "k59"))
+    page.get_by_label("Filter keys").fill("k499")
+    until(lambda: drawn(page, "k499"))
