@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -15,6 +16,7 @@ from runfold.reader.changes import EVERYTHING, Changes, Span
 from runfold.reader.reader import Reader
 
 _REMEMBERED = 2_000  # Iterations. After an outage, revisions of older ones go unseen.
+_WARN_EVERY_S = 60.0
 
 log = logging.getLogger("runfold")
 
@@ -124,6 +126,7 @@ class Outages:
     def __init__(self, server: Server) -> None:
         self.fault: str | None = None
         self._server = server
+        self._quiet_until = 0.0
 
     @contextmanager
     def tolerated(self) -> Iterator[None]:
@@ -134,7 +137,8 @@ class Outages:
             raise  # Waiting won't mend these.
         except FAULTS as error:
             fault = f"Redis at {self._server.address} {describe_fault(error)}"
-            if fault != self.fault:
+            if time.monotonic() >= self._quiet_until:
+                self._quiet_until = time.monotonic() + _WARN_EVERY_S
                 log.warning("runfold: %s; trying again", fault)
             self.fault = fault
             with suppress(*FAULTS):

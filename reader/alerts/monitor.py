@@ -32,6 +32,7 @@ class _Watch:
             (condition_of(rule), Alarm(rule_name(rule), run, rule.clear_after_s)) for rule in rules
         ]
         self.is_dormant = is_dormant
+        self.failed_at = -math.inf  # When Redis last failed to answer for it.
 
     def read(self) -> bool:
         """Returns whether there was anything new."""
@@ -42,12 +43,12 @@ class _Watch:
                 condition.observe(result)
         return has_news
 
-    def alerts(self, health: RunHealth, now: float, reachable_s: float) -> Iterator[Alert]:
+    def alerts(self, health: RunHealth, now: float) -> Iterator[Alert]:
         self.is_dormant = self.is_dormant and _is_over(health)
         for condition, alarm in self.checks:
             problem = condition.problem(health, now)
             # Workers can be neither heard nor published while Redis is away.
-            is_unproven = reachable_s < condition.needs_s() and not alarm.is_firing
+            is_unproven = now < self.failed_at + condition.needs_s() and not alarm.is_firing
             if not (is_unproven or (self.is_dormant and condition.needs_s())):
                 yield from alarm.update(problem, now)
 
@@ -69,7 +70,6 @@ class Monitor:
         self._server = Server(settings)
         self._outages = Outages(self._server)
         self._outage_alarm = Alarm("outage", None, clear_after_s=0)
-        self._failed_at = -math.inf
         self._failing_since: float | None = None
         self._old_runs: set[str] | None = None
         self._watches: dict[str, _Watch | None] = {}  # None: no rule is about it.
@@ -82,11 +82,14 @@ class Monitor:
                 self._old_runs = set(runs)
             for run in self._watches.keys() - runs:
                 alerts += self._forget(run)
-        fault = self._outages.fault
+        fault, unchecked = self._outages.fault, dict(self._watches)
         for run in () if fault else runs:
             with self._outages.tolerated():  # In a Cluster, the other runs may still be there.
                 alerts += self._check_run(run)
+                unchecked.pop(run, None)
             fault = fault or self._outages.fault
+        for watch in filter(None, unchecked.values()):
+            watch.failed_at = self._clock()
         return alerts + self._note_fault(fault)
 
     def close(self) -> None:
@@ -109,8 +112,7 @@ class Monitor:
             return []
         if not has_news and _is_over(health):
             watch.feed.release()
-        now = self._clock()
-        return list(watch.alerts(health, now, now - self._failed_at))
+        return list(watch.alerts(health, self._clock()))
 
     def _start(self, run: str) -> _Watch | None:
         rules = [rule for rule in self.rules if Patterns(rule.runs).matches(run)]
@@ -136,7 +138,6 @@ class Monitor:
         if fault is None:
             self._failing_since = None
             return self._outage_alarm.clear("Redis is back")
-        self._failed_at = now
         if self._failing_since is None:
             self._failing_since = now
         if now < self._failing_since + _OUTAGE_S:
