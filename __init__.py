@@ -16,6 +16,14 @@ if TYPE_CHECKING:
     from runfold.core.stats import SequenceSummaryStats as SequenceSummaryStats
     from runfold.core.stats import TimingStats as TimingStats
     from runfold.producer.epochs import EpochTracker as EpochTracker
+    from runfold.producer.integrations.gymnasium import log_episodes as log_episodes
+    from runfold.producer.integrations.lightning import LightningCallback as LightningCallback
+    from runfold.producer.integrations.rllib import RLlibCallback as RLlibCallback
+    from runfold.producer.integrations.sb3 import SB3Callback as SB3Callback
+    from runfold.producer.integrations.tianshou import TianshouLogger as TianshouLogger
+    from runfold.producer.integrations.transformers import (
+        TransformersCallback as TransformersCallback,
+    )
     from runfold.producer.producer import Producer as Producer
     from runfold.reader.reader import Reader as Reader
 
@@ -32,13 +40,24 @@ _HOMES = {
     "local": "runfold.aggregator.local",
 }
 
+# Each imports its framework, so `import *`, `dir` and `help` leave them out.
+_INTEGRATIONS = {
+    "LightningCallback": "runfold.producer.integrations.lightning",
+    "RLlibCallback": "runfold.producer.integrations.rllib",
+    "SB3Callback": "runfold.producer.integrations.sb3",
+    "TianshouLogger": "runfold.producer.integrations.tianshou",
+    "TransformersCallback": "runfold.producer.integrations.transformers",
+    "log_episodes": "runfold.producer.integrations.gymnasium",
+}
+
 __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    home = _HOMES.get(name) or _INTEGRATIONS.get(name)
+    if home is None:
         raise AttributeError(f"module 'runfold' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(home), name)
 
 
 def __dir__() -> list[str]:

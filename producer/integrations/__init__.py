@@ -1,0 +1,1 @@
+"""One module for each training framework, imported only when its name is used."""

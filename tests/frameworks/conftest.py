@@ -1,0 +1,48 @@
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+os.environ |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+@pytest.fixture
+def failures(caplog):
+    """Gives the errors that an integration has turned into warnings."""
+    return lambda: [
+        record.getMessage()
+        for record in caplog.get_records("call")
+        if record.levelno == logging.WARNING and "training goes on" in record.getMessage()
+    ]
+
+
+@pytest.fixture
+def two_ranks():
+    """Runs a script of jobs/, and returns what each rank wrote down."""
+
+    def run(script, *launcher, **variables):
+        command = [sys.executable, *launcher, Path(__file__).parent / "jobs" / script]
+        with open("output.txt", "w+") as output:
+            job = subprocess.Popen(
+                command,
+                env=os.environ | variables,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+            try:
+                status = job.wait(280)
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(job.pid, signal.SIGTERM)
+        text = Path("output.txt").read_text()
+        assert status == 0 and "training goes on" not in text, text
+        return [json.loads(Path(f"ledger-{rank}.json").read_text()) for rank in range(2)]
+
+    return run

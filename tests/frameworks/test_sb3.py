@@ -1,0 +1,83 @@
+import gymnasium
+import numpy as np
+from pytest import approx
+from stable_baselines3 import DQN, PPO
+from stable_baselines3.common.env_util import make_vec_env
+
+import runfold
+
+
+def ppo(seed=0, n_envs=1):
+    env = make_vec_env("CartPole-v1", n_envs, seed)
+    return PPO("MlpPolicy", env, n_steps=64 // n_envs, n_epochs=1, seed=seed, device="cpu")
+
+
+def callback(**options):
+    return runfold.SB3Callback("run", every_n_steps=128, **options)
+
+
+def finish(rig, *callbacks):
+    for each in callbacks:
+        each.metrics.close()
+    return rig.drain()
+
+
+def test_two_seeds_line_up_with_exact_percentiles_and_each_update_in_its_iteration(rig, failures):
+    models = ppo(0), ppo(1, n_envs=2)
+    callbacks = [callback(worker=rank, world_size=2) for rank in range(2)]
+    episodes = {1: [], 2: []}
+    for model, each in zip(models, callbacks, strict=True):
+        model.learn(256, each)
+        for monitor in model.env.envs:
+            ends = np.cumsum(monitor.episode_lengths) * model.n_envs
+            for end, total in zip(ends, monitor.episode_returns, strict=True):
+                episodes[1 if end <= 128 else 2].append(total)
+    results = list(finish(rig, *callbacks).history())
+    assert [(r.iteration, r.workers, r["steps"]) for r in results] == [(1, 2, 256), (2, 2, 256)]
+    for result in results:
+        assert result["episode/return:count"] == len(episodes[result.iteration])
+        assert result["episode/return:p75"] == approx(np.percentile(episodes[result.iteration], 75))
+        assert result["train/n_updates"] == 2 * result.iteration
+        assert result["train/loss:count"] == result["time/update:count"] == 4
+    assert failures() == []
+
+
+def test_an_off_policy_model_logs_each_update_once(rig, failures):
+    model = DQN("MlpPolicy", gymnasium.make("CartPole-v1"), learning_starts=100, buffer_size=200)
+    model.learn(128, used := callback())
+    result = finish(rig, used).get(1)
+    assert result["train/loss:count"] == result["time/update:count"] == model._n_updates == 7
+    assert failures() == []
+
+
+def test_learning_in_several_calls_loses_nothing(rig, failures):
+    model = ppo()
+    for _ in range(3):
+        model.learn(64, used := callback(), reset_num_timesteps=False)
+    results = finish(rig, used).history()
+    assert [(r.iteration, r["steps"], r.attempt) for r in results] == [(1, 128, 0), (2, 64, 0)]
+    assert failures() == []
+
+
+def test_a_resume_archives_what_came_after_the_checkpoint(rig, failures):
+    model = ppo()
+    model.learn(128, callback()).save("saved")
+    model.learn(256, callback(), reset_num_timesteps=False)
+    resumed = PPO.load("saved", make_vec_env("CartPole-v1"), device="cpu")
+    resumed.learn(64, used := callback(), reset_num_timesteps=False)
+    results = finish(rig, used).history()
+    assert [(r["timesteps"], r.attempt) for r in results] == [(128, 0), (192, 1)]
+    assert rig.reader(attempt=0).latest()["timesteps"] == 384
+    assert failures() == []
+
+
+def test_an_error_in_the_callback_warns_once_and_training_goes_on(rig, failures):
+    class Odd(gymnasium.Wrapper):
+        def step(self, action):
+            *outcome, info = super().step(action)
+            return *outcome, {**info, "episode": {"r": 1, "l": 1}, "is_success": "perhaps"}
+
+    model = PPO("MlpPolicy", Odd(gymnasium.make("CartPole-v1")), n_steps=64, device="cpu")
+    assert model.learn(128, used := callback(), log_interval=None).num_timesteps == 128
+    assert finish(rig, used).get(1)["steps"] == 128
+    assert len(failures()) == 1

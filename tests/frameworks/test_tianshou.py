@@ -1,0 +1,136 @@
+import dataclasses
+
+import gymnasium
+import numpy as np
+import pytest
+from pytest import approx
+from tianshou import data
+from tianshou.algorithm import DQN
+from tianshou.algorithm.algorithm_base import TrainingStatsWrapper
+from tianshou.algorithm.modelfree.dqn import DiscreteQLearningPolicy
+from tianshou.algorithm.modelfree.reinforce import SimpleLossTrainingStats
+from tianshou.algorithm.optim import AdamOptimizerFactory
+from tianshou.env import DummyVectorEnv
+from tianshou.trainer import OffPolicyTrainerParams
+from tianshou.utils.net.common import Net
+
+import runfold
+
+
+class Job:
+    """DQN on CartPole. gymnasium's own wrapper writes down the episodes."""
+
+    def __init__(self, logger, **params):
+        self.train_env, self.test_env = (
+            gymnasium.wrappers.RecordEpisodeStatistics(gymnasium.make("CartPole-v1"), 1000)
+            for _ in range(2)
+        )
+        policy = DiscreteQLearningPolicy(
+            model=Net(state_shape=4, action_shape=2, hidden_sizes=[8]),
+            action_space=self.train_env.action_space,
+            eps_training=1.0,
+        )
+        algorithm = DQN(policy=policy, optim=AdamOptimizerFactory())
+        train, test = (DummyVectorEnv([lambda e=e: e]) for e in (self.train_env, self.test_env))
+        params = OffPolicyTrainerParams(
+            training_collector=data.Collector(
+                algorithm, train, data.VectorReplayBuffer(1000, 1), exploration_noise=True
+            ),
+            test_collector=data.Collector(algorithm, test),
+            epoch_num_steps=200,
+            collection_step_num_env_steps=20,
+            update_step_num_gradient_steps_per_sample=0.05,
+            test_step_num_episodes=3,
+            batch_size=8,
+            logger=logger,
+            verbose=False,
+            show_progress=False,
+            **{"max_epochs": 1, **params},
+        )
+        self.info = algorithm.run_training(params)
+        logger.finalize()
+
+
+def test_two_workers_give_one_report_with_every_episode_in_it(rig, failures):
+    jobs = [Job(runfold.TianshouLogger("run", worker=rank, world_size=2)) for rank in range(2)]
+    reader = rig.drain()
+    trained = [each for job in jobs for each in job.train_env.return_queue]
+    before, after = np.hsplit(np.array([job.test_env.return_queue for job in jobs]), 2)
+    assert reader.get(0)["test/return"] == np.median(before)
+    result, epoch = reader.get(1), reader.epoch(1)
+    assert result["test/return"] == np.median(after)
+    assert result["train/return:p90"] == approx(np.percentile(trained, 90))
+    assert result["update/loss:count"] == result["time/update:count"] == 20
+    times = reader.by_worker(1, "time/collect")
+    assert result["time/collect:slowest"] == max(times, key=times.get)
+    assert result["train/steps"] == epoch.train_collect_stat["n_collected_steps"] == 400
+    summary = runfold.SequenceSummaryStats.from_sequence(trained)
+    assert dict(epoch.train_collect_stat["returns_stat"]) == approx(dict(summary))
+    assert epoch.info_stat.gradient_step == 10
+    assert epoch.info_stat.train_episode == len(trained)
+    best = max((job.info for job in jobs), key=lambda info: info.best_score)
+    assert epoch.info_stat.best_reward == best.best_reward
+    assert epoch.info_stat.best_reward_std == best.best_reward_std
+    assert failures() == []
+
+
+def test_checkpoints_are_saved_and_a_resume_goes_on_from_the_last(rig, failures):
+    saved = []
+    logger = runfold.TianshouLogger("run", save_interval=2)
+    Job(logger, max_epochs=3, save_checkpoint_fn=lambda *counters: saved.append(counters))
+    assert saved == [(2, 400, 20)]
+    rig.drain()
+    job = Job(runfold.TianshouLogger("run"), max_epochs=4, resume_from_log=True)
+    assert job.info.update_step == 40
+    history = rig.drain().history(start=1)
+    assert [(r["train/steps"], r["test/return:count"], r.attempt) for r in history] == [
+        (200, 3, 0),
+        (400, 3, 0),
+        (600, 3, 1),
+        (800, 3, 1),
+    ]
+    assert failures() == []
+
+
+def test_with_no_server_a_resume_warns_and_training_goes_on(failures, monkeypatch):
+    monkeypatch.setattr(runfold.TianshouLogger, "finalize", lambda self: self.metrics.close(0.3))
+    assert Job(runfold.TianshouLogger("run"), resume_from_log=True).info.train_step == 200
+    (warning,) = failures()
+    assert "start at 0" in warning
+
+
+def test_an_error_in_the_users_own_checkpoint_function_is_not_hidden():
+    with pytest.raises(ZeroDivisionError):
+        runfold.TianshouLogger(enabled=False).save_data(1, 1, 1, lambda *_: 1 / 0)
+
+
+def test_log_stats_takes_tianshous_own_dataclasses(rig):
+    class Curious(TrainingStatsWrapper):
+        def __init__(self, wrapped):
+            self.curiosity = 7
+            super().__init__(wrapped)
+
+    for rank, (producer, returns) in enumerate(zip(rig.ranks(2), ([1, 2, 3], [10]), strict=True)):
+        counters = dict.fromkeys((f.name for f in dataclasses.fields(data.InfoStats)), 1 + rank)
+        stats = data.EpochStats(
+            epoch=1,
+            train_collect_stat=data.CollectStats(
+                returns_stat=data.SequenceSummaryStats.from_sequence([])
+            ),
+            test_collect_stat=data.CollectStats.with_autogenerated_stats(
+                np.array(returns), np.array(returns), n_collected_episodes=len(returns)
+            ),
+            training_stat=Curious(SimpleLossTrainingStats(loss=rank)),
+            info_stat=data.InfoStats(**counters | {"timing": data.TimingStats(total_time=rank)}),
+        )
+        producer.log_stats(stats)
+        producer.log_stats(runfold.EpochStats.model_validate(stats), key="converted")
+        producer.flush(1)
+    epoch = rig.drain().epoch(1)
+    assert epoch == rig.reader().epoch(1, key="converted")
+    assert epoch.test_collect_stat["returns_stat"].mean == 4
+    assert epoch.test_collect_stat["n_collected_episodes"] == 4
+    assert "returns_stat" not in epoch.train_collect_stat
+    assert epoch.training_stat == {"loss": 0.5, "curiosity": 7, "train_time": 0}
+    info = epoch.info_stat
+    assert (info.update_step, info.train_step, info.timing.total_time) == (2, 3, 1)
