@@ -3,7 +3,7 @@
     python benchmarks/dashboard.py [--iterations N] [--keys N] [--repeats N]
 
 The history is written straight into hashes, each key as a `mean` with its three fields. At the
-default size Redis needs about 2 GiB. Every repeat has a new dashboard process and an empty
+default size Redis needs about 1 GiB. Every repeat has a new dashboard process and an empty
 browser cache.
 """
 

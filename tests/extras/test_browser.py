@@ -61,6 +61,7 @@ def card(page, key):
 
 def point_at(page, key, share):
     """The place on the screen that is `share` of the way along a chart's x-axis."""
+    card(page, key).scroll_into_view_if_needed()
     box = card(page, key).locator(".nsewdrag").bounding_box()
     return box["x"] + share * box["width"], box["y"] + box["height"] / 2
 

@@ -3,7 +3,7 @@
 import { get, job } from "./api.js";
 import { CLOCKS, Chart } from "./chart.js";
 import { byId, counted, fill, h, setOptions, swatch, table, whole } from "./dom.js";
-import { adjust, view } from "./view.js";
+import { adjust, preview, view } from "./view.js";
 
 const PAGE = 60; // Of groups, and of the charts in a group.
 const MOST_AT_ONCE = 64;
@@ -144,6 +144,7 @@ function arrange() {
 function build(keys, hasItems, isLoaded) {
   const before = new Map(charts);
   const runs = JSON.stringify(view.runs);
+  const top = scrollY; // While the cards are being moved the page is short, and would jump.
   charts.clear();
   const card = (key) => {
     // A chart of other runs is not reused: it would show their curves under these runs' names.
@@ -168,6 +169,7 @@ function build(keys, hasItems, isLoaded) {
   }
   byId("groups").replaceChildren(...sections);
   byId("groups").classList.toggle("few", keys.length <= 4);
+  scrollTo({ top });
   for (const chart of before.values()) {
     observer.unobserve(chart.element);
     onScreen.delete(chart);
@@ -195,7 +197,8 @@ function itemTable(items, known) {
 
 byId("filter").oninput = ({ target }) => adjust({ filter: target.value });
 byId("x").onchange = ({ target }) => adjust({ x: target.value, from: null, to: null });
-byId("smooth").oninput = ({ target }) => adjust({ smooth: +target.value });
+byId("smooth").oninput = ({ target }) => preview({ smooth: +target.value });
+byId("smooth").onchange = ({ target }) => adjust({ smooth: +target.value });
 byId("log").onchange = ({ target }) => adjust({ log: target.checked });
 byId("bands").onchange = ({ target }) => adjust({ bands: target.checked });
 byId("unzoom").onclick = () => adjust({ from: null, to: null });

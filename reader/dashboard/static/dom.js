@@ -14,12 +14,16 @@ export function h(selector, properties, ...children) {
   return element;
 }
 
-/** Replaces an element's children unless they look the same, which keeps focus and selection. */
+/** Sets an element's children. Only what differs is replaced, which keeps focus and selection. */
 export function fill(element, ...children) {
   const next = present(children).map((each) => (each instanceof Node ? each : new Text(each)));
   const old = [...element.childNodes];
   if (old.length !== next.length) return element.replaceChildren(...next);
-  next.forEach((node, place) => node.isEqualNode(old[place]) || old[place].replaceWith(node));
+  next.forEach((node, place) => {
+    if (node.isEqualNode(old[place])) return;
+    if (node.cloneNode().isEqualNode(old[place].cloneNode())) fill(old[place], [...node.childNodes]);
+    else old[place].replaceWith(node);
+  });
 }
 
 function present(children) {
@@ -28,7 +32,7 @@ function present(children) {
 
 export function setOptions(select, options, value) {
   fill(select, options.map(([value, label]) => h("option", { value }, label)));
-  select.value = value;
+  if (select.value !== value) select.value = value;
 }
 
 export function table(headings, rows) {

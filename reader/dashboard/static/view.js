@@ -47,9 +47,14 @@ export function go(href) {
   load();
 }
 
-function load() {
-  Object.assign(view, parse(location.search));
+/** Changes the view but not yet the URL, which browsers let change only so often. */
+export function preview(changes) {
+  Object.assign(view, changes);
   for (const listener of listeners) listener();
+}
+
+function load() {
+  preview(parse(location.search));
 }
 
 function parse(search) {
