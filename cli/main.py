@@ -1,59 +1,9 @@
-"""The `runfold` command: its subcommands, and errors turned into a line or two."""
+"""The entry point of the `runfold` command."""
 
 import io
 import os
 import signal
 import sys
-from importlib.metadata import version
-from typing import Annotated
-
-import typer
-
-from runfold.aggregator.local_server import LocalServerError
-from runfold.cli.alert import alert
-from runfold.cli.common import CommandError, without_credentials
-from runfold.cli.dashboard import dashboard
-from runfold.cli.export import export
-from runfold.cli.format import printable
-from runfold.cli.run import run
-from runfold.cli.runs import rm, runs
-from runfold.cli.serve import aggregate, up
-from runfold.cli.show import show
-from runfold.cli.spools import sync
-from runfold.cli.status import status
-from runfold.cli.tail import tail
-from runfold.config.extras import MissingExtraError
-from runfold.config.server import FAULTS, describe_fault
-from runfold.config.settings import SettingsError
-
-app = typer.Typer(
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-# All that follows the training command's name is its own, with or without `--`.
-app.command(context_settings={"allow_interspersed_args": False})(run)
-for _command in (up, aggregate, runs, show, tail, status, dashboard, export, alert, sync, rm):
-    app.command()(_command)
-
-
-def _print_version(is_asked: bool) -> None:
-    if is_asked:
-        print(f"runfold {version('runfold')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    _: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
-    """One right number per iteration from many training workers, through Redis.
-
-    To start: runfold run -- python train.py
-    """
 
 
 def main() -> None:
@@ -71,32 +21,9 @@ def main() -> None:
 def execute(arguments: list[str]) -> int:
     """Runs one command line, and returns its exit status."""
     try:
-        return app(arguments or ["--help"], prog_name="runfold", standalone_mode=False) or 0
+        # Imported here, so that Ctrl-C is quiet while the libraries load, too.
+        from runfold.cli.app import dispatch
+
+        return dispatch(arguments)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except typer.Abort:
-        return 1
-    except Exception as error:
-        if (explained := _explained(error)) is None:
-            raise
-        lines = without_credentials(str(explained)).split("\n")
-        print("runfold:", "\n".join(map(printable, lines)), file=sys.stderr)
-        return explained.status
-
-
-def _explained(error: Exception) -> CommandError | None:
-    """None for a bug in runfold, which keeps its traceback."""
-    if isinstance(error, CommandError):
-        return error
-    if isinstance(error, SettingsError | MissingExtraError | LocalServerError):
-        return CommandError(str(error))
-    if isinstance(error, OSError):
-        where = f"{error.filename}: " if error.filename else ""
-        return CommandError(where + (error.strerror or str(error)))
-    if isinstance(error, FAULTS):
-        return CommandError(f"Redis {describe_fault(error)}\ncheck --url or RUNFOLD_URL")
-    # A usage error. Its class is click's, or in later versions private to typer.
-    if hasattr(error, "format_message"):
-        command = getattr(getattr(error, "ctx", None), "command_path", "runfold")
-        return CommandError(f"{error.format_message()}\nsee `{command} --help`", status=2)
-    return None

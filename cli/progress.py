@@ -10,10 +10,11 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from runfold.cli.format import ALARM, QUIET, cell, console, print_json, value_cell
-from runfold.cli.results import by_metric, nonfinite_keys, result_json, troubles
+from runfold.cli.results import by_metric, nonfinite_keys, troubles
 from runfold.config.server import Server
 from runfold.config.settings import Settings
 from runfold.core.result import Result
+from runfold.reader.export.sink import as_row
 from runfold.reader.feed import Feed, Outages
 from runfold.reader.patterns import Patterns
 
@@ -28,12 +29,11 @@ log = logging.getLogger("runfold")
 class JsonLines:
     """Every result, for programs."""
 
-    def __init__(self, run: str, patterns: Patterns) -> None:
-        self._run = run
+    def __init__(self, patterns: Patterns) -> None:
         self._patterns = patterns
 
     def add(self, result: Result) -> None:
-        print_json(result_json(self._run, result, self._patterns.selects))
+        print_json(as_row(result, self._patterns.selects))
 
     def tick(self, is_last: bool = False) -> None:
         """Nothing is held back."""

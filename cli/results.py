@@ -1,17 +1,11 @@
 """What the commands say about a result."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 from runfold.cli.format import counted, is_nonfinite, some_of
 from runfold.core.names import base_key
-from runfold.core.result import ABOUT, Result
-
-
-def result_json(run: str, result: Result, selects: Callable[[str], bool] = bool) -> dict[str, Any]:
-    about = {name[1:]: getattr(result, name[1:]) for name in ABOUT}
-    return {"run": run, **about, "metrics": {n: v for n, v in result.items() if selects(n)}}
+from runfold.core.result import Result
 
 
 def by_metric(result: Result) -> dict[str, dict[str, Any]]:

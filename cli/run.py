@@ -73,7 +73,7 @@ def run(
         environment = _environment(settings, name, config)
         aggregator = Aggregator(settings, only_run=name)
         patterns = Patterns(keys or ())
-        view = JsonLines(name, patterns) if as_json else Lines(patterns)
+        view = JsonLines(patterns) if as_json else Lines(patterns)
         display = Display(stack.enter_context(Server(settings)), settings, name, view)
         stack.callback(display.close)
         display.update()  # Marks where this launch's results begin.

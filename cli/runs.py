@@ -101,6 +101,7 @@ def runs(url: UrlOption = None, config: ConfigOption = None, as_json: JsonOption
     for name, why in unreadable.items():
         rows.add_row(cell(name), Text("unreadable", ALARM), *[""] * len(numbers), cell(why))
     print_block(rows)
+    console().print(cell(f"on {server_name(settings)}", QUIET), soft_wrap=True)
 
 
 def _run_json(run: RunHealth) -> dict[str, Any]:

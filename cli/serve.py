@@ -13,11 +13,13 @@ from runfold.aggregator.monitoring import serve_monitoring
 from runfold.cli.common import (
     CommandError,
     ConfigOption,
+    JsonOption,
     UrlOption,
     connected,
     explaining_faults,
     log_to_stderr,
 )
+from runfold.cli.format import print_json
 from runfold.cli.signals import stopping_on_signals
 from runfold.config.address import Address
 from runfold.config.extras import MissingExtraError
@@ -89,6 +91,7 @@ def up(
     deadline_s: _DeadlineOption = None,
     url: UrlOption = None,
     config: ConfigOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Run a local server, an aggregator and the dashboard.
 
@@ -111,12 +114,16 @@ def up(
             # No standby will come to publish what is still open.
             stack.callback(Aggregator(settings).drain)
         aggregator = stack.enter_context(Aggregator(settings))
+        page = None
         try:
-            log.info("the dashboard is at %s", stack.enter_context(serve(settings, port=port)))
+            page = stack.enter_context(serve(settings, port=port))
+            log.info("the dashboard is at %s", page)
         except MissingExtraError as error:
             log.warning("there is no dashboard, because %s", error)
         except ListenError as error:
             raise CommandError(f"{error}\nchoose another with --port") from None
+        if as_json:
+            print_json({"server": str(settings.address), "dashboard": page})
         _keep_going(aggregator)
 
 

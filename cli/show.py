@@ -31,10 +31,11 @@ from runfold.cli.format import (
     table,
     value_cell,
 )
-from runfold.cli.results import by_metric, nonfinite_keys, result_json, troubles
+from runfold.cli.results import by_metric, nonfinite_keys, troubles
 from runfold.config.server import Server
 from runfold.config.settings import Settings
 from runfold.core.result import Result
+from runfold.reader.export.sink import as_row
 from runfold.reader.overview import run_health
 from runfold.reader.reader import Reader
 
@@ -70,7 +71,7 @@ def show(
             if result is None:
                 raise CommandError(_no_result(settings, reader, run, iteration))
     if as_json:
-        print_json(result_json(run, result))
+        print_json(as_row(result, lambda _: True))
         return
     out = console()
     out.print(_heading(run, result))

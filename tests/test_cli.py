@@ -58,8 +58,8 @@ def test_show_names_missing_workers_and_the_senders_of_nan(rig, runfold):
         "missing worker 2",
     ]
     result = runfold("show", "run", "--json").json()
-    assert [result["metrics"][name] for name in ("loss", "loss:nan", "bound")] == [1, 1, "inf"]
-    assert (result["status"], result["missing"]) == ("partial", ["2"])
+    assert [result[name] for name in ("loss", "loss:nan", "bound")] == [1, 1, "inf"]
+    assert (result[":status"], result[":missing"]) == ("partial", ["2"])
 
 
 def test_users_text_is_neither_markup_nor_an_escape_code(rig, runfold):
@@ -90,9 +90,9 @@ def test_show_prints_an_epoch_report_beside_other_metrics(rig, runfold):
 def test_show_reads_an_earlier_attempt(rig, runfold):
     finished_run(rig)
     finished_run(rig, iterations=1, resume_from=0)
-    assert runfold("show", "run", 1, "--json").json()["metrics"]["loss"] == 101
-    assert runfold("show", "run", 1, "--attempt", 0, "--json").json()["metrics"]["loss"] == 1
-    assert runfold("show", "run", "--attempt", 0, "--json").json()["iteration"] == 2
+    assert runfold("show", "run", 1, "--json").json()["loss"] == 101
+    assert runfold("show", "run", 1, "--attempt", 0, "--json").json()["loss"] == 1
+    assert runfold("show", "run", "--attempt", 0, "--json").json()[":iteration"] == 2
     assert "attempts 0 to 1" in runfold("show", "run", "--attempt", 2).error()
     assert "results go from 0 to 1" in runfold("show", "run", 2).error()
 
@@ -103,7 +103,7 @@ def test_show_says_when_snapshots_wait_for_an_aggregator_and_a_drain_publishes_t
     assert "`runfold aggregate`" in runfold("show", "run").error()
     assert runfold("runs", "--json").json()[0]["state"] == "waiting"
     assert runfold("aggregate", "--drain").status == 0
-    assert runfold("show", "run", "--json").json()["missing"] == ["1"]
+    assert runfold("show", "run", "--json").json()[":missing"] == ["1"]
 
 
 @pytest.mark.parametrize("command", ["show", "status", "rm"])

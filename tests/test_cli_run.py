@@ -33,14 +33,14 @@ def test_run_drains_passes_the_status_on_and_leaves_its_run_to_be_found(
     assert (ran.status, ran.out) == (3, "the job's own output\n")
     assert "loss 0.25  missing worker 1" in ran.err and "runfold show 'my run'" in ran.err
     assert (load_settings().data_dir / "appendonlydir").exists()
-    assert in_process(capsys)("show", "my run", "--json").json()["metrics"]["loss"] == 0.25
+    assert in_process(capsys)("show", "my run", "--json").json()["loss"] == 0.25
 
 
 def test_run_works_with_no_redis_installed_and_says_so_once(monkeypatch, tmp_path):
     monkeypatch.delenv("RUNFOLD_URL")
     monkeypatch.setenv("PATH", str(tmp_path))
     ran = as_process("run", "--json", *python(HALF_A_JOB))
-    assert (ran.status, ran.json()["metrics"]["loss"]) == (3, 0.25)
+    assert (ran.status, ran.json()["loss"]) == (3, 0.25)
     assert ran.err.count("in memory") == 1 and "runfold show" not in ran.err
 
 
@@ -93,11 +93,11 @@ def test_the_display_skips_earlier_launches_and_follows_a_resume(rig, capsys):
     def shown():
         display.update(is_last=True)
         results = map(json.loads, capsys.readouterr().out.splitlines())
-        return [(result["attempt"], result["iteration"]) for result in results]
+        return [(result[":attempt"], result[":iteration"]) for result in results]
 
     flush(range(5))
     with Server(rig.settings()) as server:
-        display = Display(server, rig.settings(), "run", JsonLines("run", Patterns()))
+        display = Display(server, rig.settings(), "run", JsonLines(Patterns()))
         assert shown() == []
         flush([5])
         assert shown() == [(0, 5)]

@@ -1,5 +1,6 @@
 """The commands as real processes: terminals, signals, kills, outages and a Cluster."""
 
+import json
 import os
 import re
 import signal
@@ -50,6 +51,7 @@ def test_ctrl_c_reaches_the_command_once_and_spares_the_server_for_the_drain(no_
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGUSR1])
         print("ready", flush=True)
         signal.sigwait([signal.SIGINT])
+        print("interrupted", flush=True)
         # Sent after the Ctrl-C, this comes back after any copy of it.
         os.kill(os.getppid(), signal.SIGUSR1)
         signal.sigwait([signal.SIGUSR1])
@@ -62,12 +64,11 @@ def test_ctrl_c_reaches_the_command_once_and_spares_the_server_for_the_drain(no_
         # Held still, so that a copy could not merge with the terminal's own signal.
         command.process.send_signal(signal.SIGSTOP)
         screen.write(b"\x03")
-        status = Path(f"/proc/{command.process.pid}/status")
-        poll(lambda: re.search(r"ShdPnd:\s0*202\n", status.read_text()))
+        read_until(screen, "interrupted")
         command.process.send_signal(signal.SIGCONT)
         read_until(screen, "runfold dashboard")
         assert command.finish().status == 130
-    assert in_process(capsys)("show", "r", "--json").json()["metrics"]["interrupts"] == 1
+    assert in_process(capsys)("show", "r", "--json").json()["interrupts"] == 1
 
 
 def test_the_command_keeps_the_terminal_and_results_come_while_it_runs(rig):
@@ -154,18 +155,18 @@ def test_a_command_that_cannot_start_gets_the_shells_status(rig, command, status
 def test_up_serves_a_dashboard_shares_its_server_and_drains_when_stopped(no_url, capsys):
     runfold, port = in_process(capsys), free_port()
     url = f"redis://127.0.0.1:{port}/0"
-    with Command("up", "--redis-port", port, "--port", 0) as up:
-        said = up.wait_for("the dashboard is at")
+    with Command("up", "--redis-port", port, "--port", 0, "--json") as up:
+        said = up.wait_for('"dashboard"')
         assert f"export RUNFOLD_URL={url}" in said
-        assert "<html" in fetch(re.search(r"http://\S+", said)[0])
+        assert "<html" in fetch(json.loads(said.partition("\n")[0])["dashboard"])
         assert url in as_process("run", "--run", "whole", *python(ONE_FLUSH)).err
         with Producer("half", url=url, worker=0, world_size=2) as metrics:
             metrics.log_value("loss", 2)
         assert runfold("status", "--json").json()["server"] == url
         stopped = up.finish(signal.SIGTERM)
     assert stopped.status == 0 and "Traceback" not in stopped.err and not is_listening(port)
-    assert runfold("show", "half", "--json").json()["metrics"]["loss"] == 2
-    assert runfold("show", "whole", "--json").json()["metrics"]["loss"] == 0.25
+    assert runfold("show", "half", "--json").json()["loss"] == 2
+    assert runfold("show", "whole", "--json").json()["loss"] == 0.25
 
 
 def test_up_without_the_dashboards_extra_serves_the_rest(rig, monkeypatch):
