@@ -103,7 +103,9 @@ class Schedule:
         floating = self._windows.get(FLOATING)
         if floating is None or self._roster.has_live_worker(now):
             return False
-        return self._is_old(floating, now) or not self._roster.has_anyone_live(now)
+        more_may_join = self._roster.expected(now) == math.inf
+        has_ended = not (more_may_join or self._roster.has_anyone_live(now))
+        return has_ended or self._is_old(floating, now)
 
     def _enter(self, iterations: Iterable[int], now: float) -> Iterator[int]:
         """Yields those that are complete, and sets the others' timers."""

@@ -1,11 +1,16 @@
 """What happens to open Producers when their process forks or exits."""
 
 import atexit
+import importlib
 import multiprocessing.util
 import os
 import time
 
 from runfold.producer.pipeline import CLOSE_TIMEOUT_S, OPEN
+
+# A first connection imports these. A fork while the sender's thread was in the middle of that would
+# leave the child waiting for ever on the module's lock, so they are imported beforehand.
+_USED_TO_CONNECT = ("email.parser", "encodings.idna")
 
 
 def close_all() -> None:
@@ -29,6 +34,8 @@ def _close_all_when_child_exits(_: object = None) -> None:
 
 
 def install() -> None:
+    for module in _USED_TO_CONNECT:
+        importlib.import_module(module)
     atexit.register(close_all)
     os.register_at_fork(after_in_child=_become_copies)
     _close_all_when_child_exits()

@@ -219,6 +219,16 @@ def test_once_the_workers_have_ended_a_guests_values_join_their_last_iteration(s
     assert (sim.column("seen"), sim.get(7).status) == ({7: 1}, "complete")
 
 
+def test_a_guest_that_is_done_just_before_the_first_worker_joins_still_follows_it(sim):
+    guest = sim.guest()
+    guest.flush(seen=1)
+    guest.close()
+    sim.wait(1)
+    sim.join(0, 1).flush(42)
+    sim.step()
+    assert sim.column("seen") == {42: 1}
+
+
 def test_a_drain_files_a_guests_values_under_what_live_workers_are_working_on(sim):
     (a, b), guest = sim.ranks(2), sim.guest()
     a.flush(3, x=1)
