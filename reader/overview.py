@@ -143,7 +143,8 @@ def memory(server: Server) -> list[Memory]:
     for node in server.primaries():
         with suppress(ResponseError):  # Some servers and users have no INFO.
             info = node.info("memory")
-            found.append(Memory(info["used_memory"], info.get("maxmemory") or None))
+            if "used_memory" in info:  # fakeredis leaves it out.
+                found.append(Memory(info["used_memory"], info.get("maxmemory") or None))
     return found
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from runfold import Producer
+from runfold.aggregator.local_server import local_server
 from runfold.cli.health import RECENT_S, Report, RunReport, findings
 from runfold.core.records import Presence
 from runfold.reader.overview import DeadLetter, Memory, RunHealth, WorkerHealth
@@ -104,3 +105,14 @@ def test_eviction_is_a_problem_and_no_persistence_is_a_warning(own_server, own_r
     status = runfold("status")
     assert status.status == 1 and "problem: maxmemory-policy is allkeys-lru" in status.out
     assert status.row("memory")[-3:] == ["of", "1.0", "GiB"]
+
+
+def test_status_works_on_the_server_in_memory(runfold, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with local_server(tmp_path) as server:
+        with Producer("run", url=server.url, worker=0, world_size=1) as producer:
+            producer.flush(0)
+        assert "no aggregator is serving it" in runfold("status", "--url", server.url).out
+        runfold("aggregate", "--drain", "--url", server.url)
+        status = runfold("status", "--url", server.url)
+    assert (status.status, status.row("memory")[1:]) == (0, ["not", "reported"])
