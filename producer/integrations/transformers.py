@@ -113,8 +113,11 @@ class TransformersCallback(Integration, _Callback):  # type: ignore[misc]
         def get_timed_samples(batches: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
             return get_batch_samples(timed(batches), *args, **kwargs)
 
+        if "get_batch_samples" in vars(trainer):  # A user's own replacement is put back.
+            self._undo.append(lambda: setattr(trainer, "get_batch_samples", get_batch_samples))
+        else:
+            self._undo.append(lambda: delattr(trainer, "get_batch_samples"))
         trainer.get_batch_samples = get_timed_samples
-        self._undo.append(lambda: delattr(trainer, "get_batch_samples"))
 
     def _detach(self) -> None:
         self._is_training = False
