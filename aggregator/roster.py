@@ -130,10 +130,15 @@ class Roster:
         for number in range(self.attempt, -1, -1):
             attempt = self._attempts[number]
             if (attempt.launch, attempt.resume_from) == (header.launch, header.resume_from):
-                # With no launch id, only a worker id that comes again tells two starts apart.
-                is_first = number == self.attempt and header.worker not in self.workers
-                return number if header.launch is not None or is_first else None
+                is_member = header.launch or (number == self.attempt and self._has_room_for(header))
+                return number if is_member else None
         return None
+
+    def _has_room_for(self, header: Header) -> bool:
+        """With no launch id, only an id that comes again or a resized job shows another start."""
+        size = self._attempts[-1].world_size
+        is_resized = header.worker.isdecimal() and size and header.world_size not in (None, size)
+        return not is_resized and header.worker not in self.workers
 
     def _attempt_for(self, header: Header, synced: bool) -> int:
         if (matching := self._matching_attempt(header)) is not None:

@@ -155,7 +155,8 @@ class Run:
         """Gives guests' values an iteration without waiting for a worker to flush one."""
         books, state, roster = self._books, self._books.state, self._books.roster
         iteration = state.head  # The workers' last, unless they are at work on the next.
-        if roster.has_live_worker(self._now) and not roster.is_awaited(iteration, self._now):
+        now = max(self._now, roster.patient_until)  # A drain waits for nobody to come back.
+        if roster.has_live_worker(now) and not roster.is_awaited(iteration, now):
             iteration = max(iteration, roster.kept) + 1
         if iteration <= state.floor or not books.window(iteration):
             iteration = max(state.highest, iteration, state.floor) + 1
@@ -192,7 +193,7 @@ class Run:
         return each.iteration not in self._books.windows
 
     def _trim(self) -> None:
-        if self._settings.keep_iterations:
+        if self._books.state.published > (self._settings.keep_iterations or math.inf):
             busy = [*self._books.windows.keys() - {FLOATING}, self._results.lifetime.first_stale]
             self._retention.trim(min((n for n in busy if n is not None), default=math.inf))
 

@@ -95,6 +95,15 @@ def test_a_second_start_from_the_same_checkpoint_is_another_attempt(sim, launche
     assert [sim.reader(n).get(1)["steps"] for n in range(3)] == [20, 12, 14]
 
 
+def test_with_no_launch_id_a_rank_of_a_resized_job_starts_the_next_attempt(sim):
+    train(sim.join(0, 1), (0, 1))
+    train(sim.join(0, 1, resume_from=0), [1])
+    for rank in (1, 0):
+        train(sim.join(rank, 2, resume_from=0), [1], steps=1)
+    sim.drain()
+    assert (attempts(sim), sim.get(1)["steps"], sim.get(1).status) == (3, 12, "complete")
+
+
 def test_one_launch_and_checkpoint_is_one_attempt_even_if_a_worker_comes_again(sim):
     train(sim.join(0, 1), (0, 1))
     for steps in (1, 2):

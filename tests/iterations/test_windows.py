@@ -240,6 +240,18 @@ def test_a_drain_files_a_guests_values_under_what_live_workers_are_working_on(si
     assert sim.column("seen") == {3: 1, 4: 2}
 
 
+def test_a_drain_long_after_the_workers_died_adds_no_iteration(sim):
+    [a], guest = sim.ranks(1), sim.guest()
+    a.flush(3, x=1)
+    guest.flush(seen=1)
+    sim.step()
+    a.die()
+    sim.skip(600)
+    sim.take_over()
+    sim.drain()
+    assert sim.column("seen") == {3: 1}
+
+
 def test_a_run_of_guests_alone_gets_a_new_iteration_at_each_deadline(sim):
     guest = sim.guest()
     for value in (1, 2):
