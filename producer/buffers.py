@@ -71,8 +71,9 @@ class Buffers:
             taken, cost, promises = [], _BATCH_COST, []
             for track in tracks:
                 if entries := track.entries:
-                    copy = entries.copy()
-                    count = len(copy)
+                    count = len(entries)
+                    # No call between these two, so no signal handler can flush the same values.
+                    copy = entries[:count]
                     del entries[:count]
                     taken.append((track, copy))
                     cost += count
