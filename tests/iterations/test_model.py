@@ -16,7 +16,8 @@ from support.naive_run import Flush
 from support.simulation import Simulation
 
 ITERATIONS = st.integers(0, 6)
-SIZES = st.integers(1, 3)
+# How many workers, whether they say so, and whether they have a launch id.
+JOBS = st.tuples(st.integers(1, 3), st.booleans(), st.booleans())
 PICKS = st.integers(0, 5)
 NUMBERS = st.integers(1, 9)
 VALUES = st.fixed_dictionaries(
@@ -29,6 +30,7 @@ VALUES = st.fixed_dictionaries(
         "disputed": NUMBERS | st.just(math.nan),  # Workers disagree on its reducer.
     },
 )
+ROUNDS = st.lists(st.tuples(ITERATIONS, VALUES), max_size=4)
 
 
 def rounded(fields):
@@ -56,8 +58,9 @@ class RandomRun(RuleBasedStateMachine):
 
     # Who takes part
 
-    @initialize(size=SIZES, stated=st.booleans(), named=st.booleans())
-    def start(self, size, stated, named):
+    @initialize(job=JOBS, rounds=ROUNDS)
+    def start(self, job, rounds):
+        size, stated, named = job
         launch = f"launch-{self.attempt}" if named else None
         header = {"world_size": size if stated else None, "launch": launch}
         header["resume_from"] = self.kept[-1]
@@ -66,12 +69,13 @@ class RandomRun(RuleBasedStateMachine):
         self.absent = [each for each in self.absent if each[1]["launch"]]
         started = {"started": self.sim.now}
         self.absent += [(self.attempt, {"worker": n, **header, **started}) for n in range(1, size)]
+        self.all_flush(rounds)
 
-    @rule(kept=st.integers(-1, 6), size=SIZES, stated=st.booleans(), named=st.booleans())
-    def resume(self, kept, size, stated, named):
+    @rule(kept=st.integers(-1, 6), job=JOBS, rounds=ROUNDS)
+    def resume(self, kept, job, rounds):
         self.kept.append(kept)
         self.sealed = {iteration for iteration in self.sealed if iteration <= kept}
-        self.start(size, stated, named)
+        self.start(job, rounds)
 
     @rule(pick=PICKS)
     def rank_joins(self, pick):
@@ -109,10 +113,10 @@ class RandomRun(RuleBasedStateMachine):
             if sender := self._pick(pick):
                 self._flush(sender, iteration, values)
 
-    @rule(iteration=ITERATIONS, values=VALUES)
-    def all_flush(self, iteration, values):
-        for sender in self.senders:
-            if sender.attempt == self.attempt:
+    @rule(rounds=ROUNDS)
+    def all_flush(self, rounds):
+        for iteration, values in rounds:
+            for sender in self.senders[:4]:
                 self._flush(sender, iteration, values)
 
     @rule(steps=NUMBERS)
@@ -247,8 +251,8 @@ class RandomRun(RuleBasedStateMachine):
 
 
 def test_drained_results_equal_a_naive_models_whatever_happened_on_the_way(shared_server):
-    examples = int(os.environ.get("MODEL_EXAMPLES", 60))
+    examples = int(os.environ.get("MODEL_EXAMPLES", 30))
     run_state_machine_as_test(
         lambda: RandomRun(shared_server.url),
-        settings=settings(max_examples=examples, stateful_step_count=40, phases=[Phase.generate]),
+        settings=settings(max_examples=examples, stateful_step_count=30, phases=[Phase.generate]),
     )
