@@ -12,10 +12,20 @@ from support.watchers import health, result, worker
 NAN = {"loss": 2, "loss:nan": 1, "loss:inf": 2, "loss:nonfinite_workers": ["0", "3"]}
 
 
+def problem(condition, run, now):
+    return "; ".join(condition.problems(run, now).values()) or None
+
+
+def messages(rule, *results):
+    condition, alarm = condition_of(rule), Alarm("rule", "run", clear_after_s=0)
+    found = (condition.observe(each) or condition.problems(health(), 0) for each in results)
+    return [[f"{alert.state}: {alert.detail}" for alert in alarm.update(each, 0)] for each in found]
+
+
 def problems(rule, *results):
     """With a check after each result."""
     condition = condition_of(rule)
-    return [condition.observe(each) or condition.problem(health(), 0) for each in results]
+    return [condition.observe(each) or problem(condition, health(), 0) for each in results]
 
 
 def holds(rule, rows):
@@ -37,8 +47,8 @@ def test_a_nan_between_two_checks_is_seen_once():
     condition = condition_of(Nonfinite())
     condition.observe(result(0, NAN))
     condition.observe(result(1, {"loss": 1}))
-    assert "iteration 0" in condition.problem(health(), 0)
-    assert condition.problem(health(), 1) is None
+    assert "iteration 0" in problem(condition, health(), 0)
+    assert problem(condition, health(), 1) is None
 
 
 def test_an_iteration_without_the_key_clears_nothing():
@@ -99,47 +109,73 @@ def test_revisions_of_one_iteration_are_not_a_streak():
 def test_only_a_worker_that_has_not_closed_can_be_silent():
     condition = condition_of(Silent(for_s=60))
     fine = worker("0", "silent", 59), worker("1", "closed", 999), worker("g", "silent", 999, True)
-    assert condition.problem(health(*fine), 0) is None
+    assert problem(condition, health(*fine), 0) is None
     silent = health(*fine, worker("2", "silent", 61))
-    assert condition.problem(silent, 0) == "nothing heard from worker 2 for 61 s"
+    assert problem(condition, silent, 0) == "nothing heard from worker 2 for 61 s"
 
 
 def test_a_worker_whose_close_may_be_unread_is_not_silent():
     unserved = health(worker("0", "silent", 999), backlog=1, aggregator=None)
-    assert condition_of(Silent()).problem(unserved, 0) is None
+    assert problem(condition_of(Silent()), unserved, 0) is None
 
 
 def test_ranks_that_never_join_are_silent():
     condition, short = condition_of(Silent(for_s=60)), health(world_size=4)
-    found = [condition.problem(short, now) for now in (0, 59, 60)]
+    found = [problem(condition, short, now) for now in (0, 59, 60)]
     assert found == [None, None, "3 of 4 workers never joined"]
 
 
 def test_a_run_is_stalled_until_its_next_iteration():
     condition = condition_of(Stalled(for_s=60))
-    assert [condition.problem(health(iteration=4), now) for now in (0, 59)] == [None, None]
-    assert condition.problem(health(iteration=4), 60) == "no iteration after 4 for 60 s"
-    assert condition.problem(health(iteration=5), 61) is None
+    assert [problem(condition, health(iteration=4), now) for now in (0, 59)] == [None, None]
+    assert problem(condition, health(iteration=4), 60) == "no iteration after 4 for 60 s"
+    assert problem(condition, health(iteration=5), 61) is None
 
 
 def test_a_finished_run_is_not_stalled_nor_is_one_that_has_just_come_back():
     condition = condition_of(Stalled(for_s=60))
     finished = health(worker("0", "closed"), worker("g", guest=True))
-    assert [condition.problem(finished, now) for now in (0, 1e6)] == [None, None]
-    assert condition.problem(health(), 1e6 + 1) is None
+    assert [problem(condition, finished, now) for now in (0, 1e6)] == [None, None]
+    assert problem(condition, health(), 1e6 + 1) is None
 
 
 def test_a_stall_says_when_no_aggregator_serves_the_run():
     condition, unserved = condition_of(Stalled(for_s=1)), health(backlog=3, aggregator=None)
-    condition.problem(unserved, 0)
-    assert "no aggregator" in condition.problem(unserved, 1)
+    problem(condition, unserved, 0)
+    assert "no aggregator" in problem(condition, unserved, 1)
 
 
 def test_a_problem_that_flickers_is_one_message_on_firing_and_one_on_clearing():
     alarm = Alarm("rule", "run", clear_after_s=10)
     moments = {0: None, 1: "a", 2: "b", 3: None, 12: "c", 13: None, 22: None, 23: None, 99: None}
-    sent = [(now, str(each)) for now, text in moments.items() for each in alarm.update(text, now)]
+    updates = {now: alarm.update({"x": text} if text else {}, now) for now, text in moments.items()}
+    sent = [(now, str(each)) for now, alerts in updates.items() for each in alerts]
     assert sent == [
         (1, "FIRING rule in run run: a"),
         (23, "CLEARED rule in run run: it is over (was: a)"),
     ]
+
+
+def test_a_key_that_is_always_nan_hides_no_other():
+    rows = [{"x": math.nan, "loss": loss} for loss in (1, math.inf, math.inf, 1, 1)]
+    late = result(0, {"x": math.nan, "eval": math.nan}, revision=1)
+    assert messages(Nonfinite(), *map(result, range(5), rows), late) == [
+        ["firing: x has the value nan at iteration 0"],
+        ["firing: loss has the value inf at iteration 1"],
+        [],
+        ["cleared: it is over (was: loss has the value inf at iteration 1); 1 more still firing"],
+        [],
+        ["firing: eval has the value nan at iteration 0"],
+    ]
+
+
+def test_keys_that_go_wrong_together_share_one_message():
+    rows = [dict.fromkeys(map(str, range(2000)), value) for value in (math.nan, 1)]
+    (fired,), (cleared,) = messages(Nonfinite(), *map(result, range(2), rows))
+    assert fired.endswith("and 1,997 more") and cleared.endswith("and 1,997 more)")
+
+
+def test_a_worker_that_is_slow_at_one_more_thing_is_no_news():
+    both = timed("2", 5) | {"load": 1, "load:slowest": "2", "load:skew": 5}
+    sent = messages(Straggler(for_iterations=1), result(0, timed("2", 5)), result(1, both))
+    assert list(map(len, sent)) == [1, 0]

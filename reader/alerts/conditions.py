@@ -1,23 +1,25 @@
 """What each kind of rule finds wrong with a run. Pure: results, health and a time come in."""
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from runfold.config.alerts import Nonfinite, Rule, Silent, Stalled, Straggler, Threshold
 from runfold.core.result import Result
-from runfold.reader.fields import is_derived, nonfinite, some_of, workers_named
+from runfold.reader.alerts.alarm import WHOLE
+from runfold.reader.fields import is_derived, nonfinite, workers_named
 from runfold.reader.overview import RunHealth
 from runfold.reader.patterns import Patterns
 
-_REMEMBERED = 10_000  # Iterations with a breach, so that revising one doesn't report it again.
+_REMEMBERED = 10_000  # Breaches, so that revising an iteration doesn't report them again.
 
 
 class Condition:
     def observe(self, result: Result) -> None:
         """Takes each result and each revision."""
 
-    def problem(self, health: RunHealth, now: float) -> str | None:
-        """What is wrong, or has been since the last call."""
+    def problems(self, health: RunHealth, now: float) -> dict[str, str]:
+        """What is or was wrong since the last call, by its subject: a key, a worker or WHOLE."""
         raise NotImplementedError
 
     def needs_s(self) -> float:
@@ -82,9 +84,9 @@ class _OverResults(Condition):
         self._iterations = iterations
         self._attempt = 0
         self._streaks: dict[str, _Streak] = {}
-        self._standing: dict[str, str] = {}
+        self._standing: dict[str, tuple[str, str]] = {}  # By field: its subject and text.
         self._since_last_call: dict[str, str] = {}
-        self._reported: dict[int, None] = {}
+        self._reported: OrderedDict[tuple[int, str], None] = OrderedDict()
 
     def judge(self, result: Result) -> Iterator[tuple[str, _Breach | None]]:
         """Each field that the rule is about, with what is wrong with it."""
@@ -93,9 +95,8 @@ class _OverResults(Condition):
     def observe(self, result: Result) -> None:
         if result.attempt > self._attempt:
             self._attempt = result.attempt
-            self._streaks, self._standing, self._reported = {}, {}, {}
+            self._streaks, self._standing, self._reported = {}, {}, OrderedDict()
         iteration = result.iteration
-        was_reported = iteration in self._reported
         for field, breach in self.judge(result):
             if (streak := self._streaks.get(field)) is None:
                 streak = self._streaks[field] = _Streak()
@@ -104,21 +105,22 @@ class _OverResults(Condition):
                 self._standing.pop(field, None)
                 if breach and streak.length >= self._iterations:
                     self._standing[field] = self._note(field, breach, iteration)
-            elif breach and self._iterations == 1 and not was_reported:
+            elif breach and self._iterations == 1 and (iteration, field) not in self._reported:
                 self._note(field, breach, iteration)
 
-    def _note(self, field: str, breach: _Breach, iteration: int) -> str:
-        self._reported[iteration] = None
+    def _note(self, field: str, breach: _Breach, iteration: int) -> tuple[str, str]:
+        self._reported[iteration, field] = None
         if len(self._reported) > _REMEMBERED:
-            del self._reported[next(iter(self._reported))]
+            self._reported.popitem(last=False)
         lasting = f" ({self._iterations} in a row)" if self._iterations > 1 else ""
         text = f"{breach.text} at iteration {iteration}{lasting}"
-        self._since_last_call.setdefault(field, text)
-        return text
+        subject = breach.culprit or field  # A slow worker is one problem, whatever it is slow at.
+        self._since_last_call.setdefault(subject, text)
+        return subject, text
 
-    def problem(self, health: RunHealth, now: float) -> str | None:
-        texts, self._since_last_call = self._standing | self._since_last_call, {}
-        return some_of(list(texts.values()), most=3, joint="; ") or None
+    def problems(self, health: RunHealth, now: float) -> dict[str, str]:
+        texts, self._since_last_call = dict(self._standing.values()) | self._since_last_call, {}
+        return texts
 
 
 class _Nonfinite(_OverResults):
@@ -183,14 +185,14 @@ class _Threshold(_OverResults):
 class _Silent(Condition):
     def __init__(self, rule: Silent) -> None:
         self._for_s = rule.for_s
-        self._last: str | None = None
+        self._last: dict[str, str] = {}
         self._joined: tuple[int, int] | None = None
         self._joined_at = 0.0
 
     def needs_s(self) -> float:
         return self._for_s
 
-    def problem(self, health: RunHealth, now: float) -> str | None:
+    def problems(self, health: RunHealth, now: float) -> dict[str, str]:
         if _is_unserved(health):  # Nobody has read the joins and closes, so there is no news.
             return self._last
         workers = [each for each in health.workers if not each.guest]
@@ -205,7 +207,7 @@ class _Silent(Condition):
             texts.append(f"nothing heard from {names} for {least_s:.0f} s")
         if absent > 0 and now >= self._joined_at + self._for_s and not is_finished(health):
             texts.append(f"{absent} of {health.world_size} workers never joined")
-        self._last = "; ".join(texts) or None
+        self._last = {WHOLE: "; ".join(texts)} if texts else {}
         return self._last
 
 
@@ -218,12 +220,12 @@ class _Stalled(Condition):
     def needs_s(self) -> float:
         return self._for_s
 
-    def problem(self, health: RunHealth, now: float) -> str | None:
+    def problems(self, health: RunHealth, now: float) -> dict[str, str]:
         progress = health.attempt, health.iteration, health.iterations, is_finished(health)
         if progress != self._progress:
             self._progress, self._moved_at = progress, now
         if is_finished(health) or now < self._moved_at + self._for_s:
-            return None
+            return {}
         what = "result" if health.iteration is None else f"iteration after {health.iteration}"
         why = "; no aggregator is serving the run" if _is_unserved(health) else ""
-        return f"no {what} for {now - self._moved_at:.0f} s{why}"
+        return {WHOLE: f"no {what} for {now - self._moved_at:.0f} s{why}"}

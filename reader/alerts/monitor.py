@@ -9,7 +9,7 @@ from contextlib import suppress
 from runfold.config.alerts import Nonfinite, Rule, Silent, Stalled, Straggler, Threshold
 from runfold.config.server import FAULTS, Server
 from runfold.config.settings import Settings
-from runfold.reader.alerts.alarm import Alarm, Alert, rule_name
+from runfold.reader.alerts.alarm import WHOLE, Alarm, Alert, rule_name
 from runfold.reader.alerts.conditions import condition_of, is_finished
 from runfold.reader.feed import Feed, Outages
 from runfold.reader.overview import RunHealth, run_health, run_names
@@ -46,11 +46,11 @@ class _Watch:
     def alerts(self, health: RunHealth, now: float) -> Iterator[Alert]:
         self.is_dormant = self.is_dormant and _is_over(health)
         for condition, alarm in self.checks:
-            problem = condition.problem(health, now)
+            problems = condition.problems(health, now)
             # Workers can be neither heard nor published while Redis is away.
             is_unproven = now < self.failed_at + condition.needs_s() and not alarm.is_firing
             if not (is_unproven or (self.is_dormant and condition.needs_s())):
-                yield from alarm.update(problem, now)
+                yield from alarm.update(problems, now)
 
 
 def _is_over(health: RunHealth) -> bool:
@@ -142,4 +142,4 @@ class Monitor:
             self._failing_since = now
         if now < self._failing_since + _OUTAGE_S:
             return []
-        return self._outage_alarm.update(f"{fault}, so rules can't be checked", now)
+        return self._outage_alarm.update({WHOLE: f"{fault}, so rules can't be checked"}, now)
