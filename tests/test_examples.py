@@ -1,17 +1,11 @@
-"""The programs in examples/, run whole. tests/frameworks/ has the one that is resumed."""
+"""The programs in examples/, run whole. tests/frameworks/ has those under torchrun."""
 
-import re
-import runpy
 import subprocess
 import sys
 
-import torch
 from pytest import approx
-from torch.nn.functional import cross_entropy
 
-from support.examples import EXAMPLES, TORCHRUN, python, started
-
-TRAINED = re.compile(r"trained in \d+\.\d{3} s\n")
+from support.examples import EXAMPLES, TRAINED, python, started
 
 
 def test_cartpole_learns_and_every_step_of_every_worker_is_counted(rig):
@@ -38,30 +32,6 @@ def test_cartpole_without_metrics_trains_and_writes_nothing(rig):
     output = python(EXAMPLES / "cartpole.py", "--iterations", 1, "--no-metrics", run=rig.run)
     assert TRAINED.fullmatch(output)
     assert rig.client.keys(f"{rig.keys.prefix}:*") == []
-
-
-def test_ddp_reports_the_loss_of_all_tokens_taken_as_one_batch(rig):
-    output = python(*TORCHRUN, EXAMPLES / "ddp.py", "--iterations", 8, run=rig.run)
-    history = list(rig.drain().history())
-    assert TRAINED.fullmatch(output)
-    assert [(r.status, r.workers) for r in history] == [("complete", 2)] * 8
-
-    # The same training in one process, with neither DDP nor weights.
-    example = runpy.run_path(EXAMPLES / "ddp.py")
-    model, total = example["make_model"](), 0
-    optimizer = torch.optim.Adam(model.parameters(), example["LEARNING_RATE"])
-    for result in history:
-        batches = [example["make_batch"](rank, result.iteration) for rank in (0, 1)]
-        tokens, targets = map(torch.cat, zip(*batches, strict=True))
-        total += len(tokens)
-        unweighted = sum(cross_entropy(model(x), y) for x, y in batches) / 2
-        assert result["loss"] == approx(cross_entropy(model(tokens), targets).item(), rel=1e-4)
-        assert result["loss_unweighted"] == approx(unweighted.item(), rel=1e-4)
-        assert (result["loss:weight"], result["tokens"]) == (len(tokens), total)
-        optimizer.zero_grad()
-        unweighted.backward()
-        optimizer.step()
-    assert history[-1]["loss"] > 1.01 * history[-1]["loss_unweighted"]
 
 
 def test_each_actors_step_is_in_one_iteration_and_evaluations_are_in_their_own(rig):

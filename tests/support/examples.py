@@ -1,6 +1,7 @@
 """Running the programs in examples/ as a user would."""
 
 import os
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
+TRAINED = re.compile(r"trained in \d+\.\d{3} s\n")
 TORCHRUN = (
     *("-m", "torch.distributed.run", "--standalone"),
     *("--local-addr", "127.0.0.1", "--nproc-per-node", "2"),
