@@ -17,8 +17,8 @@ from runfold.cli.common import (
     log_to_stderr,
     server_name,
 )
-from runfold.cli.format import counted, print_json, printable, some_of
-from runfold.cli.waiting import Stop, say, stoppable
+from runfold.cli.format import counted, print_json, printable, some_of, tell
+from runfold.cli.signals import Stop, stoppable
 from runfold.config.settings import Settings, load_settings
 from runfold.reader.alerts.alarm import Alert, rule_name
 from runfold.reader.alerts.monitor import Monitor
@@ -64,7 +64,7 @@ def _watch(
         rules = some_of([rule_name(rule) for rule in monitor.rules], most=20)
         target = "posting to the webhook" if webhook else "no alert_webhook is set"
         which = some_of(runs) or "all runs"
-        say(f"watching {which} on {server_name(settings)} for {rules}; {target}")
+        tell(f"watching {which} on {server_name(settings)} for {rules}; {target}")
         while True:
             for each in alerts:
                 if webhook:
@@ -87,4 +87,4 @@ def _test_webhook(settings: Settings) -> None:
         raise CommandError("there is no webhook\nset RUNFOLD_ALERT_WEBHOOK, or alert_webhook")
     if failure := post(settings.alert_webhook, "runfold: this is a test; alerts will arrive here"):
         raise CommandError(f"the webhook {failure.why}")
-    say("the webhook took the message")
+    tell("the webhook took the message")

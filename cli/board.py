@@ -9,20 +9,19 @@ from rich.text import Text
 
 from runfold.cli.format import (
     ALARM,
-    GOOD,
     QUIET,
     WARNING,
     cell,
-    counted,
     duration,
     some_of,
     table,
     value_cell,
 )
-from runfold.cli.results import troubles
+from runfold.cli.keys import shown_fields
+from runfold.cli.results import heading, troubles
 from runfold.core.result import Result
 from runfold.reader.feed import Recent
-from runfold.reader.fields import as_number, is_derived, nonfinite
+from runfold.reader.fields import as_number, nonfinite
 from runfold.reader.overview import RunHealth
 from runfold.reader.patterns import Patterns
 
@@ -30,15 +29,6 @@ _BARS = "▁▂▃▄▅▆▇█"
 _NOTABLE_SKEW = 1.5
 _FRAME_LINES = 5  # A blank line, the table's head and rule, a footnote, and the cursor's line.
 _GAP = 3  # Between two columns.
-
-
-def shown_fields(result: Result, keys: Patterns) -> list[str]:
-    """The chosen keys, and those derived fields that a pattern with a `:` asks for."""
-    return [
-        field
-        for field in result
-        if (keys.names_field(field) if is_derived(field, result) else keys.selects(field))
-    ]
 
 
 def board(
@@ -63,20 +53,13 @@ def board(
 
 
 def _heading(latest: Result | None, health: RunHealth) -> Text:
-    parts = [cell(health.run, "bold")]
     if latest is None:
-        return Text(", ").join([*parts, Text("waiting for the first result", QUIET)])
-    is_complete = latest.status == "complete"
-    parts += [
-        Text(f"iteration {latest.iteration}"),
-        Text(latest.status, GOOD if is_complete else WARNING),
-        Text(f"{latest.workers:,} of {counted(latest.expected, 'worker')}"),
-    ]
-    if health.attempt:
-        parts.append(Text(f"attempt {health.attempt}"))
+        waiting = Text("waiting for the first result", QUIET)
+        return Text(", ").join([cell(health.run, "bold"), waiting])
     has_ended = bool(health.workers) and all(each.state == "closed" for each in health.workers)
     age = f"{duration(health.now - latest.time)} ago"
-    return Text(", ").join([*parts, Text(f"finished {age}" if has_ended else age, QUIET)])
+    when = Text(f"finished {age}" if has_ended else age, QUIET)
+    return Text(", ").join([heading(health.run, latest), when])
 
 
 def _warnings(recent: Recent, health: RunHealth, fault: str | None) -> list[Text]:

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from runfold.aggregator.local_server import has_local_server, local_server
-from runfold.cli.format import printable
+from runfold.cli.format import printable, tell
 from runfold.config.server import FAULTS, Server, describe_fault
 from runfold.config.settings import DEFAULT_URL, Settings, load_settings
 from runfold.core.keys import RunKeys, runs_key
@@ -112,6 +112,21 @@ def require_run(settings: Settings, run: str) -> None:
             stored_state(*server.client.hmget(keys.meta, "layout", "state"))
     except ValueError as error:
         raise CommandError(str(error)) from None
+
+
+def expect_run(settings: Settings, run: str) -> None:
+    """Says so if the run has not begun, which may also mean that its name is mistyped."""
+    try:
+        run_name(run)
+    except ValueError as error:
+        raise CommandError(str(error)) from None
+    try:
+        require_run(settings, run)
+    except CommandError as error:
+        problem, _, remedy = str(error).partition("\n")
+        if not remedy:  # It is there, but can't be read.
+            raise
+        tell(f"{problem}; waiting for it ({remedy})")
 
 
 def near_names(typed: str, names: list[str], most: int = 3) -> list[str]:

@@ -16,13 +16,14 @@ from runfold.cli.common import (
     RunArgument,
     UrlOption,
     connected,
+    expect_run,
     log_to_stderr,
     require_run,
     without_credentials,
 )
-from runfold.cli.format import console, counted, some_of
-from runfold.cli.waiting import KeysOption, Stop, expect_run, say, stoppable
-from runfold.core.result import ABOUT
+from runfold.cli.format import console, counted, some_of, tell
+from runfold.cli.keys import KeysOption, tell_unmatched
+from runfold.cli.signals import Stop, stoppable
 from runfold.reader.export import tables
 from runfold.reader.export.mlflow import MLflow
 from runfold.reader.export.rows import Follower, count_results, rows_so_far
@@ -94,13 +95,14 @@ def export(
                     copy.run(rows, shows_progress=out != tables.STANDARD_OUTPUT)
             except BaseException:
                 if copy.count and not isinstance(sys.exception(), BrokenPipeError):
-                    say(f"the export is incomplete: it ended after {counted(copy.count, 'result')}")
+                    tell(
+                        f"the export is incomplete: it ended after {counted(copy.count, 'result')}"
+                    )
                 raise
     _report(copy, sink, out, follower.late)
-    if keys and copy.count and not copy.has_metrics:
-        say(f"no key matches {some_of(keys)}")
+    tell_unmatched(patterns)
     if not copy.is_whole:
-        say("it was stopped early, so later results are missing")
+        tell("it was stopped early, so later results are missing")
         raise typer.Exit(128 + stop.signals[0])
 
 
@@ -140,7 +142,6 @@ def _blaming(out: str, faults: tuple[type[Exception], ...]) -> Iterator[None]:
 class _Copy:
     def __init__(self, reader: Reader, sink: Sink, stop: Stop, follow: bool) -> None:
         self.count = 0
-        self.has_metrics = False
         self.is_whole = False
         self._reader, self._sink, self._stop, self._follow = reader, sink, stop, follow
 
@@ -170,21 +171,20 @@ class _Copy:
                     self._sink.describe(self._reader.config(), row[":time"])
                 self._sink.write(row)
                 self.count += 1
-                self.has_metrics |= len(row) > len(ABOUT)
                 bar.advance(task)
         self.is_whole = True
 
 
 def _report(copy: _Copy, sink: Sink, out: str, late: int) -> None:
     place = "standard output" if out == tables.STANDARD_OUTPUT else without_credentials(out)
-    say(f"exported {counted(copy.count, 'result')} to {place}")
+    tell(f"exported {counted(copy.count, 'result')} to {place}")
     if late:
-        say(
+        tell(
             f"{late:,} of them came out of order, through late data or a resume; "
             "export without --follow for the run as it now stands"
         )
     for key, name in sink.renamed.items():
-        say(f"renamed {key!r} to {name!r}")
+        tell(f"renamed {key!r} to {name!r}")
     for remark, counts in sink.remarks.items():
         values = f" ({counted(counts.total(), 'value')})" if counts.total() else ""
-        say(f"{remark}{values}: {some_of(list(counts))}")
+        tell(f"{remark}{values}: {some_of(list(counts))}")

@@ -3,8 +3,10 @@
 Anything that a user wrote goes to rich as a `Text`, never as a `str`, which rich reads as markup.
 """
 
+import json
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 
 from rich import box
 from rich.console import Console, RenderableType
@@ -12,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from runfold.core.text import render, strict_json
+from runfold.reader import fields
 
 ALARM, WARNING, GOOD, QUIET = "bold red", "yellow", "green", "dim"
 
@@ -32,6 +35,25 @@ def print_block(block: RenderableType) -> None:
         line = Text.assemble(*((each.text, each.style or "") for each in segments))
         line.rstrip()
         out.print(line, soft_wrap=True)
+
+
+def print_aside(line: Text) -> None:
+    """Writes a line of its own to stderr, in one piece, whatever else is writing there."""
+    out = console(stderr=True)
+    styled = (
+        style.render(text) if style and out.color_system and not out.no_color else text
+        for text, style, _ in line.render(out, end="\n")
+    )
+    # A row of spaces wraps only if the cursor is past the first column, as after a progress bar.
+    # So this starts a new line exactly when one is needed, and erases nothing.
+    fresh_line = " " * out.width + "\r" if out.is_terminal and not out.is_dumb_terminal else ""
+    with suppress(OSError):  # The work goes on, whoever has stopped listening.
+        out.file.write(fresh_line + "".join(styled))
+        out.file.flush()
+
+
+def tell(message: str, style: str = "") -> None:
+    print_aside(Text.assemble(("runfold: ", QUIET), cell(message, style)))
 
 
 def print_json(value: object) -> None:
@@ -56,15 +78,17 @@ def number(value: float, digits: int = 6) -> str:
     return f"{value:,.0f}" if 10**digits <= abs(value) < 1e15 else f"{value:,.{digits}g}"
 
 
-def is_nonfinite(value: object) -> bool:
-    return isinstance(value, float) and not math.isfinite(value)
+def literal(value: object) -> str:
+    """As it is stored, except that a NaN or ±inf in a list or mapping reads as in `--json`."""
+    return render(json.loads(strict_json(value)) if isinstance(value, list | dict) else value)
 
 
 def value_cell(value: object, digits: int = 6, longest: int = 60) -> Text:
     """A field's value. NaN and ±inf stand out, and a long item is cut short."""
     if isinstance(value, int | float) and not isinstance(value, bool):
-        return Text(number(value, digits), ALARM if is_nonfinite(value) else "")
-    text = value if isinstance(value, str) else render(value)
+        is_finite = isinstance(value, int) or math.isfinite(value)
+        return Text(number(value, digits), "" if is_finite else ALARM)
+    text = value if isinstance(value, str) else literal(value)
     return cell(text if len(text) <= longest else text[: longest - 1] + "…")
 
 
@@ -73,8 +97,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def some_of(names: Sequence[str], most: int = 8) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return printable(", ".join(names[:most])) + more
+    return printable(fields.some_of(names, most, ", "))
 
 
 def duration(seconds: float) -> str:

@@ -3,14 +3,14 @@
 import logging
 import math
 import time
-from contextlib import suppress
 from functools import partial
 
 from rich.cells import cell_len
 from rich.text import Text
 
-from runfold.cli.format import ALARM, QUIET, cell, console, print_json, value_cell
-from runfold.cli.results import by_metric, nonfinite_keys, troubles
+from runfold.cli.format import ALARM, QUIET, cell, console, print_aside, print_json, value_cell
+from runfold.cli.keys import shown_fields
+from runfold.cli.results import nonfinite_keys, troubles
 from runfold.config.server import Server
 from runfold.config.settings import Settings
 from runfold.core.result import Result
@@ -69,14 +69,14 @@ class Lines:
         if self._held is not None and _place(self._held) <= _place(result):
             self._held = None
         self._shown_at = time.monotonic()
-        say(self._line(result))
+        print_aside(self._line(result))
 
     def _line(self, result: Result) -> Text:
         line = Text.assemble(("iteration ", QUIET), f"{result.iteration:<4}")
         if result.revision:
             line.append(" (revised)", QUIET)
         room = self._out.width if self._out.is_terminal else _PIPED_WIDTH
-        keys, nonfinite = self._chosen(result), set(nonfinite_keys(result))
+        keys, nonfinite = shown_fields(result, self._patterns), set(nonfinite_keys(result))
         for count, key in enumerate(keys):
             value = value_cell(result[key], _DIGITS, longest=20)
             # Values keep the widest room that they have needed, so the lines come to form columns.
@@ -94,16 +94,6 @@ class Lines:
         line.rstrip()
         return line
 
-    def _chosen(self, result: Result) -> list[str]:
-        """Metrics; and a derived field, such as `return:p90`, where only that was asked for."""
-        selects = self._patterns.selects
-        return [
-            name
-            for key, derived in by_metric(result).items()
-            for name in ([key] if selects(key) else [f"{key}:{suffix}" for suffix in derived])
-            if selects(name)
-        ]
-
 
 class Display:
     """Feeds a view with the run's results from now on. Nothing that goes wrong here is raised."""
@@ -112,7 +102,7 @@ class Display:
         self, server: Server, settings: Settings, run: str, view: Lines | JsonLines
     ) -> None:
         self._open_feed = partial(Feed, server, settings, run, back=0)
-        self._outages = Outages(server)
+        self._outages = Outages(server, warns=False)  # The aggregator beside it does.
         self._feed: Feed | None = None  # Until Redis has answered.
         self._view: Lines | JsonLines | None = view
 
@@ -144,18 +134,3 @@ class Display:
 
 def _place(result: Result) -> tuple[int, int]:
     return result.attempt, result.iteration
-
-
-def say(line: Text) -> None:
-    """Writes a line of its own to stderr, in one piece, whatever else is writing there."""
-    out = console(stderr=True)
-    styled = (
-        style.render(text) if style and out.color_system and not out.no_color else text
-        for text, style, _ in line.render(out, end="\n")
-    )
-    # A row of spaces wraps only if the cursor is past the first column, as after a progress bar.
-    # So this starts a new line exactly when one is needed, and erases nothing.
-    fresh_line = " " * out.width + "\r" if out.is_terminal and not out.is_dumb_terminal else ""
-    with suppress(OSError):  # The training goes on, whoever has stopped listening.
-        out.file.write(fresh_line + "".join(styled))
-        out.file.flush()

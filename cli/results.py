@@ -1,33 +1,29 @@
 """What the commands say about a result."""
 
-from collections import defaultdict
-from typing import Any
+from rich.text import Text
 
-from runfold.cli.format import counted, is_nonfinite, some_of
-from runfold.core.names import base_key
+from runfold.cli.format import GOOD, WARNING, cell, counted, some_of
 from runfold.core.result import Result
+from runfold.reader.fields import is_derived, nonfinite
 
 
-def by_metric(result: Result) -> dict[str, dict[str, Any]]:
-    """Each metric's derived fields, by their suffixes."""
-    metrics: dict[str, dict[str, Any]] = defaultdict(dict)
-    for name, value in result.items():
-        key = base_key(name)
-        if key != name and key in result:
-            metrics[key][name[len(key) + 1 :]] = value
-        else:
-            metrics.setdefault(name, {})
-    return dict(metrics)
+def heading(run: str, result: Result) -> Text:
+    parts = [
+        cell(run, "bold"),
+        Text(f"iteration {result.iteration}"),
+        Text(result.status, GOOD if result.status == "complete" else WARNING),
+        Text(f"{result.workers:,} of {counted(result.expected, 'worker')}"),
+    ]
+    if result.attempt:
+        parts.append(Text(f"attempt {result.attempt}"))
+    if result.revision:
+        parts.append(Text(f"revision {result.revision}"))
+    return Text(", ").join(parts)
 
 
 def nonfinite_keys(result: Result) -> list[str]:
     """The metrics that were given a NaN or ±inf, or are one."""
-    keys = (
-        base_key(name)
-        for name, value in result.items()
-        if name.endswith((":nan", ":inf")) or is_nonfinite(value)
-    )
-    return list(dict.fromkeys(keys))
+    return [key for key in result if not is_derived(key, result) and nonfinite(key, result)]
 
 
 def troubles(result: Result) -> list[str]:

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.text import Text
 
 from runfold.aggregator.daemon import Aggregator
 from runfold.aggregator.local_server import IN_MEMORY, LocalServer, local_server
@@ -23,11 +22,11 @@ from runfold.cli.common import (
     UrlOption,
     fault_message,
 )
-from runfold.cli.format import QUIET, WARNING, cell, counted
-from runfold.cli.progress import Display, JsonLines, Lines, say
+from runfold.cli.format import WARNING, counted, tell
+from runfold.cli.keys import KeysOption, tell_unmatched
+from runfold.cli.progress import Display, JsonLines, Lines
 from runfold.cli.signals import forwarding_signals
 from runfold.cli.spools import spools_left
-from runfold.cli.waiting import KeysOption
 from runfold.config.server import FAULTS, Server
 from runfold.config.settings import DEFAULT_FILE, Settings, load_settings
 from runfold.core.keys import RunKeys
@@ -66,9 +65,9 @@ def run(
         local = None if settings.url else stack.enter_context(local_server(settings.data_dir))
         if local:
             settings = local.put_in(settings)
-        _tell(f"run {name} on {settings.address}")
+        tell(f"run {name} on {settings.address}")
         if local and local.in_memory:
-            _tell(IN_MEMORY, WARNING)
+            tell(IN_MEMORY, WARNING)
 
         environment = _environment(settings, name, config)
         aggregator = Aggregator(settings, only_run=name)
@@ -81,6 +80,7 @@ def run(
             status = _supervise(command, environment, as_json, display)
         health = _drain(aggregator, settings, name)
         display.update(is_last=True)
+        tell_unmatched(patterns)
         if health:
             _sum_up(health, _same_server_flags(url, config, settings), local)
         _tell_of_spools(settings, name)
@@ -92,7 +92,7 @@ class _Teller(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         for line in self.format(record).removeprefix("runfold: ").splitlines():
-            _tell(line, WARNING)
+            tell(line, WARNING)
 
 
 def _supervise(
@@ -157,23 +157,23 @@ def _drain(aggregator: Aggregator, settings: Settings, name: str) -> RunHealth |
             return run_health(server, settings, name)
     except Exception as error:  # Whatever it is, the exit status stays the command's.
         why = fault_message(settings, error) if isinstance(error, FAULTS) else str(error)
-        _tell(why.partition("\n")[0], WARNING)
-        _tell("`runfold aggregate --drain` publishes what is left, once that is mended", WARNING)
+        tell(why.partition("\n")[0], WARNING)
+        tell("`runfold aggregate --drain` publishes what is left, once that is mended", WARNING)
         return None
 
 
 def _sum_up(health: RunHealth, flags: str, local: LocalServer | None) -> None:
     if health.refused or health.lost:
         counts = f"{counted(health.refused, 'snapshot')} refused and {health.lost:,} lost"
-        _tell(f"{counts}; `runfold status` says why", WARNING)
+        tell(f"{counts}; `runfold status` says why", WARNING)
     if not health.iterations:
-        _tell("no results; the command should make a runfold.Producer(), log and flush", WARNING)
+        tell("no results; the command should make a runfold.Producer(), log and flush", WARNING)
         return
-    _tell(f"run {health.run} has {counted(health.iterations, 'iteration')}")
+    tell(f"run {health.run} has {counted(health.iterations, 'iteration')}")
     if not (local and local.in_memory):
         separator = "-- " if health.run.startswith("-") else ""
-        _tell(f"see it with: runfold show {flags}{separator}{shlex.quote(health.run)}")
-        _tell(f"or chart it: runfold dashboard {flags}".rstrip())
+        tell(f"see it with: runfold show {flags}{separator}{shlex.quote(health.run)}")
+        tell(f"or chart it: runfold dashboard {flags}".rstrip())
 
 
 def _same_server_flags(url: str | None, config: Path | None, settings: Settings) -> str:
@@ -188,10 +188,6 @@ def _same_server_flags(url: str | None, config: Path | None, settings: Settings)
 def _tell_of_spools(settings: Settings, name: str) -> None:
     if count := sum(spool.run == name for spool in spools_left(settings)):
         files = counted(count, "spool file")
-        _tell(
+        tell(
             f"snapshots that Redis did not take are in {files}; `runfold sync` sends them", WARNING
         )
-
-
-def _tell(message: str, style: str = "") -> None:
-    say(Text.assemble(("runfold: ", QUIET), cell(message, style)))

@@ -61,6 +61,8 @@ def aggregate(
 
     Start several for standby and scale. SIGTERM or Ctrl-C hands its runs to the others.
     """
+    if drain and metrics_port is not None:
+        raise CommandError("--drain exits at once, so it takes no --metrics-port", status=2)
     log_to_stderr(logging.INFO)
     if drain:
         with connected(url, config, deadline_s=deadline_s) as settings:

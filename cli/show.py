@@ -19,23 +19,22 @@ from runfold.cli.common import (
 from runfold.cli.epoch import epoch_report, is_epoch_field
 from runfold.cli.format import (
     ALARM,
-    GOOD,
     QUIET,
-    WARNING,
     cell,
     console,
-    counted,
     print_block,
     print_json,
     some_of,
     table,
     value_cell,
 )
-from runfold.cli.results import by_metric, nonfinite_keys, troubles
+from runfold.cli.results import heading, nonfinite_keys, troubles
 from runfold.config.server import Server
 from runfold.config.settings import Settings
+from runfold.core.names import base_key
 from runfold.core.result import Result
 from runfold.reader.export.sink import as_row
+from runfold.reader.fields import is_derived
 from runfold.reader.overview import run_health
 from runfold.reader.reader import Reader
 
@@ -74,10 +73,10 @@ def show(
         print_json(as_row(result, lambda _: True))
         return
     out = console()
-    out.print(_heading(run, result))
+    out.print(heading(run, result))
     for trouble in troubles(result):
         out.print(Text(trouble, ALARM))
-    metrics = by_metric(result)
+    metrics = _by_metric(result)
     if (report := epoch_report(result)) is not None:
         metrics = {key: derived for key, derived in metrics.items() if not is_epoch_field(key)}
         out.print()
@@ -101,18 +100,15 @@ def _no_result(settings: Settings, reader: Reader, run: str, iteration: int | No
     return f"run {run!r} has no results yet\n{remedy}"
 
 
-def _heading(run: str, result: Result) -> Text:
-    parts = [
-        cell(run, "bold"),
-        Text(f"iteration {result.iteration}"),
-        Text(result.status, GOOD if result.status == "complete" else WARNING),
-        Text(f"{result.workers:,} of {counted(result.expected, 'worker')}"),
-    ]
-    if result.attempt:
-        parts.append(Text(f"attempt {result.attempt}"))
-    if result.revision:
-        parts.append(Text(f"revision {result.revision}"))
-    return Text(", ").join(parts)
+def _by_metric(result: Result) -> dict[str, dict[str, Any]]:
+    """Each metric's derived fields, by their suffixes."""
+    metrics: dict[str, dict[str, Any]] = {}
+    for field, value in result.items():
+        key = base_key(field) if is_derived(field, result) else field
+        derived = metrics.setdefault(key, {})
+        if key != field:
+            derived[field.removeprefix(f"{key}:")] = value
+    return metrics
 
 
 def _metrics_table(result: Result, metrics: Mapping[str, Mapping[str, Any]]) -> Table:

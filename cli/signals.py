@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
@@ -13,6 +14,38 @@ _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # Schedulers send the user signals to ask for a checkpoint.
 _FORWARDED = (*_STOPPING, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _FROM_KEYS = (signal.SIGINT, signal.SIGQUIT)
+_IMPATIENT = 3  # Signals, after which even a write is cut short.
+_NAP_S = 0.05
+
+
+class Stop:
+    """Counts Ctrl-C and SIGTERM, so that a command ends between two writes and not inside one."""
+
+    def __init__(self) -> None:
+        self.signals: list[int] = []
+
+    def is_asked(self) -> bool:
+        return bool(self.signals)
+
+    def wait(self, seconds: float) -> bool:
+        """Returns whether to stop. An Event won't do: a handler can deadlock on its lock."""
+        wake_at = time.monotonic() + seconds
+        while not self.signals and (left_s := wake_at - time.monotonic()) > 0:
+            time.sleep(min(left_s, _NAP_S))
+        return self.is_asked()
+
+    def _handle(self, number: int, _: object) -> None:
+        if number == signal.SIGINT or not self.signals:  # Supervisors often send theirs twice.
+            self.signals.append(number)
+        if len(self.signals) >= _IMPATIENT:
+            raise KeyboardInterrupt
+
+
+@contextmanager
+def stoppable() -> Iterator[Stop]:
+    stop = Stop()
+    with handling_signals(_STOPPING, stop._handle):
+        yield stop
 
 
 @contextmanager

@@ -10,23 +10,23 @@ import typer
 from rich.console import Console
 from rich.live import Live
 
-from runfold.cli.board import board, shown_fields
+from runfold.cli.board import board
 from runfold.cli.common import (
     ConfigOption,
     JsonOption,
     RunArgument,
     UrlOption,
     connected,
+    expect_run,
     log_to_stderr,
 )
-from runfold.cli.format import console, print_json, printable
+from runfold.cli.format import console, literal, print_json, printable
+from runfold.cli.keys import KeysOption, shown_fields, tell_unmatched
 from runfold.cli.results import troubles
 from runfold.cli.signals import stopping_on_signals
-from runfold.cli.waiting import KeysOption, expect_run
 from runfold.config.server import Server
 from runfold.config.settings import Settings
 from runfold.core.result import Result
-from runfold.core.text import render
 from runfold.reader.export.sink import as_row
 from runfold.reader.feed import Feed, Outages, Recent
 from runfold.reader.overview import run_health
@@ -63,6 +63,7 @@ def tail(
                 print_json(as_row(result, patterns.selects))
             else:
                 print(line(result, patterns), flush=True)
+    tell_unmatched(patterns)
 
 
 def _draw(out: Console, server: Server, settings: Settings, run: str, keys: Patterns) -> NoReturn:
@@ -92,7 +93,7 @@ def line(result: Result, keys: Patterns) -> str:
         words.append(f"attempt {result.attempt}")
     if result.revision:
         words.append(f"revision {result.revision}")
-    words += [f"{_word(name)}={render(result[name])}" for name in shown_fields(result, keys)]
+    words += [f"{_word(name)}={literal(result[name])}" for name in shown_fields(result, keys)]
     words += [f"! {trouble}" for trouble in troubles(result)]
     return printable(" ".join(words))
 

@@ -123,10 +123,10 @@ class Recent:
 class Outages:
     """Lets a polling loop outlast faults of Redis."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Server, *, warns: bool = True) -> None:
         self.fault: str | None = None
         self._server = server
-        self._quiet_until = 0.0
+        self._quiet_until = 0.0 if warns else math.inf
 
     @contextmanager
     def tolerated(self) -> Iterator[None]:

@@ -35,5 +35,5 @@ def workers_named(names: Sequence[str]) -> str:
 
 
 def some_of(texts: Sequence[str], most: int, joint: str) -> str:
-    more = f" and {len(texts) - most} more" if len(texts) > most else ""
+    more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
     return joint.join(texts[:most]) + more

@@ -11,7 +11,8 @@ class Patterns:
     """With no patterns, everything matches."""
 
     def __init__(self, patterns: Iterable[str] = ()) -> None:
-        literal = [pattern.replace("[", "[[]") for pattern in patterns]
+        self._patterns = list(patterns)
+        literal = [pattern.replace("[", "[[]") for pattern in self._patterns]
         self._regex = re.compile("|".join(map(translate, literal)))
         self._of_fields = re.compile("|".join(translate(p) for p in literal if ":" in p) or "(?!)")
         self._selected: dict[str, bool] = {}
@@ -29,3 +30,8 @@ class Patterns:
             groups = (field[: at + end] for at, c in enumerate(field) if c == "/" for end in (0, 1))
             self._selected[field] = any(map(self.matches, (field, base_key(field), *groups)))
         return self._selected[field]
+
+    def unmatched(self) -> list[str]:
+        """The patterns that select none of the fields put to `selects`, if there have been any."""
+        fields = list(self._selected)
+        return [p for p in self._patterns if fields and not any(map(Patterns([p]).selects, fields))]

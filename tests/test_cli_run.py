@@ -13,6 +13,7 @@ from runfold.core.keys import aggregators_key
 from runfold.core.result import Result
 from runfold.reader.patterns import Patterns
 from support.commands import Command, as_process, in_process, python
+from support.servers import free_port
 
 # Rank 1 never comes, so only the drain publishes this.
 HALF_A_JOB = """
@@ -29,9 +30,10 @@ def test_run_drains_passes_the_status_on_and_leaves_its_run_to_be_found(
     redis_binary, monkeypatch, capsys
 ):
     monkeypatch.delenv("RUNFOLD_URL")
-    ran = as_process("run", "--run", "my run", "--", *python(HALF_A_JOB))
+    ran = as_process("run", "--run", "my run", "-k", "loss", "-k", "lr", "--", *python(HALF_A_JOB))
     assert (ran.status, ran.out) == (3, "the job's own output\n")
     assert "loss 0.25  missing worker 1" in ran.err and "runfold show 'my run'" in ran.err
+    assert "no key matches lr\n" in ran.err
     assert (load_settings().data_dir / "appendonlydir").exists()
     assert in_process(capsys)("show", "my run", "--json").json()["loss"] == 0.25
 
@@ -106,6 +108,18 @@ def test_the_display_skips_earlier_launches_and_follows_a_resume(rig, capsys):
         display.close()
 
 
+def test_the_display_leaves_it_to_the_aggregator_to_report_an_outage(caplog):
+    settings = load_settings(url=f"redis://127.0.0.1:{free_port()}")
+    with Server(settings) as server:
+        Display(server, settings, "run", JsonLines(Patterns())).update()
+    assert caplog.text == ""
+
+
+def test_a_drain_refuses_a_metrics_port_that_it_would_ignore(rig, capsys):
+    ran = in_process(capsys)("aggregate", "--drain", "--metrics-port", "0")
+    assert "--metrics-port" in ran.error(status=2)
+
+
 def lines_for(capsys, history, keys=()):
     lines = Lines(Patterns(keys))
     about = {"workers": 1, "expected": 1, "missing": [], "revision": 0, "attempt": 0, "time": 0}
@@ -128,5 +142,15 @@ def test_a_line_has_the_keys_asked_for_or_those_that_fit(capsys):
     assert lines_for(capsys, [fields], ["time", "*:p90"]) == [
         "iteration 0 return:p90 3 time/step 4"
     ]
+    assert lines_for(capsys, [fields], ["return", "*:p90"]) == ["iteration 0 return 2 return:p90 3"]
     (line,) = lines_for(capsys, [{f"key{n:03}": n for n in range(500)}])
     assert line.endswith(f"+{500 - line.count('key')} more") and len(line) <= 200
+
+
+def test_a_nan_in_a_list_reads_as_a_word(capsys):
+    fields = {"item": [0.5, math.nan, "é"]}
+    assert lines_for(capsys, [fields]) == ['iteration 0 item [0.5,"nan","é"]']
+
+
+def test_a_key_that_only_looks_like_a_count_of_nans_is_no_trouble(capsys):
+    assert lines_for(capsys, [{"grad:nan": 0}]) == ["iteration 0 grad:nan 0"]

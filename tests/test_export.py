@@ -116,8 +116,11 @@ def test_the_key_filter_applies_and_says_when_nothing_matches(rig, capsys):
     publish(rig, {"a": 1, "b": 2, "c": 3})
     export("jsonl", "-k", "a", "--key", "c")
     assert metrics(json_rows()[0]) == {"a": 1, "c": 3}
-    export("jsonl", "-k", "d")
-    assert "no key matches d" in capsys.readouterr().err
+    assert "no key matches" not in capsys.readouterr().err
+    export("jsonl", "-k", "a", "-k", "d")
+    assert "no key matches d\n" in capsys.readouterr().err
+    export("jsonl", "-k", "a,b")
+    assert "no key matches a,b; for several, repeat --key" in capsys.readouterr().err
 
 
 def test_an_earlier_attempt_is_exported_as_it_was_left(rig, capsys):

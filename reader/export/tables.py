@@ -2,7 +2,7 @@
 
 import csv
 import io
-import pickle
+import json
 import re
 import sys
 import tempfile
@@ -63,15 +63,15 @@ class _Held:
 
     def add(self, row: Row) -> None:
         self._keys.update(row)
-        self.size += self._file.write(pickle.dumps(row))
+        self.size += self._file.write(json.dumps(row).encode() + b"\n")
 
     def rows(self, start: int = 0) -> Iterator[tuple[Row, int]]:
         """Those added since `size` was `start`, each with its size in bytes."""
         self._file.seek(start)
         while start < self.size:
-            row = pickle.load(self._file)
-            yield row, self._file.tell() - start
-            start = self._file.tell()
+            line = self._file.readline()
+            yield json.loads(line), len(line)
+            start += len(line)
 
     def close(self) -> None:
         self._file.close()
