@@ -211,7 +211,9 @@ class Aggregator:
     def _look_at(self, server: Server, run: str) -> None:
         if self._stopping.is_set() or run in self._runners or not self._is_mine(run):
             return
-        if self._store(server, run).has_work():
+        store = self._store(server, run)
+        # A run that has ended keeps its snapshots for an hour, unless others need the room.
+        if store.has_work() or (store.first_published() is not None and store.is_full()):
             with self._lock:
                 self._found.add(run)
 

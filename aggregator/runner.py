@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
+from runfold.aggregator.passes import Pass, passes
 from runfold.aggregator.run import Run
 from runfold.aggregator.store import Entry, FencedError, Store, arrival
 from runfold.config.backoff import Backoff
@@ -32,6 +33,7 @@ class Feed:
     def __init__(self, store: Store, settings: Settings, on_commit: OnCommit) -> None:
         self.run = Run(store, settings, store.now(), on_commit)
         self._store = store
+        self._silence_s = settings.silence_s
         self._count = _FIRST_BATCH
         self._time = 0.0
         pending = store.read_pending()
@@ -58,8 +60,13 @@ class Feed:
             self._count = max(2, min(fitting, 8 * self._count, _LARGEST_BATCH))
 
     def tend(self) -> None:
-        self._store.renew()
+        self._store.renew(self._passes() if self._store.is_full() else None)
         self.run.tend(self._time)
+
+    def _passes(self) -> dict[str, Pass]:
+        since = self._store.now() - self._silence_s
+        heard = {name for name, beat in self._store.beats().items() if beat > since}
+        return passes(self._store.load_processes(), heard)
 
 
 class Runner(threading.Thread):

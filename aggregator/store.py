@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from redis.exceptions import OutOfMemoryError
 
 from runfold.aggregator.commit import Commit
+from runfold.aggregator.passes import Pass
 from runfold.config.server import Script, Server
 from runfold.core.keys import GROUP, LAYOUT_VERSION, RunKeys
 from runfold.core.records import Process, RunState, Source, Totals, WindowRecord, stored_state
@@ -15,6 +16,7 @@ from runfold.core.records import Process, RunState, Source, Totals, WindowRecord
 # Every owner reads under one name, so what a dead one left pending is simply the next one's.
 _CONSUMER = "owner"
 _PAGE = 200
+_FULL_FOR_S = 3.0  # Longer than a refused worker waits before it tries again.
 
 _CLAIM = Script("runfold.aggregator", "claim")
 _COMMIT = Script("runfold.aggregator", "commit")
@@ -66,18 +68,23 @@ class Store:
         """The server's time, or a little earlier."""
         return time.monotonic() + self._clock_offset_s
 
-    def renew(self) -> None:
-        self._call_commit(Commit(self.keys), self._commits)
+    def renew(self, passes: Mapping[str, Pass] | None = None) -> None:
+        """Passes are kept in the lease, so they end with it."""
+        commit = Commit(self.keys)
+        for process, (mark, snapshots) in (passes or {}).items():
+            commit.set_fields(self.keys.lease, {f"pass:{process}": f"{mark} {snapshots}"})
+        self._call_commit(commit)
 
     def apply(self, commit: Commit, meta: Mapping[str, Any]) -> None:
         commit.finish(self._commits + 1, {**meta, "layout": LAYOUT_VERSION})
-        self._call_commit(commit, self._commits)
+        self._call_commit(commit)
         self._commits += 1
         self._holding -= len(commit.acknowledged)
 
-    def _call_commit(self, commit: Commit, last: int) -> None:
+    def _call_commit(self, commit: Commit) -> None:
         types = "".join(commit.types.values())
-        args = [self._token, last, self._holding, self._lease_ms, GROUP, types, *commit.words]
+        fence = self._token, self._commits, self._holding
+        args = [*fence, self._lease_ms, GROUP, types, *commit.words]
         outcome, detail = self._server.call(_COMMIT, list(commit.types), args)
         if outcome != b"ok":
             raise FencedError(detail.decode())
@@ -109,12 +116,20 @@ class Store:
         return bool(client.xrange(self.keys.snapshots, b"(" + cursor if cursor else "-", count=1))
 
     def is_full(self) -> bool:
-        """Whether the server refuses writes. This one has no effect, as the key never exists."""
+        """Whether the server refuses writes, or has just refused a worker's.
+
+        A request counts towards the limit, so a server can have room for the probe, which writes
+        nothing, and none for a snapshot.
+        """
+        client = self._server.client
         try:
-            self._server.client.set(f"{self.keys.base}:probe", "", xx=True)
+            client.set(f"{self.keys.base}:probe", "", xx=True)
         except OutOfMemoryError:
             return True
-        return False
+        refused_ms = client.hget(self.keys.marks, ":full")
+        if refused_ms is None:
+            return False
+        return self._server.time(self.keys.marks) < int(refused_ms) / 1000 + _FULL_FOR_S
 
     # The state
 

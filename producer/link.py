@@ -22,7 +22,7 @@ _SLOWEST_BYTES_PER_S = MIB
 _APPEND = Script("runfold.producer", "append")
 _ANNOUNCE = Script("runfold.producer", "announce")
 
-Origin = Literal["live", "closed", "sync"]
+Origin = Literal["live", "full", "closed", "sync"]
 
 
 class Reply(NamedTuple):

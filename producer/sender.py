@@ -160,9 +160,10 @@ class Sender:
             f"{self._server.explain(error)}. Training goes on; snapshots "
             f"wait in {self._settings.spool_dir} and are sent when it is back",
         )
-        if cause == "is out of memory":  # A heartbeat still gets through, so nobody gives us up.
+        if cause == "is out of memory":
+            # A heartbeat still gets through: nobody gives us up, and the aggregator makes room.
             with suppress(*FAULTS):
-                self._exchange(self._outbox.next_batch()[0], [], "live")
+                self._exchange(self._outbox.next_batch()[0], [], "full")
         else:
             self._introduced = False
             self._server.close()

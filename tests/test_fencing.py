@@ -7,14 +7,15 @@ from redis.exceptions import ResponseError
 
 from runfold import Producer, Reader
 from runfold.aggregator.daemon import Aggregator, owner_of
+from runfold.aggregator.passes import passes
 from runfold.aggregator.runner import Feed
 from runfold.aggregator.store import FencedError, Store
 from runfold.config.safety import unsafe_settings
 from runfold.config.server import FAULTS, Server
 from runfold.config.settings import load_settings
-from runfold.core.keys import RunKeys
-from runfold.core.records import Presence
-from support.delivery import complaints, flush_numbers, numbers
+from runfold.core.keys import RunKeys, runs_key
+from runfold.core.records import Presence, Process
+from support.delivery import complaints, fill, flush_numbers, numbers
 from support.proxy import Proxy
 from support.servers import poll
 
@@ -180,6 +181,52 @@ def test_broken_runs_stall_no_other_and_go_on_once_mended(rig, send, caplog):
         keys = RunKeys(rig.keys.prefix, run)
         rig.client.delete(keys.current.latest, keys.meta)
         assert Reader(run).wait(0, 30)["x"] == 1
+
+
+def test_only_the_live_workers_furthest_behind_get_a_pass_and_only_to_the_front():
+    def process(iteration, **fields):
+        known = {"worker": "w", "guest": False, "attempt": 1, "started": 0, "joined": 0} | fields
+        unknown = dict.fromkeys(["launch", "resume_from", "parent"])
+        return Process(**known, **unknown, iteration=iteration, seq=iteration + 2)
+
+    processes = {
+        "front": process(9),
+        "middle": process(7),
+        "behind": process(5),
+        "silent": process(1),
+        "closed": process(1, left=1.0),
+        "guest": process(1, guest=True),
+        "superseded": process(50, attempt=0),
+    }
+    heard = processes.keys() - {"silent"} | {"joining"}
+    assert passes(processes, heard) == {"behind": (7, 4), "joining": (0, 1)}
+    assert passes(processes, {"front"}) == {}
+
+
+def test_a_full_server_lets_a_laggard_catch_up_and_go_no_further(own_server, own_rig):
+    own_server.start()
+    ahead, behind = own_rig.ranks(2)
+    flush_numbers(ahead, range(5))
+    poll(lambda: own_server.client.xlen(own_rig.keys.snapshots) == 7)
+    fill(own_server)
+    own_rig.serve(lease_s=0.4)
+    flush_numbers(behind, range(8))
+    own_rig.reader().wait(4, 60, complete=True)
+    assert behind.drain(30) and behind._pipeline.counts() == (5, 3, 0)
+    assert numbers(own_rig.reader()) == [2, 4, 6, 8, 10]
+
+
+def test_a_run_that_has_ended_gives_up_its_snapshots_to_a_full_server(own_server, own_rig):
+    own_server.start()
+    with own_rig.producer(0, 1) as producer:
+        flush_numbers(producer, range(3))
+    own_rig.drain()
+    assert own_server.client.xlen(own_rig.keys.snapshots) == 3
+    own_server.client.zadd(runs_key(own_rig.keys.prefix), {own_rig.run: 0})  # Long ago.
+    fill(own_server)
+    own_rig.serve(lease_s=0.4)
+    poll(lambda: own_server.client.xlen(own_rig.keys.snapshots) == 0)
+    assert numbers(own_rig.reader()) == [1, 2, 3]
 
 
 def test_settings_that_break_the_promise_are_named(own_server, own_rig):

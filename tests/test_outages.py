@@ -92,6 +92,11 @@ def unable_to_save(server):
     return lambda: server.client.config_set("save", "")
 
 
+def short_of_replicas(server):
+    server.client.config_set("min-replicas-to-write", 1)
+    return lambda: server.client.config_set("min-replicas-to-write", 0)
+
+
 def down(server):
     server.kill()
     return server.start
@@ -105,6 +110,7 @@ def down(server):
         (read_only, "is read-only"),
         (with_another_password, "refuses the user name or password"),
         (without_rights, "denies this user a command or key"),
+        (short_of_replicas, "Not enough good replicas"),
         (unable_to_save, "can't write to its disk"),
     ],
 )

@@ -1,8 +1,8 @@
 -- Appends a process's snapshots at most once each, and records its heartbeat.
 --
 -- KEYS: snapshots, marks, beats, lease, processes
--- ARGV: process, the sequence number that must be here already, "live" | "closed" | "sync",
---       then a sequence number and a snapshot for each to append
+-- ARGV: process, the sequence number that must be here already, "live" | "closed" | "sync" |
+--       "full" (live, and just refused for lack of memory), then each sequence number and snapshot
 -- Returns: the mark before, the mark after, the time in ms, whether an aggregator holds the run,
 --          and the aggregator's record of the process
 local snapshots, marks, beats, lease, processes = unpack(KEYS)
@@ -12,7 +12,16 @@ local mark = redis.call('HGET', marks, process) or '0'
 local before = tonumber(mark)
 -- A lower mark means that the server has lost writes: the process must replay those first.
 if before >= needed then
-  for i = 4, #ARGV, 2 do
+  -- A full server judges a script by its first write. It refuses an XADD but allows a deletion,
+  -- even of nothing. That lets in a process to which the aggregator has given a pass.
+  local last = #ARGV
+  local pass = redis.call('HGET', lease, 'pass:' .. process) or ''
+  local from, count = string.match(pass, '(%d+) (%d+)')
+  if from == mark and origin ~= 'sync' then
+    redis.call('HDEL', marks, '')
+    last = math.min(last, 3 + 2 * count)
+  end
+  for i = 4, last, 2 do
     if tonumber(ARGV[i]) > tonumber(mark) then
       if origin == 'sync' then
         redis.call('XADD', snapshots, '*', 'data', ARGV[i + 1], 'sync', '1')
@@ -24,14 +33,15 @@ if before >= needed then
   end
 end
 
--- A full server judges a script by its first write. It refuses the XADDs above, but allows this
--- deletion of nothing, and so a bare heartbeat still gets through.
-redis.call('HDEL', marks, '')
+redis.call('HDEL', marks, '')  -- And so a bare heartbeat always gets through.
 redis.call('HSET', marks, process, mark)
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
-if origin == 'live' then
+if origin == 'live' or origin == 'full' then
   redis.call('HSET', beats, process, string.format('%.0f', now))
+end
+if origin == 'full' then
+  redis.call('HSET', marks, ':full', string.format('%.0f', now))
 end
 
 local served = tonumber(redis.call('HGET', lease, 'until') or '0') > now
