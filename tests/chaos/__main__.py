@@ -21,7 +21,6 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from chaos import faults
 from chaos.job import Job
-
 from support.topologies import Cluster, Sentinel
 
 ROUNDS = {

@@ -6,7 +6,6 @@ import signal
 import time
 
 from chaos.roles import RANKS
-
 from runfold.aggregator.windows import REVISE_EVERY_S
 from support.proxy import Proxy
 from support.servers import RedisServer

@@ -6,7 +6,6 @@ import time
 
 from chaos import roles
 from chaos.audit import CountedTwiceError, Ledger, audit
-
 from runfold import Reader
 from runfold.aggregator.runner import drain_run
 from runfold.config.server import FAULTS, Server

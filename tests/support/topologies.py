@@ -34,7 +34,7 @@ def _is_primary(server):
 class _Replicated:
     """Primaries with one replica each. `start` and `primary_of` are the subclass's."""
 
-    def __init__(self, folder, binary):
+    def __init__(self, folder, binary=None):
         self._folder = Path(folder)
         self._binary = binary
         self._running = ExitStack()
@@ -92,15 +92,15 @@ class _Replicated:
         self._rejoin(primary, replica)
 
 
-class _SentinelServer(RedisServer):
-    def __init__(self, folder, lines, binary):
-        super().__init__(folder, binary=binary)
+class SentinelServer(RedisServer):
+    def __init__(self, folder, lines, *options, binary=None):
+        super().__init__(folder, *options, binary=binary)
         self.folder.mkdir(parents=True)
         (self.folder / "sentinel.conf").write_text("\n".join([*lines, ""]))
 
     def command(self):
-        binary, *options = super().command()
-        return [binary, str(self.folder / "sentinel.conf"), "--sentinel", *options[:-2]]
+        mode = str(self.folder / "sentinel.conf"), "--sentinel"
+        return [self.binary, *mode, "--bind", "127.0.0.1", "--port", str(self.port), *self.options]
 
 
 class Sentinel(_Replicated):
@@ -120,7 +120,9 @@ class Sentinel(_Replicated):
             "sentinel failover-timeout metrics 4000",
         ]
         for number in range(3):
-            sentinel = _SentinelServer(self._folder / f"sentinel-{number}", lines, self._binary)
+            sentinel = SentinelServer(
+                self._folder / f"sentinel-{number}", lines, binary=self._binary
+            )
             self.sentinels.append(self._running.enter_context(sentinel))
         eventually(lambda: all(view["num-other-sentinels"] == 2 for view in self._views()))
         hosts = ",".join(f"127.0.0.1:{sentinel.port}" for sentinel in self.sentinels)
@@ -144,9 +146,6 @@ class Sentinel(_Replicated):
 
 class Cluster(_Replicated):
     """Three shards, each a primary and a replica."""
-
-    def __init__(self, folder, binary=None):
-        super().__init__(folder, binary)
 
     def start(self):
         buses = [free_port() for _ in range(6)]
