@@ -2,9 +2,8 @@
 
 import logging
 import secrets
-import signal
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
@@ -16,10 +15,10 @@ from runfold.cli.common import (
     JsonOption,
     UrlOption,
     connected,
-    handling_signals,
     log_to_stderr,
     server_name,
 )
+from runfold.cli.signals import stopping_on_signals
 from runfold.core.text import strict_json
 from runfold.reader.dashboard import DEFAULT_PORT, ListenError, serve
 from runfold.reader.dashboard.access import check_access, is_loopback
@@ -39,15 +38,13 @@ def dashboard(
     token_file: _TokenFile = None,
     url: UrlOption = None,
     config: ConfigOption = None,
-    json: JsonOption = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Serve live charts of all runs, until stopped."""
     log_to_stderr(logging.WARNING)
     token = token_for(host, token_file)
-    with ExitStack() as stack:
+    with stopping_on_signals(), ExitStack() as stack:
         settings = stack.enter_context(connected(url, config))
-        stack.enter_context(suppress(KeyboardInterrupt))
-        stack.enter_context(handling_signals((signal.SIGTERM,), signal.default_int_handler))
         try:
             page = stack.enter_context(serve(settings, host=host, port=port, token=token))
         except ListenError as error:
@@ -55,7 +52,7 @@ def dashboard(
         if token_file:
             page = page.partition("?")[0]  # A lasting token does not belong in a service's log.
         line = f"Dashboard of {server_name(settings)} at {page}  (Ctrl-C stops it)"
-        print(strict_json({"url": page}) if json else line, flush=True)
+        print(strict_json({"url": page}) if as_json else line, flush=True)
         while True:
             time.sleep(3600)
 

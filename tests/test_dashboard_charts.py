@@ -206,9 +206,15 @@ def test_memory_goes_first_from_the_fields_that_were_used_longest_ago(rig):
             history[dropped]
 
 
-def health(worker, state="live"):
+def health(worker, state="live", iteration=0):
     return WorkerHealth(
-        worker=worker, guest=False, state=state, silent_s=0, iteration=0, refused=0, reason=""
+        worker=worker,
+        guest=False,
+        state=state,
+        silent_s=0,
+        iteration=iteration,
+        refused=0,
+        reason="",
     )
 
 
@@ -226,12 +232,14 @@ def test_a_straggler_is_steadily_slow_in_a_timer_that_matters():
 
 def test_a_missing_worker_is_late_silent_gone_or_absent():
     known = [health("0"), health("1"), health("2", "silent"), health("3", "closed")]
-    rows = diagnose(known, [Evidence(7, ["1", "2", "3", "10"], {}, {})], [], None)
+    known.append(health("4", "closed", iteration=9))  # It skipped this one and went on.
+    rows = diagnose(known, [Evidence(7, ["1", "2", "3", "4", "10"], {}, {})], [], None)
     assert [(row["worker"], row["state"], row["late"]) for row in rows] == [
         ("0", "live", False),
         ("1", "live", True),
         ("2", "silent", False),
         ("3", "gone", False),
+        ("4", "closed", True),
         ("10", "absent", False),
     ]
 

@@ -24,7 +24,7 @@ from runfold.reader.dashboard.access import check_access, names_loopback
 from support.long_history import store_results
 from support.servers import poll
 
-TOKEN = "a-token-of-some-length"
+TOKEN = "a+token/in+base64=="
 ROUTES = ["/", "/static/main.js", "/plotly.min.js", "/api/events", "/api/keys?run=run", "/metrics"]
 
 
@@ -101,7 +101,7 @@ def test_with_a_token_no_route_answers_without_it(start):
 
 def test_the_links_token_moves_into_a_cookie(start):
     client = start(token=TOKEN)
-    response = client.get("/", params={"run": "a b", "token": TOKEN}, follow_redirects=True)
+    response = client.get(f"/?run=a+b&token={TOKEN}", follow_redirects=True)
     assert response.status_code == 200 and dict(response.url.params) == {"run": "a b"}
     assert "httponly" in response.history[0].headers["set-cookie"].lower()
     assert client.get("/static/main.js").status_code == 200
@@ -122,9 +122,16 @@ def test_the_page_runs_only_its_own_scripts_and_takes_no_writes(start):
     client = start()
     policy = client.get("/").headers["content-security-policy"]
     assert "default-src 'none'" in policy and "script-src 'self';" in policy
-    assert client.get("/plotly.min.js").headers["content-type"].startswith("text/javascript")
     assert client.get("/static/..%2Fapp.py").status_code == 404
     assert {client.post(route).status_code for route in ROUTES} == {405}
+
+
+def test_plotly_comes_from_the_wheel_and_only_once(start):
+    client = start()
+    first = client.get("/plotly.min.js")
+    assert first.headers["content-type"].startswith("text/javascript")
+    again = client.get("/plotly.min.js", headers={"If-None-Match": first.headers["etag"]})
+    assert again.status_code == 304
 
 
 def test_no_script_of_the_page_parses_text_as_html():
@@ -187,7 +194,7 @@ def test_it_outlasts_an_outage_hides_the_password_and_needs_no_right_to_write(
     assert "can't be reached" in fault and "secret" not in fault + response.text
 
     own_server.start()
-    rights = ["on", ">secret", "%R~*", "+@read", "+@connection", "+time"]
+    rights = ["on", ">secret", "%R~*", "+@read", "-@keyspace", "-@dangerous", "+time"]
     own_server.client.execute_command("ACL", "SETUSER", "viewer", *rights)
     store_results(own_rig.client, own_rig.keys, {0: {"a": 1}})
     assert first_event(client)["names"] == ["run"]

@@ -61,10 +61,10 @@ class Dashboard:
         self.stopping = threading.Event()
         self._address = settings.address
         self._runs = Runs(settings)
-        plotly_js = str(files("plotly") / "package_data" / "plotly.min.js")
+        of_plotly = StaticFiles(directory=str(files("plotly") / "package_data"))
         routes = [
             Route("/", lambda _: FileResponse(_STATIC / "index.html")),
-            Route("/plotly.min.js", lambda _: FileResponse(plotly_js)),
+            Route("/plotly.min.js", of_plotly),  # Unlike a FileResponse, it answers 304.
             Mount("/static", StaticFiles(directory=_STATIC)),
             Route("/api/events", self._events),
             Route("/api/keys", self._keys),

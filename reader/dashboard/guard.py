@@ -46,7 +46,8 @@ class Guard:
             return PlainTextResponse(why, 403)
         # Browsers share cookies between ports, and one machine may run several dashboards.
         cookie = f"runfold-{request.scope['server'][1]}"
-        if self._is_token(request.query_params.get("token", "")):
+        # A "+" that was pasted into the address bar arrives as a space.
+        if self._is_token(request.query_params.get("token", "").replace(" ", "+")):
             # The token moves out of the address bar, so that a link to a view can be shared.
             rest = request.url.remove_query_params("token").query
             response = RedirectResponse(f"?{rest}", 303)

@@ -54,8 +54,8 @@ class RunView:
         self._reader.close()
 
     def keys(self) -> dict[str, Any]:
-        self._catch_up()
-        return self._catalog.listing()
+        """Quick however long the run is, so that the page can lay out its charts at once."""
+        return Catalog(self._reader.latest() or {}).listing()
 
     def charts(self, query: ChartQuery) -> dict[str, Any]:
         """The curves. Until `progress` is 1 they stand on a sample, which each call makes finer."""

@@ -31,8 +31,10 @@ def diagnose(
     rows = {each.worker: asdict(each) for each in known}
     lacking = set(recent[-1].missing if recent else ())
     for worker in lacking:
-        if rows.setdefault(worker, _unknown(worker, "absent"))["state"] == "closed":
-            rows[worker]["state"] = "gone"  # The others went on: it may have crashed.
+        row = rows.setdefault(worker, _unknown(worker, "absent"))
+        came_back = row["iteration"] is not None and row["iteration"] > recent[-1].iteration
+        if row["state"] == "closed" and not came_back:
+            row["state"] = "gone"  # The others went on: it may have crashed.
     for each in recent:
         for senders in (*each.values.values(), *each.nonfinite.values()):
             for worker in senders:  # They may be of an earlier attempt.
@@ -44,7 +46,7 @@ def diagnose(
         row["value"] = typical.get(worker)
         row["slow"] = slow.get(worker)
         row["missed"] = sum(worker in names for names in missing)
-        row["late"] = row["state"] == "live" and worker in lacking
+        row["late"] = row["state"] in ("live", "closed") and worker in lacking
         row["nonfinite"] = {}
     for each in recent:
         for name, workers in each.nonfinite.items():

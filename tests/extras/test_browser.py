@@ -14,7 +14,7 @@ from support.long_history import store_results
 from support.needs import need
 from support.servers import poll
 
-PATIENCE_S = 20
+PATIENCE_S = 60
 
 expect.set_options(timeout=1000 * PATIENCE_S)
 

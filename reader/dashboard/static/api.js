@@ -16,7 +16,10 @@ export function report(source, message) {
 
 export async function get(route, parameters) {
   const pairs = Object.entries(parameters).flatMap(([name, values]) =>
-    [values].flat().filter((value) => value != null && value !== "").map((value) => [name, value]),
+    [values]
+      .flat()
+      .filter((value) => value != null && value !== "")
+      .map((value) => [name, value]),
   );
   const response = await fetch(`api/${route}?${new URLSearchParams(pairs)}`);
   if (!response.ok) throw new Error(await response.text());
@@ -68,7 +71,9 @@ export function listen(runs, onOverview, onState) {
   };
   source.onerror = () => {
     const isRefused = source.readyState === EventSource.CLOSED;
-    const remedy = isRefused ? "refuses this page. Open its link again." : "does not answer. Trying again…";
+    const remedy = isRefused
+      ? "refuses this page. Open its link again."
+      : "does not answer. Trying again…";
     report("events", `The dashboard's server ${remedy}`);
     onState(false);
   };

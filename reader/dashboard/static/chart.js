@@ -10,7 +10,11 @@ const MARKS = {
   nonfinite: { symbol: "x", size: 8, words: "NaN or inf was logged" },
 };
 
-export const CLOCKS = { ":iteration": "iteration", ":time": "wall time", ":elapsed": "elapsed seconds" };
+export const CLOCKS = {
+  ":iteration": "iteration",
+  ":time": "wall time",
+  ":elapsed": "elapsed seconds",
+};
 
 export class Chart {
   constructor(key) {
@@ -27,7 +31,10 @@ export class Chart {
   showLatest(latest) {
     const values = latest.map((value, place) => {
       const tone = typeof value === "string" ? "nonfinite" : "";
-      return value !== undefined && h(`span.${tone}`, null, latest.length > 1 && swatch(place), number(value));
+      return (
+        value !== undefined &&
+        h(`span.${tone}`, null, latest.length > 1 && swatch(place), number(value))
+      );
     });
     fill(this.value, values.filter(Boolean).slice(0, 3));
   }
@@ -36,21 +43,25 @@ export class Chart {
     const { parts } = this;
     const layers = [bandTraces, lineTraces, markTraces];
     const isZoomed = view.from !== null && view.to !== null;
-    await draw(this.plot, layers.flatMap((layer) => parts.flatMap(layer)), {
-      hovermode: "x",
-      hoverdistance: -1,
-      xaxis: {
-        type: view.x === ":time" ? "date" : "linear",
-        ...(isZoomed ? { range: toAxis([view.from, view.to]) } : { autorange: true }),
-        ...wholeTicks(parts),
+    await draw(
+      this.plot,
+      layers.flatMap((layer) => parts.flatMap(layer)),
+      {
+        hovermode: "x",
+        hoverdistance: -1,
+        xaxis: {
+          type: view.x === ":time" ? "date" : "linear",
+          ...(isZoomed ? { range: toAxis([view.from, view.to]) } : { autorange: true }),
+          ...wholeTicks(parts),
+        },
+        yaxis: {
+          type: view.log ? "log" : "linear",
+          ...(view.log && logTicks(parts)),
+          showticklabels: parts.some(({ curve }) => curve.y.length),
+        },
+        shapes: parts.flatMap(resumeLines),
       },
-      yaxis: {
-        type: view.log ? "log" : "linear",
-        ...(view.log && logTicks(parts)),
-        showticklabels: parts.some(({ curve }) => curve.y.length),
-      },
-      shapes: parts.flatMap(resumeLines),
-    });
+    );
     fill(this.notes, notes(parts));
     this.#listen();
   }
@@ -102,7 +113,9 @@ function wholeTicks(parts) {
 /** Left to itself, plotly.js labels every digit of a decade, and the labels collide. */
 function logTicks(parts) {
   const edges = ({ low, high }) => [...low, ...high];
-  const ys = parts.flatMap(({ curve }) => [...curve.y, ...curve.bands.flatMap(edges)]).filter((y) => y > 0);
+  const ys = parts
+    .flatMap(({ curve }) => [...curve.y, ...curve.bands.flatMap(edges)])
+    .filter((y) => y > 0);
   const decades = Math.log10(Math.max(...ys)) - Math.log10(Math.min(...ys));
   if (decades > 2.5) return { dtick: Math.ceil(decades / 6) };
   return { minorloglabels: "complete", ...(decades > 0.6 && { dtick: "D2" }) };
@@ -129,7 +142,15 @@ function bandTraces({ curve, place }) {
     const rows = [...low.keys()].filter((row) => low[row] !== null && high[row] !== null);
     const x = toAxis(rows.map((row) => curve.buckets.x[row]));
     const edge = (values) => ({
-      ...line(x, smoothed(rows.map((row) => values[row]), view.smooth), fillcolor, 0),
+      ...line(
+        x,
+        smoothed(
+          rows.map((row) => values[row]),
+          view.smooth,
+        ),
+        fillcolor,
+        0,
+      ),
       mode: "lines",
     });
     return rows.length ? [edge(low), { ...edge(high), fill: "tonexty", fillcolor }] : [];
@@ -139,10 +160,21 @@ function bandTraces({ curve, place }) {
 function lineTraces({ curve, place }) {
   const tint = color(`run-${place}`);
   const width = view.smooth || curve.buckets.size > 1 ? 1.1 : 1.8;
-  const raw = line(toAxis(curve.x), drawable(curve.y), view.smooth ? faded(tint, 0.3) : tint, width);
-  Object.assign(raw, { hoverinfo: "none", customdata: curve.iteration, meta: { kind: "line", place } });
+  const raw = line(
+    toAxis(curve.x),
+    drawable(curve.y),
+    view.smooth ? faded(tint, 0.3) : tint,
+    width,
+  );
+  Object.assign(raw, {
+    hoverinfo: "none",
+    customdata: curve.iteration,
+    meta: { kind: "line", place },
+  });
   const { x, mean } = curve.buckets;
-  return view.smooth ? [raw, line(toAxis(x), drawable(smoothed(mean, view.smooth)), tint, 2)] : [raw];
+  return view.smooth
+    ? [raw, line(toAxis(x), drawable(smoothed(mean, view.smooth)), tint, 2)]
+    : [raw];
 }
 
 function markTraces({ curve, place }) {
@@ -162,10 +194,20 @@ function markTraces({ curve, place }) {
 
 function resumeLines({ resumes, place }) {
   const isShown = ({ x }) => x >= (view.from ?? -Infinity) && x <= (view.to ?? Infinity);
-  const line = { color: color(view.runs.length > 1 ? `run-${place}` : "muted"), width: 1, dash: "4px,3px" };
-  return toAxis(resumes.filter(isShown).map(({ x }) => x)).map((x) => (
-    { type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line }
-  ));
+  const line = {
+    color: color(view.runs.length > 1 ? `run-${place}` : "muted"),
+    width: 1,
+    dash: "4px,3px",
+  };
+  return toAxis(resumes.filter(isShown).map(({ x }) => x)).map((x) => ({
+    type: "line",
+    x0: x,
+    x1: x,
+    yref: "paper",
+    y0: 0,
+    y1: 1,
+    line,
+  }));
 }
 
 function notes(parts) {
@@ -175,11 +217,18 @@ function notes(parts) {
   const isEmpty = !parts.some(({ curve }) => curve.y.length || curve.nonfinite.count);
   const hasGaps = view.log && parts.some(({ curve }) => curve.y.some((y) => y <= 0));
   return [
-    isEmpty && h("span", null, view.x.startsWith(":") ? "no values here" : "no iteration has both keys"),
+    isEmpty &&
+      h("span", null, view.x.startsWith(":") ? "no values here" : "no iteration has both keys"),
     bands.size > 0 && h("span", null, [...bands].join(", ")),
     total("partial") > 0 && h("span.partial", null, `○ ${whole(total("partial"))} partial`),
-    total("nonfinite") > 0 && h("span.nonfinite", null, `× ${whole(total("nonfinite"))} with NaN or inf`),
-    resumes.length > 0 && h("span", null, resumes.length > 1 ? `┊ ${resumes.length} resumes` : `┊ resumed from ${resumes[0]}`),
+    total("nonfinite") > 0 &&
+      h("span.nonfinite", null, `× ${whole(total("nonfinite"))} with NaN or inf`),
+    resumes.length > 0 &&
+      h(
+        "span",
+        null,
+        resumes.length > 1 ? `┊ ${resumes.length} resumes` : `┊ resumed from ${resumes[0]}`,
+      ),
     hasGaps && h("span", null, "values ≤ 0 are hidden"),
     h("span.axis", null, view.x.startsWith(":") ? CLOCKS[view.x] : view.x),
   ];
@@ -191,12 +240,20 @@ function describe(parts, points) {
     const { run, curve } = parts.find((part) => part.place === place);
     const at = `iteration ${whole(point.customdata)}`;
     if (kind !== "line") return h(`div.${kind}`, null, `${at}: ${MARKS[kind].words}`);
-    const bands = curve.buckets.size > 1 ? [] : curve.bands.filter(({ low }) => low[point.pointIndex] !== null);
+    const bands =
+      curve.buckets.size > 1 ? [] : curve.bands.filter(({ low }) => low[point.pointIndex] !== null);
     const edges = bands.map(({ label, low, high }) =>
-      h("div.muted", null, `${label}: ${number(low[point.pointIndex])} to ${number(high[point.pointIndex])}`),
+      h(
+        "div.muted",
+        null,
+        `${label}: ${number(low[point.pointIndex])} to ${number(high[point.pointIndex])}`,
+      ),
     );
     const name = view.runs.length > 1 && `${run}, `;
-    return [h("div", null, swatch(place), h("b", null, number(point.y)), h("span.muted", null, name, at)), ...edges];
+    return [
+      h("div", null, swatch(place), h("b", null, number(point.y)), h("span.muted", null, name, at)),
+      ...edges,
+    ];
   });
   return [...rows, h("div.hint", null, "Click for each worker's value. Drag to zoom.")];
 }

@@ -43,7 +43,12 @@ const fetchCatalogs = job("keys", async () => {
   for (const [run, version] of versions) {
     if (catalogs.has(run) && catalogs.get(run).version === version) continue;
     const { keys, derived, items } = await get("keys", { run });
-    catalogs.set(run, { version, keys: new Map(keys), derived: new Map(derived), items: new Map(items) });
+    catalogs.set(run, {
+      version,
+      keys: new Map(keys),
+      derived: new Map(derived),
+      items: new Map(items),
+    });
     showControls();
     arrange();
   }
@@ -63,6 +68,7 @@ const fetchCurves = job("charts", async () => {
   const answers = await Promise.all(runs.map((run) => get("charts", { run, key, ...query })));
   if (query.x !== view.x) return true; // These would be drawn on the wrong kind of axis.
   const progress = Math.min(1, ...answers.map((answer) => answer.progress));
+  const isFirstSight = stale.some((chart) => !chart.parts.length);
   stale.forEach((chart, index) => {
     chart.parts = runs.map((run, each) => {
       const { curves, resumes } = answers[each];
@@ -71,7 +77,8 @@ const fetchCurves = job("charts", async () => {
     Object.assign(chart, { stamp: progress === 1 ? stamp : null, x: query.x, look: null });
   });
   showProgress(progress);
-  drawCharts();
+  const drawing = drawCharts();
+  if (isFirstSight) await drawing; // Reading on would take the processor from the first charts.
   return true;
 });
 
@@ -104,7 +111,11 @@ function showProgress(share) {
 function showControls() {
   const keys = [...new Set(view.runs.flatMap(numericKeys))].sort().slice(0, MOST_OPTIONS);
   const others = new Set(view.x.startsWith(":") ? keys : [...keys, view.x]);
-  setOptions(byId("x"), [...Object.entries(CLOCKS), ...[...others].map((key) => [key, key])], view.x);
+  setOptions(
+    byId("x"),
+    [...Object.entries(CLOCKS), ...[...others].map((key) => [key, key])],
+    view.x,
+  );
   if (byId("filter").value !== view.filter) byId("filter").value = view.filter;
   byId("smooth").value = view.smooth;
   byId("smooth-value").value = view.smooth.toFixed(2);
@@ -127,10 +138,21 @@ function arrange() {
   const known = view.runs.map((run) => catalogs.get(run));
   const matches = matcher(view.filter);
   const named = (list) => [...new Set(known.flatMap((each) => [...(each?.[list].keys() ?? [])]))];
-  const derived = named("derived").filter((field) => view.filter.includes(":") || field.endsWith(":per_s"));
-  const keys = [...named("keys"), ...derived].filter(matches).sort(new Intl.Collator("en", { numeric: true }).compare);
+  const derived = named("derived").filter(
+    (field) => view.filter.includes(":") || field.endsWith(":per_s"),
+  );
+  const keys = [...named("keys"), ...derived]
+    .filter(matches)
+    .sort(new Intl.Collator("en", { numeric: true }).compare);
   const items = named("items").filter(matches).sort();
-  const next = JSON.stringify([view.runs, keys, items.length > 0, [...pages], known.some(Boolean), keys.length || view.filter]);
+  const next = JSON.stringify([
+    view.runs,
+    keys,
+    items.length > 0,
+    [...pages],
+    known.some(Boolean),
+    keys.length || view.filter,
+  ]);
   if (next !== layout) {
     layout = next;
     build(keys, items.length > 0, known.some(Boolean));
@@ -162,9 +184,14 @@ function build(keys, hasItems, isLoaded) {
     const grid = h("div.grid", null, paged(name, members, "chart", card));
     return h("section.group", { dataset: { size: Math.min(members.length, 4) } }, heading, grid);
   });
-  if (hasItems) sections.push(h("section.group", null, h("h2", null, "Latest items"), h("div", { id: "items" })));
+  if (hasItems)
+    sections.push(
+      h("section.group", null, h("h2", null, "Latest items"), h("div", { id: "items" })),
+    );
   if (!sections.length && isLoaded) {
-    const text = view.filter ? `No key matches “${view.filter}”.` : "No results yet. Charts appear after the first flush.";
+    const text = view.filter
+      ? `No key matches “${view.filter}”.`
+      : "No results yet. Charts appear after the first flush.";
     sections.push(h("p.placeholder", null, text));
   }
   byId("groups").replaceChildren(...sections);
@@ -185,13 +212,16 @@ function paged(name, list, noun, render) {
     arrange();
   };
   const rest = list.length - count;
-  if (rest > 0) elements.push(h("button.more", { onclick }, `Show more (${counted(rest, noun)} left)`));
+  if (rest > 0)
+    elements.push(h("button.more", { onclick }, `Show more (${counted(rest, noun)} left)`));
   return elements;
 }
 
 function itemTable(items, known) {
   const values = (key) => known.map((each) => h("td.text", null, each?.items.get(key) ?? "–"));
-  const rows = items.slice(0, MOST_OPTIONS).map((key) => h("tr", null, h("td", null, key), values(key)));
+  const rows = items
+    .slice(0, MOST_OPTIONS)
+    .map((key) => h("tr", null, h("td", null, key), values(key)));
   return table(["Key", ...view.runs.map((run, place) => [swatch(place), run])], rows);
 }
 

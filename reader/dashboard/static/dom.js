@@ -21,7 +21,8 @@ export function fill(element, ...children) {
   if (old.length !== next.length) return element.replaceChildren(...next);
   next.forEach((node, place) => {
     if (node.isEqualNode(old[place])) return;
-    if (node.cloneNode().isEqualNode(old[place].cloneNode())) fill(old[place], [...node.childNodes]);
+    if (node.cloneNode().isEqualNode(old[place].cloneNode()))
+      fill(old[place], [...node.childNodes]);
     else old[place].replaceWith(node);
   });
 }
@@ -31,12 +32,23 @@ function present(children) {
 }
 
 export function setOptions(select, options, value) {
-  fill(select, options.map(([value, label]) => h("option", { value }, label)));
+  fill(
+    select,
+    options.map(([value, label]) => h("option", { value }, label)),
+  );
   if (select.value !== value) select.value = value;
 }
 
 export function table(headings, rows) {
-  const head = h("thead", null, h("tr", null, headings.map((each) => h("th", null, each))));
+  const head = h(
+    "thead",
+    null,
+    h(
+      "tr",
+      null,
+      headings.map((each) => h("th", null, each)),
+    ),
+  );
   return h("div.table", null, h("table", null, head, h("tbody", null, rows)));
 }
 
@@ -55,7 +67,11 @@ export function number(value) {
 }
 
 export function duration(seconds) {
-  const units = [[86400, "d"], [3600, "h"], [60, "min"]];
+  const units = [
+    [86400, "d"],
+    [3600, "h"],
+    [60, "min"],
+  ];
   const [size, unit] = units.find(([size]) => seconds >= 2 * size) ?? [1, "s"];
   return `${Math.round(seconds / size)} ${unit}`;
 }

@@ -15,7 +15,11 @@ let overview = null; // The last one, with the runs that it was asked for.
 
 function show() {
   const runs = view.runs;
-  listen(runs, (next) => ((overview = { ...next, asked: runs.join("\n") }), render()), showConnection);
+  listen(
+    runs,
+    (next) => ((overview = { ...next, asked: runs.join("\n") }), render()),
+    showConnection,
+  );
   byId("tooltip").hidden = true;
   render();
 }
@@ -40,7 +44,11 @@ function render() {
 function showTabs() {
   const links = Object.entries(TABS).map(([tab, title]) => {
     byId(`${tab}-tab`).hidden = tab !== view.tab;
-    return h("a", { href: link({ tab, key: "", until: null }), ariaCurrent: tab === view.tab ? "page" : null }, title);
+    return h(
+      "a",
+      { href: link({ tab, key: "", until: null }), ariaCurrent: tab === view.tab ? "page" : null },
+      title,
+    );
   });
   fill(byId("tabs"), links);
 }

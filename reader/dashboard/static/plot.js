@@ -3,7 +3,12 @@
 
 import { byId, fill, h } from "./dom.js";
 
-const CONFIG = { displayModeBar: false, doubleClick: false, showTips: false, showAxisDragHandles: false };
+const CONFIG = {
+  displayModeBar: false,
+  doubleClick: false,
+  showTips: false,
+  showAxisDragHandles: false,
+};
 
 let loading = null;
 
@@ -13,14 +18,21 @@ export function plotly() {
       loading = null;
       reject(new Error("plotly.js did not load."));
     };
-    document.head.append(h("script", { src: "plotly.min.js", onload: () => resolve(window.Plotly), onerror }));
+    document.head.append(
+      h("script", { src: "plotly.min.js", onload: () => resolve(window.Plotly), onerror }),
+    );
   });
   return loading;
 }
 
-export const color = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+export const color = (name) =>
+  getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
-export const faded = (hex, alpha) => hex + Math.round(255 * alpha).toString(16).padStart(2, "0");
+export const faded = (hex, alpha) =>
+  hex +
+  Math.round(255 * alpha)
+    .toString(16)
+    .padStart(2, "0");
 
 export const line = (x, y, tint, width) => ({
   x,
@@ -46,8 +58,22 @@ export async function draw(element, traces, { xaxis, yaxis, ...layout }) {
       paper_bgcolor: "rgba(0,0,0,0)",
       plot_bgcolor: "rgba(0,0,0,0)",
       showlegend: false,
-      xaxis: { ...axis, ...spikes, spikecolor: color("faint"), showgrid: false, nticks: 7, ...xaxis },
-      yaxis: { ...axis, automargin: true, fixedrange: true, nticks: 6, ticklabelstandoff: 6, ...yaxis },
+      xaxis: {
+        ...axis,
+        ...spikes,
+        spikecolor: color("faint"),
+        showgrid: false,
+        nticks: 7,
+        ...xaxis,
+      },
+      yaxis: {
+        ...axis,
+        automargin: true,
+        fixedrange: true,
+        nticks: 6,
+        ticklabelstandoff: 6,
+        ...yaxis,
+      },
       ...layout,
     },
     CONFIG,

@@ -8,16 +8,22 @@ const MOST_CHIPS = 6;
 
 export function showRunList(names) {
   const typed = byId("run-filter").value.trim().toLowerCase();
-  const all = [...new Set([...view.runs, ...names])].sort(new Intl.Collator("en", { numeric: true }).compare);
+  const all = [...new Set([...view.runs, ...names])].sort(
+    new Intl.Collator("en", { numeric: true }).compare,
+  );
   const found = all.filter((run) => run.toLowerCase().includes(typed));
   const rest = found.length - MOST_LINKS;
-  const note = rest > 0 ? `${whole(rest)} more: type to find them` : !found.length && (typed ? "No match" : "No runs");
+  const note =
+    rest > 0
+      ? `${whole(rest)} more: type to find them`
+      : !found.length && (typed ? "No match" : "No runs");
   fill(byId("run-list"), found.slice(0, MOST_LINKS).map(runLink), note && h("p.muted", null, note));
 }
 
 function runLink(run) {
   const place = view.runs.indexOf(run);
-  const toggled = () => (view.runs.includes(run) ? view.runs.filter((each) => each !== run) : [...view.runs, run]);
+  const toggled = () =>
+    view.runs.includes(run) ? view.runs.filter((each) => each !== run) : [...view.runs, run];
   const box = h("input", {
     type: "checkbox",
     defaultChecked: place >= 0,
@@ -26,7 +32,12 @@ function runLink(run) {
     style: { "accent-color": `var(--run-${Math.max(place, 0)})` },
     onchange: () => go(link({ runs: toggled() })),
   });
-  return h(`div.${place >= 0 ? "chosen" : ""}`, null, box, h("a", { href: linkToRuns([run]), title: run }, run));
+  return h(
+    `div.${place >= 0 ? "chosen" : ""}`,
+    null,
+    box,
+    h("a", { href: linkToRuns([run]), title: run }, run),
+  );
 }
 
 function status({ error, workers, guests, iteration }) {
@@ -48,7 +59,8 @@ function problems(summary) {
   ].filter(Boolean);
 }
 
-const nonfinite = ({ nonfinite: keys = [] }) => keys.length > 0 && h("span.chip.nonfinite", null, `NaN or inf in ${some(keys, 1)}`);
+const nonfinite = ({ nonfinite: keys = [] }) =>
+  keys.length > 0 && h("span.chip.nonfinite", null, `NaN or inf in ${some(keys, 1)}`);
 
 function headcount({ workers = {}, guests, world_size }) {
   const size = world_size ?? Object.values(workers).reduce((a, b) => a + b, 0);
@@ -56,7 +68,8 @@ function headcount({ workers = {}, guests, world_size }) {
   return live + counted(size, "worker") + (guests ? `, ${counted(guests, "guest")}` : "");
 }
 
-const updated = ({ idle_s }) => (idle_s == null ? "" : idle_s < 10 ? "just now" : `${duration(idle_s)} ago`);
+const updated = ({ idle_s }) =>
+  idle_s == null ? "" : idle_s < 10 ? "just now" : `${duration(idle_s)} ago`;
 
 /** A nested config as [path, text] pairs. */
 function flattened(config = {}, prefix = "") {
@@ -70,7 +83,9 @@ function flattened(config = {}, prefix = "") {
 function compared(summaries) {
   const configs = summaries.map(({ config }) => new Map(flattened(config)));
   const names = [...new Set(configs.flatMap((config) => [...config.keys()]))];
-  const differing = new Set(names.filter((name) => new Set(configs.map((each) => each.get(name))).size > 1));
+  const differing = new Set(
+    names.filter((name) => new Set(configs.map((each) => each.get(name))).size > 1),
+  );
   return { configs, names, differing };
 }
 
@@ -79,21 +94,35 @@ export function showOverview({ server, names, runs }) {
   const { configs, differing } = compared(runs);
   const rows = runs.map((summary, place) => {
     const pairs = [...configs[place]].sort(([a], [b]) => differing.has(b) - differing.has(a));
-    const chips = pairs.slice(0, MOST_CHIPS).map(([name, text]) => h("span.pair", null, h("span", null, name), text));
+    const chips = pairs
+      .slice(0, MOST_CHIPS)
+      .map(([name, text]) => h("span.pair", null, h("span", null, name), text));
     const cells = [
       h("a", { href: linkToRuns([summary.run]) }, summary.run),
       [status(summary), nonfinite(summary), ...problems(summary)],
       summary.iteration == null ? "–" : whole(summary.iteration),
       headcount(summary),
       updated(summary),
-      [...chips, pairs.length > MOST_CHIPS && h("span.muted", null, `+${pairs.length - MOST_CHIPS}`)],
+      [
+        ...chips,
+        pairs.length > MOST_CHIPS && h("span.muted", null, `+${pairs.length - MOST_CHIPS}`),
+      ],
     ];
-    return h("tr", null, cells.map((cell) => h("td", null, cell)));
+    return h(
+      "tr",
+      null,
+      cells.map((cell) => h("td", null, cell)),
+    );
   });
   const which = runs.length < names.length ? `The ${runs.length} most recently active of ` : "";
   fill(
     byId("overview"),
-    h("header", null, h("h1", null, "Runs"), h("span.muted", null, `${which}${counted(names.length, "run")} on ${server}`)),
+    h(
+      "header",
+      null,
+      h("h1", null, "Runs"),
+      h("span.muted", null, `${which}${counted(names.length, "run")} on ${server}`),
+    ),
     table(["Run", "Health", "Iteration", "Workers", "Last result", "Config"], rows),
   );
 }
@@ -111,8 +140,17 @@ with Producer(run="first", url=${JSON.stringify(server)}) as metrics:
     h("h1", null, "No runs yet"),
     h("p", null, "A run appears here as soon as a worker joins it. To try it:"),
     h("pre", null, example),
-    h("p.muted", null, "Results need an aggregator: ", h("code", null, "runfold up"), " and ",
-      h("code", null, "runfold run"), " include one, and ", h("code", null, "runfold aggregate"), " starts one."),
+    h(
+      "p.muted",
+      null,
+      "Results need an aggregator: ",
+      h("code", null, "runfold up"),
+      " and ",
+      h("code", null, "runfold run"),
+      " include one, and ",
+      h("code", null, "runfold aggregate"),
+      " starts one.",
+    ),
   );
 }
 
@@ -121,14 +159,27 @@ export function showHeader(summaries) {
   const lines = view.runs.map((run, place) => {
     const summary = summaries?.find((each) => each.run === run);
     const name = h("h1", null, view.runs.length > 1 && swatch(place), run);
-    if (!summary) return h("div", null, name, summaries && h("span.chip.slow", null, "This server has no such run yet"));
+    if (!summary)
+      return h(
+        "div",
+        null,
+        name,
+        summaries && h("span.chip.slow", null, "This server has no such run yet"),
+      );
     const facts = [
       summary.iteration != null && `iteration ${whole(summary.iteration)}`,
       summary.attempt > 0 && `attempt ${summary.attempt}`,
       !summary.error && headcount(summary),
       updated(summary) && `last result ${updated(summary)}`,
     ];
-    return h("div", null, name, status(summary), h("span.muted", null, facts.filter(Boolean).join(" · ")), problems(summary));
+    return h(
+      "div",
+      null,
+      name,
+      status(summary),
+      h("span.muted", null, facts.filter(Boolean).join(" · ")),
+      problems(summary),
+    );
   });
   fill(byId("run-header"), lines);
 }
@@ -140,6 +191,10 @@ export function showConfig(summaries) {
     return h(`tr.${differing.has(name) ? "differs" : ""}`, null, h("td", null, name), values);
   });
   const runs = summaries.map(({ run }) => [swatch(view.runs.indexOf(run)), run]);
-  const none = h("p.placeholder", null, "No config. Pass config={…} to the Producer to keep it with the run.");
+  const none = h(
+    "p.placeholder",
+    null,
+    "No config. Pass config={…} to the Producer to keep it with the run.",
+  );
   fill(byId("config-tab"), rows.length ? table(["Setting", ...runs], rows) : none);
 }

@@ -28,13 +28,15 @@ export function link(changes) {
   const next = { ...view, ...changes };
   const query = new URLSearchParams(next.runs.map((run) => ["run", run]));
   for (const [name, usual] of Object.entries(DEFAULTS)) {
-    if (next[name] !== usual) query.set(name, typeof usual === "boolean" ? +next[name] : next[name]);
+    if (next[name] !== usual)
+      query.set(name, typeof usual === "boolean" ? +next[name] : next[name]);
   }
   return `?${query}`;
 }
 
 /** The link to other runs, without what made sense only for the present ones. */
-export const linkToRuns = (runs) => link({ runs, from: null, to: null, of: "", key: "", until: null });
+export const linkToRuns = (runs) =>
+  link({ runs, from: null, to: null, of: "", key: "", until: null });
 
 /** Changes the view without a step in the browser's history. */
 export function adjust(changes) {

@@ -16,7 +16,9 @@ const KINDS = {
     has: (worker) => worker.slow || worker.late,
     rank: (worker) => worker.slow?.excess_s ?? 0,
     detail: ({ slow, missed }) =>
-      slow ? `${slow.ratio.toFixed(1)}× the median in ${slow.key}` : `missing from ${counted(missed, "recent result")}`,
+      slow
+        ? `${slow.ratio.toFixed(1)}× the median in ${slow.key}`
+        : `missing from ${counted(missed, "recent result")}`,
   },
   silent: {
     title: "Silent",
@@ -25,7 +27,8 @@ const KINDS = {
     rank: (worker) => -worker.guest,
     detail({ state, silent_s, iteration }) {
       if (state === "absent") return "has not joined";
-      const since = iteration === null ? "before its first flush" : `after iteration ${whole(iteration)}`;
+      const since =
+        iteration === null ? "before its first flush" : `after iteration ${whole(iteration)}`;
       return state === "gone" ? `closed ${since}` : `for ${duration(silent_s)}, ${since}`;
     },
   },
@@ -41,6 +44,7 @@ const KINDS = {
 
 let shown = null; // {run, asked, answer, at}.
 let readable = [];
+let plotted = "";
 
 const chosenRun = () => (view.runs.includes(view.of) ? view.of : view.runs[0]);
 const label = ({ worker }) => (/^\d+$/.test(worker) ? `rank ${worker}` : worker);
@@ -49,7 +53,7 @@ const culprits = (workers, { has, rank }) => workers.filter(has).sort((a, b) => 
 
 export function showWorkers(summaries) {
   readable = summaries.filter(({ error }) => !error).map(({ run }) => run);
-  render();
+  showAnswer();
   fetchWorkers();
 }
 
@@ -60,37 +64,52 @@ const fetchWorkers = job("workers", async () => {
   if (!readable.includes(query.run)) return;
   if (!isOpen && shown?.asked === asked && performance.now() - shown.at < ASIDE_EVERY_MS) return;
   // The first charts come first: a run's requests are answered one at a time.
-  const isLoading = document.querySelector("#groups .card") && !document.querySelector("#groups .js-plotly-plot");
+  const isLoading =
+    document.querySelector("#groups .card") && !document.querySelector("#groups .js-plotly-plot");
   if (view.tab === "charts" && (isLoading || !byId("groups").hasChildNodes())) return;
   shown = { run: query.run, asked, answer: await get("workers", query), at: performance.now() };
-  await render();
+  showAnswer();
 });
 
-async function render() {
+const showAnswer = job("worker view", async () => {
   const answer = shown?.run === chosenRun() ? shown.answer : null;
   const workers = answer?.workers ?? [];
-  fill(byId("findings"), view.tab !== "workers" && Object.keys(KINDS).map((kind) => finding(kind, workers)));
+  fill(
+    byId("findings"),
+    view.tab !== "workers" && Object.keys(KINDS).map((kind) => finding(kind, workers)),
+  );
   if (view.tab !== "workers") return;
   fill(byId("verdicts"), answer && Object.keys(KINDS).map((kind) => verdict(kind, answer)));
   const largest = Math.max(...workers.map(({ value }) => Math.abs(value ?? 0)));
-  fill(byId("worker-tiles"), workers.map((worker) => tile(worker, largest, answer)));
+  fill(
+    byId("worker-tiles"),
+    workers.map((worker) => tile(worker, largest, answer)),
+  );
   showControls(answer);
   byId("worker-card").hidden = !workers.some(({ value }) => value !== null);
   if (!byId("worker-card").hidden) await plot(answer);
-}
+});
 
 function finding(kind, workers) {
   const names = culprits(workers, KINDS[kind]).map(label);
   const href = link({ tab: "workers", key: "", until: null });
-  return names.length > 0 && h(`a.chip.${kind}`, { href }, `${KINDS[kind].title}: ${some(names, 2)}`);
+  return (
+    names.length > 0 && h(`a.chip.${kind}`, { href }, `${KINDS[kind].title}: ${some(names, 2)}`)
+  );
 }
 
 function verdict(kind, { workers, timed, sealed }) {
   const { title, none, detail } = KINDS[kind];
   const found = culprits(workers, KINDS[kind]);
-  const lines = found.slice(0, MOST_NAMED).map((each) => h("p", null, h("b", null, label(each)), detail(each)));
-  if (found.length > MOST_NAMED) lines.push(h("p", null, `and ${some(found.slice(MOST_NAMED).map(label), 6)}`));
-  const blind = kind === "slow" && ((sealed && "These iterations are sealed") || (!timed.length && "Needs log_time on two workers or more"));
+  const lines = found
+    .slice(0, MOST_NAMED)
+    .map((each) => h("p", null, h("b", null, label(each)), detail(each)));
+  if (found.length > MOST_NAMED)
+    lines.push(h("p", null, `and ${some(found.slice(MOST_NAMED).map(label), 6)}`));
+  const blind =
+    kind === "slow" &&
+    ((sealed && "These iterations are sealed") ||
+      (!timed.length && "Needs log_time on two workers or more"));
   const body = found.length ? lines : h("p", null, blind || none);
   const tone = found.length ? kind : blind ? "" : "fine";
   return h(`article.verdict.${tone}`, { dataset: { kind } }, h("h3", null, title), body);
@@ -101,11 +120,16 @@ function tile(worker, largest, { iterations }) {
   const facts = [
     `${label(worker)}: ${worker.state}`,
     worker.iteration !== null && `last flushed iteration ${whole(worker.iteration)}`,
-    worker.missed > 0 && `missing from ${worker.missed} of these ${counted(iterations.length, "result")}`,
+    worker.missed > 0 &&
+      `missing from ${worker.missed} of these ${counted(iterations.length, "result")}`,
     ...kinds.map((kind) => `${KINDS[kind].title}: ${KINDS[kind].detail(worker)}`),
     worker.refused > 0 && `${counted(worker.refused, "snapshot")} refused: ${worker.reason}`,
   ];
-  const badge = { slow: worker.slow ? `${worker.slow.ratio.toFixed(1)}×` : "late", silent: worker.state, nonfinite: "NaN" };
+  const badge = {
+    slow: worker.slow ? `${worker.slow.ratio.toFixed(1)}×` : "late",
+    silent: worker.state,
+    nonfinite: "NaN",
+  };
   const note = kinds.map((kind) => badge[kind]).join(" ");
   return h(
     `div.tile.${kinds.at(-1) ?? ""}.${worker.worker.length + note.length > 8 ? "wide" : ""}`,
@@ -121,17 +145,36 @@ function tile(worker, largest, { iterations }) {
 
 function showControls(answer) {
   byId("worker-run-label").hidden = view.runs.length < 2;
-  setOptions(byId("worker-run"), view.runs.map((run) => [run, run]), chosenRun());
-  const keys = new Set([...(answer?.timed ?? []), ...numericKeys(chosenRun()), answer?.key].filter(Boolean));
-  setOptions(byId("worker-key"), [...keys].slice(0, 2000).map((key) => [key, key]), view.key || answer?.key);
+  setOptions(
+    byId("worker-run"),
+    view.runs.map((run) => [run, run]),
+    chosenRun(),
+  );
+  const keys = new Set(
+    [...(answer?.timed ?? []), ...numericKeys(chosenRun()), answer?.key].filter(Boolean),
+  );
+  setOptions(
+    byId("worker-key"),
+    [...keys].slice(0, 2000).map((key) => [key, key]),
+    view.key || answer?.key,
+  );
   const iterations = (answer?.iterations ?? []).map(whole);
-  const span = iterations.length > 1 ? `iterations ${iterations[0]} to ${iterations.at(-1)}` : `iteration ${iterations[0]}`;
-  const text = answer?.sealed ? `Workers' own values are no longer kept for ${span}.` : `Each worker's median over ${span}`;
+  const span =
+    iterations.length > 1
+      ? `iterations ${iterations[0]} to ${iterations.at(-1)}`
+      : `iteration ${iterations[0]}`;
+  const text = answer?.sealed
+    ? `Workers' own values are no longer kept for ${span}.`
+    : `Each worker's median over ${span}`;
   byId("worker-span").textContent = iterations.length ? text : answer ? "No results yet." : "";
   byId("worker-latest").hidden = view.until === null;
 }
 
 async function plot({ key, iterations, workers }) {
+  const { theme } = document.documentElement.dataset;
+  const lines = workers.map((worker) => [worker.worker, worker.values, kindsOf(worker)]);
+  const look = JSON.stringify([key, iterations, lines, theme, byId("worker-plot").clientWidth]);
+  if (look === plotted) return;
   byId("worker-title").textContent = key;
   // One trace for all workers of a kind: a thousand traces would take seconds to draw.
   const groups = Map.groupBy(workers.keys(), (place) => kindsOf(workers[place]).at(-1) ?? "");
@@ -147,8 +190,14 @@ async function plot({ key, iterations, workers }) {
   const ticks = iterations.at(-1) - iterations[0] < 6 ? { dtick: 1 } : {};
   const xaxis = { fixedrange: true, showspikes: false, tickformat: ",d", ...ticks };
   await draw(byId("worker-plot"), traces, { hovermode: "closest", xaxis });
+  plotted = look;
   explain(byId("worker-plot"), ([{ x, y, customdata }]) =>
-    h("div", null, h("b", null, number(y)), h("span.muted", null, `${label(workers[customdata])}, iteration ${whole(x)}`)),
+    h(
+      "div",
+      null,
+      h("b", null, number(y)),
+      h("span.muted", null, `${label(workers[customdata])}, iteration ${whole(x)}`),
+    ),
   );
 }
 
