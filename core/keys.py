@@ -46,10 +46,11 @@ class RunKeys:
         self.notices = f"{base}:results"
         self.dead = f"{base}:dead"
         # Written by workers.
-        self.marks = f"{base}:marks"  # Hash: process → the last sequence number appended.
+        # Hash: process → the last sequence number appended; `:full` → when memory last ran out.
+        self.marks = f"{base}:marks"
         self.beats = f"{base}:beats"  # Hash: process → its last heartbeat, or 0 if it died.
         # Written by the aggregator that holds the lease. The records are in `records.py`.
-        self.lease = f"{base}:lease"  # Hash: token, owner, until.
+        self.lease = f"{base}:lease"  # Hash: token, owner, until, pass:PROCESS.
         self.meta = f"{base}:meta"  # Hash: layout, commit, cursor, due, state, config:ATTEMPT.
         self.processes = f"{base}:processes"  # Hash: process → Process.
         self.windows = f"{base}:windows"  # Hash: unsealed iteration → WindowRecord.
