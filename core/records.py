@@ -1,7 +1,8 @@
 """What an aggregator stores about a run, apart from its results.
 
 A record is stored as the msgpack list of its fields. So that old records keep opening, fields are
-only ever added at the end, with a default. Times are the server's unless said otherwise.
+only ever added at the end, with a default; an older release ignores them. Times are the server's
+unless said otherwise.
 """
 
 from dataclasses import dataclass, field
@@ -34,7 +35,11 @@ class Record:
 
     @classmethod
     def unpack(cls, data: bytes) -> Self:
-        return cls(*msgpack.unpackb(data))
+        return cls._from_list(msgpack.unpackb(data))
+
+    @classmethod
+    def _from_list(cls, values: list[Any]) -> Self:
+        return cls(*values[: len(cls.__slots__)])
 
 
 @dataclass(slots=True)
@@ -93,7 +98,7 @@ class RunState(Record):
     @classmethod
     def unpack(cls, data: bytes) -> Self:
         attempts, *rest = msgpack.unpackb(data)
-        return cls([Attempt(*attempt) for attempt in attempts], *rest)
+        return cls._from_list([list(map(Attempt._from_list, attempts)), *rest])
 
 
 @dataclass(slots=True)
