@@ -14,15 +14,18 @@ from runfold.cli.common import (
     JsonOption,
     UrlOption,
     connected,
+    did_you_mean,
     log_to_stderr,
     server_name,
 )
-from runfold.cli.format import counted, print_json, printable, some_of, tell
+from runfold.cli.format import WARNING, counted, print_json, printable, some_of, tell
 from runfold.cli.signals import Stop, stoppable
+from runfold.config.server import Server
 from runfold.config.settings import Settings, load_settings
 from runfold.reader.alerts.alarm import Alert, rule_name
 from runfold.reader.alerts.monitor import Monitor
 from runfold.reader.alerts.webhook import Webhook, post
+from runfold.reader.overview import run_names
 from runfold.reader.patterns import Patterns
 
 _CHECK_EVERY_S = 1.0
@@ -59,12 +62,18 @@ def alert(
 def _watch(
     settings: Settings, runs: list[str], webhook: Webhook | None, as_json: bool, stop: Stop
 ) -> None:
+    with Server(settings) as server:
+        names = run_names(server, settings)
     with closing(Monitor(settings, Patterns(runs))) as monitor:
         alerts = monitor.check()
         rules = some_of([rule_name(rule) for rule in monitor.rules], most=20)
         target = "posting to the webhook" if webhook else "no alert_webhook is set"
         which = some_of(runs) or "all runs"
         tell(f"watching {which} on {server_name(settings)} for {rules}; {target}")
+        for pattern in runs:  # A mistyped name would otherwise pass for a run with no trouble.
+            if not any(map(Patterns([pattern]).matches, names)):
+                hint = did_you_mean(pattern, names) or "`runfold runs` lists them"
+                tell(f"no run matches {pattern!r} yet; {hint}", WARNING)
         while True:
             for each in alerts:
                 if webhook:

@@ -81,5 +81,6 @@ def _explained(error: Exception) -> CommandError | None:
     # A usage error. Its class is click's, or in later versions private to typer.
     if hasattr(error, "format_message"):
         command = getattr(getattr(error, "ctx", None), "command_path", "runfold")
-        return CommandError(f"{error.format_message()}\nsee `{command} --help`", status=2)
+        message = " ".join(error.format_message().split())  # It gives each choice a line.
+        return CommandError(f"{message}\nsee `{command} --help`", status=2)
     return None

@@ -139,9 +139,15 @@ def near_names(typed: str, names: list[str], most: int = 3) -> list[str]:
     return [name for _, name in ranked[:most]]
 
 
+def did_you_mean(typed: str, names: list[str]) -> str:
+    """Empty if none is near."""
+    near = near_names(typed, names)
+    return f"did you mean {' or '.join(map(repr, near))}?" if near else ""
+
+
 def _no_such_run(settings: Settings, run: str, names: list[str]) -> str:
-    if near := near_names(run, names):
-        remedy = f"did you mean {' or '.join(map(repr, near))}?"
+    if hint := did_you_mean(run, names):
+        remedy = hint
     elif str(settings.address) in _local_folders:
         remedy = f"`runfold runs` lists its runs; for another server, add --url {DEFAULT_URL}"
     else:

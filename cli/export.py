@@ -111,6 +111,8 @@ def _open(to: Format, out: str, run: str, follow: bool) -> Sink:
         raise CommandError("--out is empty")
     if "://" in out and to != Format.mlflow:
         raise CommandError(f"--to {to} writes to this machine, so --out must be a path")
+    if out.endswith("/") and to in (Format.csv, Format.jsonl, Format.parquet):
+        raise CommandError(f"--to {to} needs a file for --out, such as {out}results.{to}")
     match to:
         case Format.csv:
             return tables.Csv(out, follow=follow)

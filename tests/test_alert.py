@@ -189,6 +189,14 @@ def test_the_test_message_reports_either_outcome_without_the_url(monkeypatch, ca
     assert "can't be reached (ConnectionRefusedError)" in errors and "hunter2" not in errors
 
 
+def test_the_command_says_when_a_name_matches_no_run(rig, tmp_path):
+    log_losses(rig, rig.producer(0, 1), {0: 1})
+    with Running(tmp_path, "alert", "r*", "rnu") as command:
+        command.until(lambda: "no run matches 'rnu' yet; did you mean 'run'?" in command.err)
+        assert command.stop() == 0
+    assert command.err.count("no run matches") == 1
+
+
 def test_the_command_logs_and_posts_the_rules_of_runfold_toml(rig, tmp_path):
     with WebhookServer(500) as server:
         Path("runfold.toml").write_text(

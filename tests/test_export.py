@@ -147,6 +147,7 @@ def test_a_dash_is_standard_output(rig, capfd):
     ("to", "out", "options", "cause"),
     [
         ("csv", ".", [], "Is a directory"),
+        ("csv", "new/", [], "such as new/results.csv"),
         ("jsonl", "file/out", [], "is not a folder"),
         ("csv", "-", ["--follow"], "needs a file"),
         ("csv", "s3://bucket/out", [], "must be a path"),
@@ -172,6 +173,11 @@ def test_a_missing_extra_says_what_to_install_and_writes_nothing(rig, monkeypatc
     assert export(extra) == 1
     assert f"pip install 'runfold[{extra}]'" in capsys.readouterr().err
     assert not Path("out").exists()
+
+
+def test_a_missing_format_lists_the_formats_on_one_line(capsys):
+    assert execute(["export", "run", "--out", "out"]) == 2
+    assert "csv, jsonl, parquet, tensorboard, mlflow, wandb\n" in capsys.readouterr().err
 
 
 def test_an_unknown_run_leaves_an_existing_file_alone(rig):
