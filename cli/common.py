@@ -3,11 +3,9 @@
 import difflib
 import logging
 import re
-import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from types import FrameType
 from typing import Annotated, Any
 
 import typer
@@ -158,17 +156,3 @@ def _no_such_run(settings: Settings, run: str, names: list[str]) -> str:
 def log_to_stderr(level: int, pattern: str = "%(asctime)s %(levelname)-7s %(message)s") -> None:
     logging.basicConfig(format=pattern, datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("runfold").setLevel(level)
-
-
-@contextmanager
-def handling_signals(
-    numbers: Sequence[int], handler: Callable[[int, FrameType | None], None]
-) -> Iterator[None]:
-    """A signal that is being ignored, as under nohup, stays so."""
-    heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
-    before = {number: signal.signal(number, handler) for number in heeded}
-    try:
-        yield
-    finally:
-        for number, previous in before.items():
-            signal.signal(number, previous)

@@ -4,11 +4,9 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import FrameType
-
-from runfold.cli.common import handling_signals
 
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # Schedulers send the user signals to ask for a checkpoint.
@@ -16,6 +14,20 @@ _FORWARDED = (*_STOPPING, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _FROM_KEYS = (signal.SIGINT, signal.SIGQUIT)
 _IMPATIENT = 3  # Signals, after which even a write is cut short.
 _NAP_S = 0.05
+
+
+@contextmanager
+def _handling(
+    numbers: Sequence[int], handler: Callable[[int, FrameType | None], None]
+) -> Iterator[None]:
+    """A signal that is being ignored, as under nohup, stays so."""
+    heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+    before = {number: signal.signal(number, handler) for number in heeded}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)
 
 
 class Stop:
@@ -44,7 +56,7 @@ class Stop:
 @contextmanager
 def stoppable() -> Iterator[Stop]:
     stop = Stop()
-    with handling_signals(_STOPPING, stop._handle):
+    with _handling(_STOPPING, stop._handle):
         yield stop
 
 
@@ -62,7 +74,7 @@ def stopping_on_signals() -> Iterator[None]:
             has_begun = True
             raise KeyboardInterrupt
 
-    with handling_signals(_STOPPING, stop), suppress(KeyboardInterrupt):
+    with _handling(_STOPPING, stop), suppress(KeyboardInterrupt):
         yield
 
 
@@ -81,7 +93,7 @@ def forwarding_signals(
         elif not (number in _FROM_KEYS and _is_in_foreground()):
             child.send_signal(number)
 
-    with handling_signals(_FORWARDED, forward):
+    with _handling(_FORWARDED, forward):
         child = start()
         for number in early:
             child.send_signal(number)
