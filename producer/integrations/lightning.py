@@ -58,9 +58,10 @@ class LightningCallback(Integration, _Callback):  # type: ignore[misc]
         # The first hook at which the ranks are launched and a checkpoint's step is restored.
         self._flushed_step, self._epoch_weight = trainer.global_step, None
         self._seen, self._is_fitting = dict(trainer.logged_metrics), True  # The sanity check's.
+        goes_on = trainer.ckpt_path or trainer.global_step  # The latter in a second `fit`.
         self._hookup.open(
             **place_in(trainer.global_rank, trainer.world_size),
-            resume_from=trainer.global_step if trainer.ckpt_path else None,
+            resume_from=trainer.global_step if goes_on else None,
             config=pl_module.hparams,
         )
 
@@ -102,6 +103,9 @@ class LightningCallback(Integration, _Callback):  # type: ignore[misc]
     @shielded
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._loader_weights.clear()
+        if not (self._is_fitting or trainer.sanity_checking):
+            # `validate` or `test` on its own adds to an iteration, and must not start an attempt.
+            self._hookup.open(guest=True, worker=f"evaluation-{trainer.global_rank}")
 
     @shielded
     def on_validation_batch_end(
@@ -113,24 +117,21 @@ class LightningCallback(Integration, _Callback):  # type: ignore[misc]
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        weights = self._loader_weights
-        weights[dataloader_idx] = weights[dataloader_idx] + self._weight_of(batch)
+        if not trainer.sanity_checking:
+            weight = self._weight_of(batch)
+            self._loader_weights[dataloader_idx] = self._loader_weights[dataloader_idx] + weight
+            self._forward(trainer, lambda name: weight)
 
     @shielded
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if trainer.sanity_checking:
             return
+        self._forward(trainer, self._evaluated_weight)
         if self._is_fitting:
-            self._forward(trainer, self._evaluated_weight)
             self._flush(trainer.global_step)
             self._hookup.start(_WAIT)
-            return
-        # `validate` or `test` on its own adds to an iteration, and must not start an attempt.
-        self._hookup.open(guest=True, worker=f"evaluation-{trainer.global_rank}")
-        self._seen = {}
-        self._forward(trainer, self._evaluated_weight)
-        self._flush(trainer.global_step if self._loaded_step is None else self._loaded_step)
-        self._hookup.close()
+        else:
+            self._flush(trainer.global_step if self._loaded_step is None else self._loaded_step)
 
     on_test_start = on_validation_start
     on_test_batch_end = on_validation_batch_end

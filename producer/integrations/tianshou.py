@@ -40,11 +40,15 @@ class TianshouLogger(Integration, _BaseLogger):  # type: ignore[misc]
         super().__init__()
         self.save_interval = whole_number(save_interval, "save_interval", 1)
         self._hookup = Hookup(run, options).checked()
+        self._forget_training()
+
+    def _forget_training(self) -> None:
+        self._is_open = self._has_tested = False
         self._resume_from: int | None = None
-        self._is_open = False
         self._saved_epoch = 0
+        self._update_step = 0  # Above 0 once this training has made an update.
         self._collected: dict[str, list[Mapping[str, Any]]] = {"train": [], "test": []}
-        self._last_update: Mapping[str, Any] | None = None
+        self._last_update: Mapping[str, Any] | None = None  # Of this epoch.
 
     @shielded
     def log_training_data(self, log_data: Mapping[str, Any], step: int) -> None:
@@ -57,19 +61,24 @@ class TianshouLogger(Integration, _BaseLogger):  # type: ignore[misc]
 
     @shielded
     def log_test_data(self, log_data: Mapping[str, Any], step: int) -> None:
-        if self._is_open:
+        if step == 0 and self._update_step and self._last_update is None:
+            self.finalize()  # Another training has begun, and no trainer says so.
+        self._open()
+        if self._has_tested:
             self._collected["test"].append(self._log_episodes("test", log_data))
             return
         # A trainer tests once before it trains. After a resume, that repeats a test already kept.
-        self._open()
+        self._has_tested = True
         if self._resume_from is None:
             self._log_episodes("test", log_data)
             self.metrics.flush(0)
 
     @shielded
     def log_update_data(self, log_data: Mapping[str, Any], step: int) -> None:
+        if step < self._update_step:
+            self.finalize()  # As above, for a trainer with no tests.
         self._open()
-        self._last_update = log_data
+        self._last_update, self._update_step = log_data, step
         self._hookup.log_seconds("time/update", log_data["train_time"])
         own = {name: _mean_of(value) for name, value in log_data.items() if name not in _NOT_LOSSES}
         for key, value in leaves(own, "update"):
@@ -108,14 +117,14 @@ class TianshouLogger(Integration, _BaseLogger):  # type: ignore[misc]
         """The counters of the run's last checkpoint, for `resume_from_log=True`."""
         with self._hookup.shield("reading the last checkpoint's counters, so they start at 0,"):
             if counters := self._stored_counters():
-                self._is_open = False
+                self.finalize()
                 self._resume_from = self._saved_epoch = counters[0]
                 return counters
         return 0, 0, 0
 
     @shielded
     def finalize(self) -> None:
-        self._is_open, self._resume_from, self._saved_epoch = False, None, 0
+        self._forget_training()
         self._hookup.close()
 
     @shielded

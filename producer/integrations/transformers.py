@@ -19,8 +19,7 @@ _Callback: Any = _transformers.TrainerCallback
 
 _WAIT, _FORWARD, _STEP = "time/data_wait", "time/forward", "time/step"
 _NO_LABEL = -100
-_SUM = 2  # Of torch's reductions: none, mean, sum.
-_NEAR_THE_LOSS = 8  # Nodes of the autograd graph.
+_NEAR_THE_LOSS = 12  # Nodes of the autograd graph, none of them past one of torch's own losses.
 
 
 class TransformersCallback(Integration, _Callback):  # type: ignore[misc]
@@ -41,6 +40,10 @@ class TransformersCallback(Integration, _Callback):  # type: ignore[misc]
         )
         self._undo: list[Callable[[], object]] = []
         self._is_training = self._has_unflushed = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is attached to no model or Trainer, so it can't detach the original's hooks."""
+        return vars(self) | {"_undo": [], "_is_training": False}
 
     @shielded
     def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **_: Any) -> None:
@@ -149,15 +152,17 @@ class _Probe(Integration):
         loss = output.get("loss") if isinstance(output, Mapping) else output[0]
         if loss is None or loss.ndim:
             raise ValueError("the model's output has no loss, so there is only trainer/loss")
-        unit, count = self._count([*args, *inputs.values()], inputs)
+        unit, count = self._count([*args, *inputs.values()], inputs, loss.device)
         own = loss.detach().float()
         total = inputs.get("num_items_in_batch")  # Over all ranks and accumulated batches.
-        if total is not None and _was_summed(loss, if_unknown=self._is_causal):
-            own = own * total / count
+        if total is not None:
+            total = _torch.as_tensor(total, device=own.device)
+            divided = _was_divided(loss, total, if_hidden=self._is_causal)
+            own = _torch.where(divided, own * total / count, own)
         self.metrics.log_value("train/loss", own, weight=count)
         self.metrics.log_value(f"train/{unit}", count, reduce="lifetime_sum", with_throughput=True)
 
-    def _count(self, values: list[Any], inputs: Mapping[str, Any]) -> tuple[str, Any]:
+    def _count(self, values: list[Any], inputs: Mapping[str, Any], device: Any) -> tuple[str, Any]:
         """What the loss is a mean over, and how many of them the batch has."""
         labels: Any = inputs.get("shift_labels")
         if labels is None:
@@ -166,21 +171,28 @@ class _Probe(Integration):
                 return "samples", next(len(v) for v in values if _torch.is_tensor(v) and v.ndim)
             if self._is_causal:
                 labels = labels[..., 1:]  # Nothing predicts the first token.
-        return "tokens", labels.ne(_NO_LABEL).sum()
+        return "tokens", labels.ne(_NO_LABEL).sum().to(device)
 
 
-def _was_summed(loss: Any, if_unknown: bool) -> bool:
-    """Whether a model used `num_items_in_batch`. Many take it, and yet return their own mean.
+def _was_divided(loss: Any, total: Any, if_hidden: bool) -> Any:
+    """Whether a model divided its loss by `total`. Many take it, and yet return their own mean.
 
-    The cross-entropy's node says which. A fused or compiled loss has no such node.
+    The divisors are in the autograd graph, unless a fused or compiled loss or an offloading hook
+    hides them. They are compared on the device, so the answer is a tensor.
     """
-    nodes = [loss.grad_fn]
+    divided = _torch.zeros_like(total, dtype=bool)
+    nodes = [loss.grad_fn] if loss.requires_grad else []
     for node in nodes:
-        if type(node).__name__.startswith("NllLoss"):
-            return bool(node._saved_reduction == _SUM)
-        if node is not None and len(nodes) < _NEAR_THE_LOSS:
+        divides = type(node).__name__ == "DivBackward0"
+        # Reading a saved tensor would run its unpack hook, and some of those work only once.
+        is_offloaded = divides and node._raw_saved_other.unpack_hook is not None
+        if is_offloaded or isinstance(node, _torch.autograd.function.BackwardCFunction):
+            divided = divided | if_hidden
+        elif divides and (divisor := _torch.as_tensor(node._saved_other)).numel() == 1:
+            divided = divided | (total == (divisor if divisor.is_cpu else divisor.to(total.device)))
+        if len(nodes) < _NEAR_THE_LOSS and not hasattr(node, "_saved_reduction"):
             nodes += [each for each, _ in node.next_functions if each is not None]
-    return if_unknown
+    return divided
 
 
 def _calling_trainer() -> Any:

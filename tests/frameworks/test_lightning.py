@@ -154,3 +154,57 @@ def test_the_callback_suits_the_standalone_package_too():
         "assert issubclass(runfold.LightningCallback, pl.Callback)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, timeout=110)
+
+
+def test_a_second_fit_goes_on_where_the_first_ended(rig, failures):
+    class Sized(Model):
+        def on_train_start(self):
+            self.log("size", 7.0)
+
+    model, trainer = Sized(), trainer_with(runfold.LightningCallback("run"))
+    trainer.fit(model, batches(1, 2))
+    trainer.fit_loop.max_epochs = 2
+    trainer.fit(model, batches(10, 20))
+    found = [
+        (r.iteration, r.get("train/samples"), r.get("train/loss"))
+        for r in rig.drain().history(start=1)
+    ]
+    assert found == [(2, 3, approx(5 / 3)), (4, 33, approx(500 / 30))]
+    assert failures() == []
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_a_validation_steps_value_is_the_mean_of_all_batches_of_its_loader(rig, failures, alone):
+    class Stepwise(Model):
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            self.log("val", batch.mean(), on_step=True, on_epoch=True)
+
+    trainer = trainer_with(runfold.LightningCallback("run"))
+    loaders = [batches(1, 3), batches(4, 6, 10)]
+    if alone:
+        trainer.validate(Stepwise(), loaders, verbose=False)
+    else:
+        trainer.fit(Stepwise(), batches(1), loaders)
+    result = rig.drain().latest()
+    for loader, (mean, count) in enumerate([(2.5, 2), (7.6, 3)]):
+        step, epoch = (f"val_{kind}/dataloader_idx_{loader}" for kind in ("step", "epoch"))
+        assert (result[step], result[f"{step}:count"]) == (approx(mean), count)
+        assert (result[epoch], result[f"{epoch}:count"]) == (approx(mean), 1)
+    assert failures() == []
+
+
+def test_validating_within_an_epoch_repeats_no_value(rig, failures):
+    trainer = trainer_with(runfold.LightningCallback("run"), val_check_interval=2, max_epochs=2)
+    trainer.fit(Model(), batches(1, 2, 3, 4, 5), batches(1, 3))
+    results = list(rig.drain().history())
+    where = {
+        name: [(r.iteration, r[f"{name}:count"]) for r in results if name in r]
+        for name in ("first", "mean", "val/mean")
+    }
+    assert where == {
+        "first": [(2, 1), (7, 1)],
+        "mean": [(5, 1), (10, 1)],
+        "val/mean": [(2, 1), (4, 1), (7, 1), (9, 1)],
+    }
+    assert results[-1]["mean"] == approx(55 / 15)
+    assert failures() == []

@@ -20,7 +20,7 @@ import runfold
 class Job:
     """DQN on CartPole. gymnasium's own wrapper writes down the episodes."""
 
-    def __init__(self, logger, **params):
+    def __init__(self, logger, *, finalize=True, tests=True, **params):
         self.train_env, self.test_env = (
             gymnasium.wrappers.RecordEpisodeStatistics(gymnasium.make("CartPole-v1"), 1000)
             for _ in range(2)
@@ -36,7 +36,7 @@ class Job:
             training_collector=data.Collector(
                 algorithm, train, data.VectorReplayBuffer(1000, 1), exploration_noise=True
             ),
-            test_collector=data.Collector(algorithm, test),
+            test_collector=data.Collector(algorithm, test) if tests else None,
             epoch_num_steps=200,
             collection_step_num_env_steps=20,
             update_step_num_gradient_steps_per_sample=0.05,
@@ -48,7 +48,8 @@ class Job:
             **{"max_epochs": 1, **params},
         )
         self.info = algorithm.run_training(params)
-        logger.finalize()
+        if finalize:  # No trainer calls it.
+            logger.finalize()
 
 
 def test_two_workers_give_one_report_with_every_episode_in_it(rig, failures):
@@ -134,3 +135,26 @@ def test_log_stats_takes_tianshous_own_dataclasses(rig):
     assert epoch.training_stat == {"loss": 0.5, "curiosity": 7, "train_time": 0}
     info = epoch.info_stat
     assert (info.update_step, info.train_step, info.timing.total_time) == (2, 3, 1)
+
+
+@pytest.mark.parametrize("tests", [True, False])
+def test_a_logger_used_for_a_second_training_starts_the_run_afresh(rig, failures, tests):
+    logger = runfold.TianshouLogger("run")
+    Job(logger, finalize=False, tests=tests, max_epochs=2)
+    Job(logger, tests=tests)
+    result = rig.drain().latest()
+    assert (result.iteration, result.attempt, result["train/steps"]) == (1, 1, 200)
+    assert result["update/loss:count"] == 10
+    assert result.get("test/return:count") == (3 if tests else None)
+    assert rig.reader(attempt=0).latest()["train/steps"] == 400
+    assert failures() == []
+
+
+def test_a_value_written_before_training_leaves_the_first_test_in_iteration_0(rig, failures):
+    logger = runfold.TianshouLogger("run")
+    logger.write("setup", 0, {"parameters": 58})
+    Job(logger)
+    reader = rig.drain()
+    assert [r["test/return:count"] for r in reader.history()] == [3, 3]
+    assert reader.get(0)["parameters"] == 58
+    assert failures() == []

@@ -1,4 +1,6 @@
 import copy
+import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -159,3 +161,75 @@ def test_a_loss_computed_outside_the_model_warns_once_and_training_goes_on(rig, 
     assert "trainer/loss" in result and "train/loss" not in result
     (warning,) = failures()
     assert "no loss" in warning
+
+
+BY_HAND = {
+    "mean": lambda each, total: each.mean(),
+    "own count": lambda each, total: each.sum() / torch.ones_like(each).sum(),
+    "total": lambda each, total: each.sum() / total,
+    "total as a number": lambda each, total: each.sum() / total.item(),
+    "total first": lambda each, total: (each / total.float()).sum(),
+}
+
+
+@pytest.mark.parametrize("reduce", BY_HAND.values(), ids=BY_HAND)
+def test_a_loss_that_a_model_reduces_by_hand_is_the_true_mean(rig, failures, reduce):
+    losses = []
+
+    class Own(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Embedding(20, 20)
+
+        def forward(self, input_ids, labels, **kwargs):
+            flat = self.table(input_ids).flatten(end_dim=1), labels.flatten()
+            each = torch.nn.functional.cross_entropy(*flat, reduction="none")
+            losses.extend(each.tolist())
+            return {"loss": reduce(each, kwargs["num_items_in_batch"])}
+
+    trainer_for(Own(), gradient_accumulation_steps=3).train()
+    assert rig.drain().get(2)["train/loss"] == approx(np.mean(losses), rel=1e-5)
+    assert failures() == []
+
+
+def test_activations_that_can_be_fetched_only_once_are_left_to_the_backward_pass(rig, failures):
+    for worker, hooks in enumerate([(torch.detach, torch.detach), (lambda t: [t], list.pop)]):
+        torch.manual_seed(0)
+        callback = runfold.TransformersCallback("run", worker=worker, world_size=2)
+        with torch.autograd.graph.saved_tensors_hooks(*hooks):
+            trainer_for(llama(), callback=callback, gradient_accumulation_steps=2).train()
+    plain, offloaded = rig.drain().by_worker(2, "train/loss").values()
+    assert plain == offloaded == approx(np.log(20), rel=0.05)  # An untrained model guesses.
+    assert failures() == []
+
+
+def test_a_batch_with_no_labelled_token_is_no_nan(rig, failures):
+    trainer = trainer_for(llama(), gradient_accumulation_steps=2)
+    collate, numbers = trainer.data_collator, itertools.count()
+
+    def first_unlabelled(rows):
+        batch = collate(rows)
+        return batch if next(numbers) else batch | {"labels": batch["labels"] * 0 - 100}
+
+    trainer.data_collator = first_unlabelled
+    trainer.train()
+    result = rig.drain().get(2)
+    assert result["train/loss:count"] == 3 and "train/loss:nan" not in result
+    assert failures() == []
+
+
+def test_the_callback_and_the_model_can_be_copied_while_training(rig, failures):
+    callback = runfold.TransformersCallback("run")
+
+    class Copier(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, *, model, **_):
+            pickle.loads(pickle.dumps(model))
+            for twin in (copy.deepcopy(callback), pickle.loads(pickle.dumps(callback))):
+                twin.on_train_end(args, state, control)
+
+    trainer = trainer_for(llama(), callback=callback)
+    trainer.add_callback(Copier)
+    trainer.train()
+    result = rig.drain().get(2)
+    assert result["train/loss:count"] == result["time/data_wait:count"] == 2
+    assert failures() == []
