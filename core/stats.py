@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Mapping, ValuesView
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -15,9 +16,11 @@ from runfold.core.reducers.record import SUMMARY_FIELDS, join
 
 
 def fields_of(stats: Any) -> dict[Any, Any] | None:
-    """The fields of a mapping, a dataclass or a pydantic model; None for anything else."""
+    """The fields of a mapping, named tuple, dataclass or pydantic model; None for all else."""
     if isinstance(stats, Mapping):
         return dict(stats)
+    if isinstance(stats, tuple) and hasattr(stats, "_fields"):
+        return dict(zip(stats._fields, stats, strict=True))
     if isinstance(stats, BaseModel):
         computed = {name: getattr(stats, name) for name in type(stats).model_computed_fields}
         return dict(stats) | computed
@@ -32,6 +35,10 @@ def fields_of(stats: Any) -> dict[Any, Any] | None:
 
 def flat_floats(values: Any) -> Floats:
     """Numbers of any shape as one row. Tensors are read now, which waits for their device."""
+    if isinstance(values, np.ma.MaskedArray):
+        values = values.compressed()
+    elif isinstance(values, deque | ValuesView):
+        values = list(values)
     if isinstance(values, list | tuple) and any(hasattr(each, "detach") for each in values):
         return np.concatenate([flat_floats(each) for each in values])
     return to_floats(values.tolist() if hasattr(values, "detach") else values).reshape(-1)

@@ -7,6 +7,7 @@ Tianshou's dataclasses, and the plain dicts that Tianshou hands to a logger.
 import json
 import math
 from collections.abc import Mapping
+from decimal import Decimal
 from enum import Enum
 from numbers import Real
 from typing import Any
@@ -92,13 +93,14 @@ class _Walk:
             return
         if (fields := fields_of(value)) is not None:
             self.add_fields(path, fields, depth + 1)
-        elif _is_number(value):
+        elif _is_number(value) or (rule != "mean" and getattr(value, "shape", None) == (1,)):
+            # A counter may come from an all-reduce, as a tensor of one element.
             if (number := self._finite(path, value)) is not None:
                 self.leaves.append(Leaf(path, rule, number))
-        elif (floats := _numbers(value)) is not None:
-            self._add_values(path, floats)
         elif isinstance(value, list | tuple) and all(fields_of(each) for each in value):
             self.add_fields(path, dict(enumerate(value)), depth + 1)
+        elif (floats := _numbers(value)) is not None:
+            self._add_values(path, floats)
         else:
             self.leaves.append(Leaf(path, "item", render(value, unknown=str)))
 
@@ -158,7 +160,7 @@ def _prefer_raw_values(fields: dict[Any, Any]) -> None:
 def _is_number(value: Any) -> bool:
     if getattr(value, "shape", None) == ():
         return _numbers(value) is not None
-    return isinstance(value, Real)
+    return isinstance(value, Real | Decimal)
 
 
 def _numbers(value: Any) -> Floats | None:

@@ -286,6 +286,8 @@ class Producer:
             pass
         text = metric_key(key)
         try:
+            if known := self._tracks.get(text):
+                _refuse_record(known)
             track = self._tracks[key] = self._pipeline.buffers.track(text, Options(*options), timed)
         except _MISUSE as error:
             raise _naming(text, error) from None
@@ -388,8 +390,12 @@ def _leaves(mapping: Mapping[Any, Any], prefix: tuple[Any, ...]) -> Iterator[tup
             yield (*prefix, name), value
 
 
-def _item(track: Track, value: Any) -> str | Chunk:
+def _refuse_record(track: Track) -> None:
     require(track.reduce != Record.name, "it is in use by log_stats")
+
+
+def _item(track: Track, value: Any) -> str | Chunk:
+    _refuse_record(track)
     return item_entry(value)
 
 

@@ -1,6 +1,8 @@
 """Stats records, from `log_stats` through a real server to `Reader.epoch`."""
 
+import collections
 import dataclasses
+import decimal
 import enum
 import json
 import math
@@ -363,3 +365,39 @@ def test_the_tracker_goes_on_from_a_checkpoint_without_the_time_between(clock):
     clock.now += 1
     assert resumed.info().timing.total_time == 4
     assert not resumed.tested(steps=1, returns=[4])
+
+
+def test_a_named_tuples_fields_stay_apart(rig):
+    Step = collections.namedtuple("Step", "loss accuracy")
+    for rank, producer in enumerate(rig.ranks(2)):
+        producer.log_stats({"last": Step(rank, 80), "heads": [Step(2, 90)]})
+        producer.flush(0)
+    assert dict(rig.drain().get(0)) == {
+        "last/loss": 0.5,
+        "last/accuracy": 80,
+        "heads/0/loss": 2,
+        "heads/0/accuracy": 90,
+    }
+
+
+def test_numbers_merge_whatever_holds_them(rig):
+    for rank, producer in enumerate(rig.ranks(2)):
+        stats = {
+            "n_collected_steps": torch.tensor([5]),
+            "cost": decimal.Decimal(rank),
+            "recent": collections.deque([torch.tensor(2.0 * rank, requires_grad=True)]),
+            "valid": np.ma.array([4 * rank, 99], mask=[False, True]),
+            "by_env": {"a": 6 * rank}.values(),
+        }
+        producer.log_stats(stats)
+        producer.flush(0)
+    result = rig.drain().get(0)
+    names = "n_collected_steps", "cost", "recent/mean", "valid/mean", "by_env/mean"
+    assert [result[name] for name in names] == [10, 0.5, 1, 2, 3]
+
+
+def test_several_values_under_a_records_own_key_are_refused(rig):
+    producer = rig.producer()
+    producer.log_stats({"a": 1})
+    with pytest.raises(ValueError, match="in use by log_stats"):
+        producer.log_values("<dict>", [1])
