@@ -55,6 +55,7 @@ class Reader:
         self._keys = RunKeys(settings.prefix, run_name(run))
         self._attempt = None if attempt is None else operator.index(attempt)
         self._server = Server(settings)
+        self._knows_layout = False
 
     def get(self, iteration: int) -> Result | None:
         """An iteration's result, or None if it has not been published."""
@@ -62,6 +63,7 @@ class Reader:
 
     def latest(self) -> Result | None:
         """Each metric from the highest iteration that has it, or None before the first result."""
+        self._check_layout()
         is_archived = self._attempt is not None and self._attempt < len(self._state().attempts) - 1
         keys = self._keys.archive(self._attempt or 0) if is_archived else self._keys.current
         return _result(self._server.client.hgetall(keys.latest))
@@ -134,6 +136,7 @@ class Reader:
 
     def config(self) -> dict[str, Any]:
         """The config that the run's workers gave, or an empty dict."""
+        self._check_layout()
         attempts = len(self._state().attempts) if self._attempt is None else self._attempt + 1
         names = [f"config:{number}" for number in reversed(range(attempts))]
         stored = next(filter(None, self._server.client.hmget(self._keys.meta, names)), b"{}")
@@ -158,7 +161,9 @@ class Reader:
         self.close()
 
     def _state(self) -> RunState:
-        state = stored_state(*self._server.client.hmget(self._keys.meta, "layout", "state"))
+        layout, packed = self._server.client.hmget(self._keys.meta, "layout", "state")
+        state = stored_state(layout, packed)
+        self._knows_layout = layout is not None
         if self._attempt is not None and not 0 <= self._attempt < len(state.attempts):
             last = len(state.attempts) - 1
             raise LookupError(
@@ -166,8 +171,14 @@ class Reader:
             )
         return state
 
+    def _check_layout(self) -> None:
+        """Raises for a run that a later version stored. It costs nothing once the run was seen."""
+        if not self._knows_layout:
+            self._state()
+
     def _stretches(self) -> list[Stretch]:
         if self._attempt is None:
+            self._check_layout()
             return [Stretch(self._keys.current, 0, math.inf)]
         return stretches(self._keys, self._state().attempts, self._attempt)
 
