@@ -60,6 +60,7 @@ class Pipeline:
             process=identity.process,
             server=str(settings.address),
         )
+        self._destination = label.server, label.prefix, label.run
         self._outbox = Outbox(settings, label, self.warn)
         self.packer = Packer(self.buffers, self._outbox, identity, plan.config, self.warn)
         keys = RunKeys(settings.prefix, plan.run)
@@ -191,7 +192,7 @@ class Pipeline:
         if not self.plan.identity.lone or self._outbox.counts().sent:
             return
         for other in takewhile(lambda each: each is not self, list(OPEN)):
-            if other.plan.run == self.plan.run:
+            if other._destination == self._destination:
                 if not self._outbox.acknowledged:
                     other._wait_until_sent(CLOSE_TIMEOUT_S)
                 if other.closed or other._unused:

@@ -238,6 +238,22 @@ def test_an_append_whose_reply_is_lost_is_stored_once(rig, shared_server):
     assert rig.state().duplicates == 0
 
 
+def test_a_cell_run_again_joins_only_after_the_last_flush_of_the_one_before(rig, shared_server):
+    with Proxy(shared_server.port) as proxy:
+        old = Producer(rig.run, url=proxy.url)
+        poll(lambda: rig.client.xlen(rig.keys.snapshots) == 1)
+        trap = proxy.delay(b":marks", b"iteration")
+        flush_numbers(old, range(3))
+        assert trap.sprung.wait(30)
+        new = Producer(rig.run, url=proxy.url)
+        flush_numbers(new, range(2))
+        assert new.drain(30)  # Spooled: it has had its chance to overtake.
+        del old
+        trap.released.set()
+        assert new.close(30) == (2, 0, 0)
+    assert numbers(rig.drain()) == [1, 2]
+
+
 def test_an_idle_worker_replays_what_redis_has_lost(own_server, own_rig, monkeypatch):
     monkeypatch.setenv("RUNFOLD_HEARTBEAT_S", "0.05")
     own_server.start()
