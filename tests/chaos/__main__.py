@@ -77,7 +77,7 @@ def play(options, folder):
     print(f"{snapshots['exact']:6} in their result exactly once")
     print(f"{snapshots['refused']:6} too late for an iteration that a full server had sealed")
     print(f"{snapshots['lost']:6} of killed workers, not promised, and counted as lost")
-    print(f"{snapshots['with_worker']:6} of killed workers, not promised, and named as missing")
+    print(f"{snapshots['with_worker']:6} of killed workers, not promised, and shown by no gap")
 
 
 def main():
