@@ -15,6 +15,7 @@ from itertools import takewhile
 
 from runfold.config.settings import Settings
 from runfold.core.keys import RunKeys
+from runfold.producer.abandoned import STILL_OPEN, let_go_of_abandoned
 from runfold.producer.buffers import Batch, Buffers
 from runfold.producer.identity import Identity
 from runfold.producer.outbox import Counts, Outbox
@@ -69,7 +70,7 @@ class Pipeline:
         self._progress = threading.Condition()
         self._ended = threading.Event()
         self._iteration = -1 if identity.resume_from is None else identity.resume_from
-        self._started = self._all_sent = self._unused = False
+        self._started = self._all_sent = self._unused = self._has_looked_back = False
         self._last_flush: Batch | None = None
         self._close: Batch | None = None
         self.closed = False
@@ -191,12 +192,25 @@ class Pipeline:
         """
         if not self.plan.identity.lone or self._outbox.counts().sent:
             return
-        for other in takewhile(lambda each: each is not self, list(OPEN)):
-            if other._destination == self._destination:
-                if not self._outbox.acknowledged:
-                    other._wait_until_sent(CLOSE_TIMEOUT_S)
-                if other.closed or other._unused:
-                    other.wait_until_ended(CLOSE_TIMEOUT_S)
+        older = takewhile(lambda each: each is not self, list(OPEN))
+        earlier = [other for other in older if other._destination == self._destination]
+        if self._last_flush and not self._has_looked_back:
+            self._has_looked_back = True
+            let_go_of_abandoned([other for other in earlier if self._may_succeed(other)])
+            if any(other._last_flush for other in filter(self._may_succeed, earlier)):
+                self.warn("still open", STILL_OPEN)
+        for other in earlier:
+            if not self._outbox.acknowledged:
+                other._wait_until_sent(CLOSE_TIMEOUT_S)
+            if other.closed or other._unused:
+                other.wait_until_ended(CLOSE_TIMEOUT_S)
+
+    def _may_succeed(self, other: "Pipeline") -> bool:
+        """Whether `other` would be a peer, but has not flushed since this one was made."""
+        own, theirs, last = self.plan.identity, other.plan.identity, other._last_flush
+        is_peer = theirs.lone and own.resume_from in (None, theirs.resume_from)
+        is_idle = last is None or last.wall_time <= own.started
+        return is_peer and is_idle and not (other.closed or other._unused)
 
     def _wait_until_sent(self, timeout_s: float) -> None:
         last = self._last_flush
