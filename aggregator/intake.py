@@ -19,6 +19,14 @@ _RERUN = (
     "the run already had data and no live worker, so this script starts a new attempt, as if with "
     "resume_from={kept}. Later iterations are archived"
 )
+_ADDING = (
+    "the run already has data, and these values are added to it, because the flush that close "
+    "makes starts no attempt. To start again instead, call flush()"
+)
+_SURPLUS = (
+    "the run has now had more workers than world_size, and values for one iteration merge. When "
+    "restarting, pass resume_from, or give each worker the id that it had"
+)
 
 StartAttempt = Callable[[Header, int, float], None]
 
@@ -51,7 +59,7 @@ class Intake:
             return False
         time, synced = arrival(entry_id), b"sync" in fields
         process = books.roster.processes.get(header.process) or self._join(header, time, synced)
-        if process.may_rerun and header.kind == "flush":
+        if process.may_rerun and header.kind in ("flush", "rest"):
             self._decide_rerun(process, header, time, synced)
         if not self._is_new(process, header):
             return False
@@ -76,14 +84,23 @@ class Intake:
         if roster.resumes(header, synced):
             assert header.resume_from is not None
             self._start_attempt(header, header.resume_from, time)
-        return roster.join(header, time, synced)
+        is_surplus = roster.is_surplus(header)
+        process = roster.join(header, time, synced)
+        if is_surplus and process.attempt == roster.attempt:
+            process.warning = _SURPLUS
+        return process
 
     def _decide_rerun(self, process: Process, header: Header, time: float, synced: bool) -> None:
         books = self._books
         first = header.iteration or 0
         kept = first - 1 if process.resume_from is None else process.resume_from
         books.roster.hear(books.store.beats())
-        if books.roster.is_rerun(process):
+        is_rerun = books.roster.is_rerun(process)
+        if header.kind == "rest":
+            if is_rerun:
+                process.warning = _ADDING
+            return
+        if is_rerun:
             if synced:
                 process.resume_from, process.barred = kept, books.state.head > kept
             else:

@@ -58,7 +58,21 @@ class Roster:
         )
 
     def is_rerun(self, process: Process) -> bool:
-        """Whether nobody was live when a lone script joined, apart from others being run again."""
+        """Whether a lone script found data but nobody live, apart from others being run again."""
+        has_data = any(p.iteration >= 0 for p in self._forerunners(process))
+        return has_data and process.joined >= self._busy_until()
+
+    def is_surplus(self, header: Header) -> bool:
+        """Whether a worker that is about to join is one more than the job has room for."""
+        is_full = len(self.workers) >= (header.world_size or math.inf)
+        return is_full and header.worker not in self.workers
+
+    def _forerunners(self, process: Process) -> Iterator[Process]:
+        """The workers whose data a lone script would take the place of."""
+        scope = self.processes if process.resume_from is None else self.workers
+        return (other for other in scope.values() if not other.guest and other is not process)
+
+    def _busy_until(self) -> float:
         members = [
             (name, other)
             for name, other in self.processes.items()
@@ -68,7 +82,7 @@ class Roster:
         for name, other in sorted(members, key=lambda each: (each[1].may_rerun, each[1].joined)):
             if not other.may_rerun or other.joined < busy_until:
                 busy_until = max(busy_until, self._live_until(name, other))
-        return process.joined >= busy_until
+        return busy_until
 
     def start_attempt(self, header: Header, kept: int, time: float) -> None:
         rerunning = [(name, p) for name, p in self.processes.items() if p.may_rerun]
@@ -116,8 +130,8 @@ class Roster:
                 for other in self.workers.values()
             )
         if header.lone:
-            scope = self.processes if kept is None else self.workers
-            process.may_rerun = any(p.iteration >= 0 and not p.guest for p in scope.values())
+            # Their data may be yet to come: a Producer sends its last values when it is let go of.
+            process.may_rerun = any(self._forerunners(process))
         earlier = self.workers.get(header.worker)
         if earlier is None or earlier.started <= process.started:
             self.workers[header.worker] = process
@@ -135,10 +149,13 @@ class Roster:
         return None
 
     def _has_room_for(self, header: Header) -> bool:
-        """With no launch id, only an id that comes again or a resized job shows another start."""
+        """With no launch id, a known id, a resized job or a worker too many shows another start."""
         size = self._attempts[-1].world_size
-        is_resized = header.worker.isdecimal() and size and header.world_size not in (None, size)
-        return not is_resized and header.worker not in self.workers
+        if header.worker in self.workers:
+            return False
+        if not size or header.world_size is None:
+            return True
+        return header.world_size == size and (header.worker.isdecimal() or len(self.workers) < size)
 
     def _attempt_for(self, header: Header, synced: bool) -> int:
         if (matching := self._matching_attempt(header)) is not None:
@@ -229,6 +246,10 @@ class Roster:
                 if (process.joined <= joined_by or process.replaces_through >= 0)
                 and (process.left is None or process.iteration >= iteration)
             }
+            if undecided := [name for name in expected - present if workers[name].may_rerun]:
+                # A script that is being run again owes its last run nothing.
+                busy_until = self._busy_until()
+                expected -= {name for name in undecided if workers[name].joined >= busy_until}
         return sorted(expected - present, key=worker_order)
 
     def forget_guests(self, left_before: float) -> Iterator[str]:

@@ -287,3 +287,51 @@ def test_each_attempt_keeps_its_config_or_else_the_one_before(sim):
     sim.step()
     configs = [sim.reader(attempt).config() for attempt in (0, 1, 2, None)]
     assert configs == [{"rank": 0}, {"lr": 2}, {"lr": 2}, {"lr": 2}]
+
+
+def test_with_no_ids_a_worker_too_many_starts_the_next_attempt(sim):
+    for start, (resume_from, steps) in enumerate([(None, 10), (0, 5), (0, 1)]):
+        for worker in [sim.join(f"host-{start}-{n}", 2, resume_from=resume_from) for n in (0, 1)]:
+            worker.flush(0 if resume_from is None else 1, steps=steps)
+    sim.drain()
+    assert sim.column("steps") == {0: 20, 1: 22}
+    assert (sim.get(1).attempt, sim.get(1).workers) == (2, 2)
+
+
+@pytest.mark.parametrize("worker", ["host-2", 0])
+def test_a_worker_too_many_that_does_not_resume_is_warned(sim, worker):
+    first, second = sim.join("host-1", 1), sim.join(worker, 1)
+    sim.step()
+    assert not first.record().warning
+    assert "more workers than world_size" in second.record().warning
+
+
+def test_a_script_run_again_is_not_missed_in_its_last_runs_results(sim):
+    first = sim.lone()
+    first.flush(0, steps=40)
+    first.close()
+    sim.lone().flush(1, steps=2)
+    sim.drain()
+    assert [(each["steps"], each.status) for each in sim.reader().history()] == [
+        (40, "complete"),
+        (42, "complete"),
+    ]
+
+
+def test_a_script_run_again_that_only_closes_is_told_that_its_values_are_added(sim):
+    for _ in range(2):
+        script = sim.lone()
+        script.flush(0, kind="rest", n=1)
+        script.close()
+    sim.drain()
+    assert sim.column("n") == {0: 2}
+    assert ["call flush()" in each.record().warning for each in sim.senders] == [False, True]
+
+
+def test_a_cell_that_was_interrupted_before_its_first_flush_is_not_added_to(sim):
+    old, new = sim.lone(), sim.lone()
+    old.flush(0, kind="rest", n=10)
+    old.close("drop")
+    new.flush(0, n=1)
+    sim.drain()
+    assert (sim.column("n"), sim.column("n", attempt=0)) == ({0: 1}, {0: 10})
