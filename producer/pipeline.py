@@ -216,7 +216,8 @@ class Pipeline:
         last = self._last_flush
 
         def is_sent() -> bool:
-            return last is None or (last.seq is not None and last.seq <= self._outbox.acknowledged)
+            seq = int(self._started) if last is None else last.seq  # The join is number 1.
+            return seq is not None and seq <= self._outbox.acknowledged
 
         with self._progress:
             self._progress.wait_for(lambda: self._ended.is_set() or is_sent(), timeout_s)

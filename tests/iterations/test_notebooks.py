@@ -45,6 +45,8 @@ def run_cell(rig, monkeypatch):
     "first",
     [
         "Trainer(metrics).fit(10, interrupted=True)",
+        "Trainer(metrics).fit(10, interrupted=True, flushes=False)",
+        "Trainer(metrics).fit(10, flushes=False)",
         "trainer = Trainer(metrics); trainer.itself = trainer; trainer.fit(10)",
     ],
 )
