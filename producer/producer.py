@@ -13,7 +13,7 @@ from runfold.core.reducers.base import Spec, require
 from runfold.core.reducers.record import Record
 from runfold.core.stats_record import record_of
 from runfold.producer import checkpoint, lifecycle
-from runfold.producer.entries import config_text, item_entry, many_entries, number_entry
+from runfold.producer.entries import config_text, item_entry, many_entries, number_entry, quick
 from runfold.producer.identity import identify, whole_number
 from runfold.producer.outbox import Counts
 from runfold.producer.pipeline import CLOSE_TIMEOUT_S, Pipeline, Plan, copy_of
@@ -118,7 +118,9 @@ class Producer:
             options = reduce, window, ema_coeff, percentiles, with_throughput, weight is not None
             if (track := self._track(key, options)) is None:
                 return
-        if type(value) is track.fast and weight is None:
+        if weight is None and (
+            type(value) is track.fast or (track.fast and type(value := quick(value)) is float)
+        ):
             entries = track.entries
             entries.append(value)
             if len(entries) >= FOLD_AT:
@@ -353,8 +355,6 @@ class _Handle:
             entries.append(value)
             if len(entries) >= FOLD_AT:
                 self._producer._fold(track)
-        elif weight is None:
-            self._producer._log(track, value, None)
         else:
             self._producer.log_value(track.key, value, weight=weight)
 
