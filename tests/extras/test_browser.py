@@ -2,6 +2,7 @@
 
 import math
 import re
+import subprocess
 from urllib.parse import parse_qs, urlencode, urlsplit
 
 import pytest
@@ -10,6 +11,7 @@ from playwright.sync_api import expect
 from runfold.core.keys import RunKeys
 from runfold.reader.dashboard import serve
 from support.browser import chromium, chromium_binary, drawn
+from support.commands import RUNFOLD
 from support.long_history import store_results
 from support.needs import need
 from support.servers import poll
@@ -123,6 +125,7 @@ def test_markup_shows_as_typed_everywhere(rig, visit):
         assert page.locator("main :is(i, u, s, img), #tooltip :is(i, img), h3 b").count() == 0
 
     page = visit(run=[rig.run, "other"], x=key)
+    card(page, key).scroll_into_view_if_needed()
     until(lambda: len(drawn(page, key)) == 3)
     for each in (key, "=1+1", "__proto__"):
         expect(card(page, each).locator(".axis")).to_have_text(key)
@@ -206,6 +209,45 @@ def test_a_resume_is_marked_and_a_click_on_a_nan_names_its_rank(rig, visit):
     assert query_of(page) == {"run": "run", "tab": "workers", "key": "loss", "until": "20"}
     page.go_back()
     expect(card(page, "loss").first).to_be_visible()
+
+
+def test_a_loss_that_stays_nan_keeps_a_readable_axis(rig, visit):
+    store_results(rig.client, rig.keys, {n: {"loss": 1 if n < 3 else math.nan} for n in range(200)})
+    page = visit(run="run")
+    expect(card(page, "loss")).to_contain_text("197 with NaN or inf")
+    assert 2 <= card(page, "loss").locator(".xtick").count() <= 8
+
+
+def test_a_log_scale_empties_no_chart_and_hides_no_mark(rig, visit):
+    mixed = [-1, math.nan, 2, 4]
+    results = {n: {"reward": -1 - n, "mixed": value} for n, value in enumerate(mixed)}
+    store_results(rig.client, rig.keys, results)
+    page = visit(run="run", log=1)
+    expect(card(page, "reward")).to_contain_text("linear: no value is above 0")
+    assert drawn(page, "reward") == {0: -1, 1: -2, 2: -3, 3: -4}
+    expect(card(page, "mixed")).to_contain_text("values ≤ 0 are hidden")
+    assert drawn(page, "mixed") == {0: None, 2: 2, 3: 4}
+    assert card(page, "mixed").locator(".plot").evaluate("(plot) => plot.data.at(-1).y") == [2]
+
+
+def test_a_removed_run_leaves_nothing_on_the_page(rig, visit):
+    store_results(rig.client, RunKeys(rig.keys.prefix, "other"), {0: {"kept": 5}})
+    with rig.producer(0, 1) as producer:
+        producer.log_value("loss", math.nan)
+        producer.flush(0)
+    rig.drain()
+    page = visit(run=["run", "other"])
+    expect(page.locator("#findings")).to_have_text("NaN or inf: rank 0 of run")
+
+    subprocess.run([*RUNFOLD, "rm", "run", "--yes"], check=True)
+    expect(page.locator("#run-header")).to_contain_text("no such run")
+    expect(page.locator("#groups .card h3")).to_have_text(["kept"])
+    expect(page.locator("#findings")).to_be_empty()
+
+
+def test_a_long_name_does_not_push_the_list_of_runs_off_the_page(rig, visit):
+    store_results(rig.client, RunKeys(rig.keys.prefix, "sweep_" * 20), {0: {"loss": 1}})
+    expect(visit().get_by_role("columnheader", name="Config")).to_be_in_viewport(ratio=0.9)
 
 
 def test_only_the_charts_on_screen_are_fetched(rig, visit):

@@ -1,10 +1,11 @@
 // One key's chart, with a curve for each run.
 
 import { fill, h, number, swatch, whole } from "./dom.js";
-import { color, draw, erase, explain, faded, line } from "./plot.js";
+import { color, draw, erase, explain, faded, line, wholeTicks } from "./plot.js";
 import { adjust, go, link, view } from "./view.js";
 
 const MARK_REACH_PX = 8;
+const TIME_LABEL_PX = 90;
 const MARKS = {
   partial: { symbol: "circle-open", size: 7, words: "partial: workers are missing" },
   nonfinite: { symbol: "x", size: 8, words: "NaN or inf was logged" },
@@ -36,33 +37,25 @@ export class Chart {
         h(`span.${tone}`, null, latest.length > 1 && swatch(place), number(value))
       );
     });
-    fill(this.value, values.filter(Boolean).slice(0, 3));
+    fill(this.value, values);
   }
 
   async draw() {
     const { parts } = this;
+    const scale = yScale(parts);
     const layers = [bandTraces, lineTraces, markTraces];
-    const isZoomed = view.from !== null && view.to !== null;
     await draw(
       this.plot,
-      layers.flatMap((layer) => parts.flatMap(layer)),
+      layers.flatMap((layer) => parts.flatMap((part) => layer(part, scale))),
       {
         hovermode: "x",
         hoverdistance: -1,
-        xaxis: {
-          type: view.x === ":time" ? "date" : "linear",
-          ...(isZoomed ? { range: toAxis([view.from, view.to]) } : { autorange: true }),
-          ...wholeTicks(parts),
-        },
-        yaxis: {
-          type: view.log ? "log" : "linear",
-          ...(view.log && logTicks(parts)),
-          showticklabels: parts.some(({ curve }) => curve.y.length),
-        },
+        xaxis: xAxis(parts, this.plot.clientWidth),
+        yaxis: yAxis(parts, scale),
         shapes: parts.flatMap(resumeLines),
       },
     );
-    fill(this.notes, notes(parts));
+    fill(this.notes, notes(parts, scale));
     this.#listen();
   }
 
@@ -105,24 +98,48 @@ function fromAxis(end) {
   return new Date(`${day}T${clock.includes(":") ? clock : `${clock}:00`}`) / 1000;
 }
 
-function wholeTicks(parts) {
-  const xs = parts.flatMap(({ curve }) => [curve.x[0], curve.x.at(-1)]).filter(Number.isFinite);
-  return view.x === ":iteration" && Math.max(...xs) - Math.min(...xs) < 6 ? { dtick: 1 } : {};
+function xAxis(parts, widthPx) {
+  const isZoomed = view.from !== null && view.to !== null;
+  const range = isZoomed ? { range: toAxis([view.from, view.to]) } : { autorange: true };
+  if (view.x === ":time")
+    return { ...range, type: "date", nticks: Math.max(3, Math.floor(widthPx / TIME_LABEL_PX)) };
+  const placed = ({ curve, resumes }) => [curve.x, curve.nonfinite.x, resumes.map(({ x }) => x)];
+  const xs = isZoomed ? [view.from, view.to] : parts.map(placed).flat(2);
+  return {
+    ...range,
+    type: "linear",
+    showticklabels: xs.length > 0,
+    ...(view.x === ":iteration" && wholeTicks(xs)),
+  };
+}
+
+/** A chart with no value above 0 stays linear, since a log scale would leave it empty. */
+function yScale(parts) {
+  const lines = parts.flatMap(({ curve }) => curve.y);
+  const edges = parts.flatMap(({ curve }) => curve.bands.flatMap((b) => [...b.low, ...b.high]));
+  const isLog = view.log && lines.some((y) => y > 0);
+  const sizes = [...lines, ...edges].map((y) => (isLog ? y : Math.abs(y))).filter((y) => y > 0);
+  return { isLog, least: Math.min(...sizes), most: Math.max(...sizes) };
+}
+
+function yAxis(parts, { isLog, least, most }) {
+  return {
+    type: isLog ? "log" : "linear",
+    ...(isLog && logTicks(Math.log10(most) - Math.log10(least))),
+    // A learning rate is known as 3e-4, not as 300µ.
+    ...((isLog ? least : most) < 0.01 && { exponentformat: "e" }),
+    showticklabels: parts.some(({ curve }) => curve.y.length),
+  };
 }
 
 /** Left to itself, plotly.js labels every digit of a decade, and the labels collide. */
-function logTicks(parts) {
-  const edges = ({ low, high }) => [...low, ...high];
-  const ys = parts
-    .flatMap(({ curve }) => [...curve.y, ...curve.bands.flatMap(edges)])
-    .filter((y) => y > 0);
-  const decades = Math.log10(Math.max(...ys)) - Math.log10(Math.min(...ys));
+function logTicks(decades) {
   if (decades > 2.5) return { dtick: Math.ceil(decades / 6) };
   return { minorloglabels: "complete", ...(decades > 0.6 && { dtick: "D2" }) };
 }
 
 /** On a log scale a value ≤ 0 is a gap. Otherwise the line would plunge off the chart. */
-const drawable = (ys) => (view.log ? ys.map((y) => (y > 0 ? y : null)) : ys);
+const drawable = (ys, { isLog }) => (isLog ? ys.map((y) => (y > 0 ? y : null)) : ys);
 
 /** An exponential moving average, corrected for its start. */
 function smoothed(values, weight) {
@@ -157,12 +174,12 @@ function bandTraces({ curve, place }) {
   });
 }
 
-function lineTraces({ curve, place }) {
+function lineTraces({ curve, place }, scale) {
   const tint = color(`run-${place}`);
   const width = view.smooth || curve.buckets.size > 1 ? 1.1 : 1.8;
   const raw = line(
     toAxis(curve.x),
-    drawable(curve.y),
+    drawable(curve.y, scale),
     view.smooth ? faded(tint, 0.3) : tint,
     width,
   );
@@ -173,16 +190,17 @@ function lineTraces({ curve, place }) {
   });
   const { x, mean } = curve.buckets;
   return view.smooth
-    ? [raw, line(toAxis(x), drawable(smoothed(mean, view.smooth)), tint, 2)]
+    ? [raw, line(toAxis(x), drawable(smoothed(mean, view.smooth), scale), tint, 2)]
     : [raw];
 }
 
-function markTraces({ curve, place }) {
+/** A mark whose value a log scale hides lies at the bottom. */
+function markTraces({ curve, place }, { isLog, least }) {
   return Object.entries(MARKS)
     .filter(([kind]) => curve[kind].count)
     .map(([kind, { symbol, size }]) => ({
       x: toAxis(curve[kind].x),
-      y: curve[kind].y.map((y) => y ?? 1),
+      y: curve[kind].y.map((y) => (isLog ? Math.max(y, least) : (y ?? 1))),
       customdata: curve[kind].iteration,
       meta: { kind, place },
       mode: "markers",
@@ -210,12 +228,12 @@ function resumeLines({ resumes, place }) {
   }));
 }
 
-function notes(parts) {
+function notes(parts, { isLog }) {
   const total = (kind) => parts.reduce((sum, { curve }) => sum + curve[kind].count, 0);
   const bands = new Set(parts.flatMap(({ curve }) => curve.bands.map(({ label }) => label)));
   const resumes = parts.flatMap(({ resumes }) => resumes.map(({ iteration }) => whole(iteration)));
   const isEmpty = !parts.some(({ curve }) => curve.y.length || curve.nonfinite.count);
-  const hasGaps = view.log && parts.some(({ curve }) => curve.y.some((y) => y <= 0));
+  const lacksLogs = view.log && parts.some(({ curve }) => curve.y.some((y) => y <= 0));
   return [
     isEmpty &&
       h("span", null, view.x.startsWith(":") ? "no values here" : "no iteration has both keys"),
@@ -229,7 +247,7 @@ function notes(parts) {
         null,
         resumes.length > 1 ? `┊ ${resumes.length} resumes` : `┊ resumed from ${resumes[0]}`,
       ),
-    hasGaps && h("span", null, "values ≤ 0 are hidden"),
+    lacksLogs && h("span", null, isLog ? "values ≤ 0 are hidden" : "linear: no value is above 0"),
     h("span.axis", null, view.x.startsWith(":") ? CLOCKS[view.x] : view.x),
   ];
 }

@@ -32,6 +32,7 @@ export const numericKeys = (run) => [...(catalogs.get(run)?.keys.keys() ?? [])];
 export function showCharts(summaries) {
   const now = summaries.filter(({ error }) => !error).map(({ run, version }) => [run, version]);
   versions = new Map(now);
+  for (const run of catalogs.keys()) if (!versions.has(run)) catalogs.delete(run);
   showControls();
   arrange();
   fetchCatalogs();
@@ -39,7 +40,6 @@ export function showCharts(summaries) {
 }
 
 const fetchCatalogs = job("keys", async () => {
-  for (const run of catalogs.keys()) if (!view.runs.includes(run)) catalogs.delete(run);
   for (const [run, version] of versions) {
     if (catalogs.has(run) && catalogs.get(run).version === version) continue;
     const { keys, derived, items } = await get("keys", { run });

@@ -43,6 +43,9 @@ export const line = (x, y, tint, width) => ({
   hoverinfo: "skip",
 });
 
+/** Over a few iterations plotly.js would put ticks between them. */
+export const wholeTicks = (xs) => Math.max(...xs) - Math.min(...xs) < 6 && { dtick: 1 };
+
 export async function draw(element, traces, { xaxis, yaxis, ...layout }) {
   const Plotly = await plotly();
   const axis = { gridcolor: color("grid"), zeroline: false, exponentformat: "SI" };
@@ -64,6 +67,7 @@ export async function draw(element, traces, { xaxis, yaxis, ...layout }) {
         spikecolor: color("faint"),
         showgrid: false,
         nticks: 7,
+        tickangle: 0,
         ...xaxis,
       },
       yaxis: {

@@ -164,7 +164,7 @@ export function showHeader(summaries) {
         "div",
         null,
         name,
-        summaries && h("span.chip.slow", null, "This server has no such run yet"),
+        summaries && h("span.chip.slow", null, "This server has no such run"),
       );
     const facts = [
       summary.iteration != null && `iteration ${whole(summary.iteration)}`,

@@ -3,7 +3,7 @@
 import { get, job } from "./api.js";
 import { numericKeys } from "./charts.js";
 import { byId, counted, duration, fill, h, number, setOptions, some, whole } from "./dom.js";
-import { color, draw, explain, faded, line } from "./plot.js";
+import { color, draw, explain, faded, line, wholeTicks } from "./plot.js";
 import { adjust, link, view } from "./view.js";
 
 const ASIDE_EVERY_MS = 4000; // While another tab is open.
@@ -53,6 +53,7 @@ const culprits = (workers, { has, rank }) => workers.filter(has).sort((a, b) => 
 
 export function showWorkers(summaries) {
   readable = summaries.filter(({ error }) => !error).map(({ run }) => run);
+  if (!readable.includes(shown?.run)) shown = null;
   showAnswer();
   fetchWorkers();
 }
@@ -93,9 +94,9 @@ const showAnswer = job("worker view", async () => {
 function finding(kind, workers) {
   const names = culprits(workers, KINDS[kind]).map(label);
   const href = link({ tab: "workers", key: "", until: null });
-  return (
-    names.length > 0 && h(`a.chip.${kind}`, { href }, `${KINDS[kind].title}: ${some(names, 2)}`)
-  );
+  const text = `${KINDS[kind].title}: ${some(names, 2)}`;
+  const whose = view.runs.length > 1 && ` of ${chosenRun()}`;
+  return names.length > 0 && h(`a.chip.${kind}`, { href }, text, whose);
 }
 
 function verdict(kind, { workers, timed, sealed }) {
@@ -187,8 +188,7 @@ async function plot({ key, iterations, workers }) {
     const mode = kind || iterations.length < 3 ? "lines+markers" : "lines";
     return { ...line(x, y, tint, kind ? 2 : 1), mode, customdata, hoverinfo: "none" };
   });
-  const ticks = iterations.at(-1) - iterations[0] < 6 ? { dtick: 1 } : {};
-  const xaxis = { fixedrange: true, showspikes: false, tickformat: ",d", ...ticks };
+  const xaxis = { fixedrange: true, showspikes: false, tickformat: ",d", ...wholeTicks(iterations) };
   await draw(byId("worker-plot"), traces, { hovermode: "closest", xaxis });
   plotted = look;
   explain(byId("worker-plot"), ([{ x, y, customdata }]) =>
