@@ -44,6 +44,8 @@ class Rig:
         """Waits until Redis has all that was flushed."""
         for producer in self._producers:
             assert producer.drain(30)
+            # On a busy machine a snapshot may have been spooled, which is enough for `drain`.
+            producer._pipeline._wait_until_sent(30)
 
     def drain(self, **settings):
         """Publishes all that was flushed, and returns a reader."""
