@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, AnyStr
 
 from runfold.core.keys import GROUP, RunKeys
 from runfold.core.limits import KIB
@@ -24,6 +24,7 @@ class Commit:
         self._keys = keys
         self.types = {keys.lease: _HASH, keys.meta: _HASH, keys.snapshots: _STREAM}
         self.words: list[Any] = []
+        self.size = 0  # How many words its commands have in all.
         self.acknowledged: list[bytes] = []
         self.counts: Counter[str] = Counter()  # For monitoring, once the commit has been applied.
         self._notices: list[str] = []
@@ -31,7 +32,7 @@ class Commit:
     def finish(self, number: int, meta: Mapping[str, Any]) -> None:
         """Adds what ends a commit. Notices go last, so a subscriber finds all that they tell of."""
         keys = self._keys
-        self._many(_STREAM, ("XACK", keys.snapshots, GROUP), self.acknowledged)
+        self._lines(_STREAM, ("XACK", keys.snapshots, GROUP), self.acknowledged, b"\n")
         self.set_fields(keys.meta, {**meta, "commit": number})
         for notice in self._notices:
             self._one(
@@ -41,6 +42,10 @@ class Commit:
 
     def set_fields(self, key: str, fields: Mapping[Any, Any]) -> None:
         self._many(_HASH, ("HSET", key), list(chain.from_iterable(fields.items())))
+
+    def set_texts(self, key: str, fields: Mapping[str, str]) -> None:
+        """For a result's fields, whose names are printable and whose values are JSON."""
+        self._lines(_HASH, ("HSET", key), list(chain.from_iterable(fields.items())), "\n")
 
     def remove_fields(self, key: str, names: Iterable[Any]) -> None:
         self._many(_HASH, ("HDEL", key), list(names))
@@ -53,7 +58,7 @@ class Commit:
     # Snapshots
 
     def discard(self, entry_ids: Sequence[bytes]) -> None:
-        self._many(_STREAM, ("XDEL", self._keys.snapshots), entry_ids)
+        self._lines(_STREAM, ("XDEL", self._keys.snapshots), entry_ids, b"\n")
 
     def dead_letter(self, about: Mapping[str, Any], data: bytes) -> None:
         fields = {**about, "size": len(data), "data": data[:DEAD_LETTER_BYTES]}
@@ -87,7 +92,12 @@ class Commit:
         self.patch_result(iteration, fields)
 
     def patch_result(self, iteration: int, fields: Mapping[str, str]) -> None:
-        self.set_fields(self._keys.current.result(iteration), fields)
+        self.set_texts(self._keys.current.result(iteration), fields)
+
+    def copy_to_latest(self, iteration: int) -> None:
+        current = self._keys.current
+        self.types[current.latest] = _HASH
+        self._one(_HASH, "COPY", current.result(iteration), current.latest, "REPLACE")
 
     def remove_from_result(self, iteration: int, names: Iterable[str]) -> None:
         self.remove_fields(self._keys.current.result(iteration), names)
@@ -119,7 +129,18 @@ class Commit:
         self.types[command[1]] = kind
         self.words.append(len(command))
         self.words += command
+        self.size += len(command)
 
     def _many(self, kind: str, head: tuple[str, ...], words: Sequence[Any]) -> None:
         for start in range(0, len(words), _WORDS_PER_COMMAND):
             self._one(kind, *head, *words[start : start + _WORDS_PER_COMMAND])
+
+    def _lines(
+        self, kind: str, head: tuple[str, ...], words: Sequence[AnyStr], newline: AnyStr
+    ) -> None:
+        """As `_many`, for words that are one line each: redis-py takes a microsecond per word."""
+        for start in range(0, len(words), _WORDS_PER_COMMAND):
+            self.types[head[1]] = kind
+            lines = newline.join(words[start : start + _WORDS_PER_COMMAND])
+            self.words += -len(head) - 1, *head, lines
+        self.size += len(words)

@@ -19,9 +19,22 @@ class Latest:
         self._store = store
         self._sources = store.load_sources()
         self._changed: set[str] = set()
+        self._copy_of: int | None = None  # The result that `_fields` and `_stale` apply to.
         self._fields: dict[str, str] = {}
         self._stale: set[str] = set()
         self._retracted = {key for key, source in self._sources.items() if not source.suffixes}
+
+    def replace(self, iteration: int, metrics: Texts) -> bool:
+        """Copies the highest iteration's whole result, unless an earlier one has other metrics."""
+        sources = self._sources
+        if not sources.keys() <= metrics.keys():
+            return False
+        for key, texts in metrics.items():
+            first = sources[key].first if key in sources else iteration
+            sources[key] = Source(iteration, first, list(texts))
+        self._changed.update(metrics)
+        self._copy_of, self._fields, self._stale = iteration, {}, set()
+        return True
 
     def update(self, iteration: int, metrics: Texts) -> None:
         for key, texts in metrics.items():
@@ -101,18 +114,30 @@ class Latest:
 
     def write(self, commit: Commit) -> None:
         keys, sources = self._store.keys, self._sources
+        if self._copy_of is not None:
+            commit.copy_to_latest(self._copy_of)
         commit.remove_fields(keys.current.latest, self._stale - self._fields.keys())
-        commit.set_fields(keys.current.latest, self._fields)
+        commit.set_texts(keys.current.latest, self._fields)
         commit.remove_fields(keys.sources, [key for key in self._changed if key not in sources])
         commit.set_fields(
-            keys.sources, {k: sources[k].pack() for k in self._changed if k in sources}
+            keys.sources, _packed({k: sources[k] for k in self._changed if k in sources})
         )
-        self._changed, self._fields, self._stale = set(), {}, set()
+        self._copy_of, self._changed, self._fields, self._stale = None, set(), {}, set()
 
     def _remove(self, names: list[str]) -> None:
         self._stale.update(names)
         for name in names:
             self._fields.pop(name, None)
+
+
+def _packed(sources: Mapping[str, Source]) -> dict[str, bytes]:
+    """Most metrics' sources are equal, and comparing is cheaper than packing."""
+    packed, last, data = {}, None, b""
+    for key, source in sources.items():
+        if source != last:
+            last, data = source, source.pack()
+        packed[key] = data
+    return packed
 
 
 def _by_metric(result: Mapping[str, str]) -> Texts:

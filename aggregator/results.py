@@ -61,7 +61,9 @@ class Results:
             self._state.published += 1
             self._state.highest = max(self._state.highest, iteration)
             self._log_missing(iteration, record.missing)
-        self._announce(iteration, texts, about, commit)
+        if iteration < self._state.highest or not self.latest.replace(iteration, texts):
+            self._patch_latest(iteration, texts, about)
+        self._announce(iteration, about, commit)
 
     def supplement(
         self, iteration: int, late: Sequence[Snapshot], now: float, commit: Commit
@@ -90,7 +92,8 @@ class Results:
             about[":conflicts"] = render(sorted(conflicts))
         texts = _texts(Merged(taken))
         commit.patch_result(iteration, about | _fields(texts))
-        self._announce(iteration, texts, about, commit)
+        self._patch_latest(iteration, texts, about)
+        self._announce(iteration, about, commit)
         return refused
 
     def correct_totals(self, count: int, commit: Commit) -> None:
@@ -124,12 +127,12 @@ class Results:
             record.missing = self._roster.missing(iteration, present, size, record.last)
         return size or len(present) + len(record.missing)
 
-    def _announce(
-        self, iteration: int, texts: Texts, about: Mapping[str, str], commit: Commit
-    ) -> None:
+    def _patch_latest(self, iteration: int, texts: Texts, about: Mapping[str, str]) -> None:
         self.latest.update(iteration, texts)
         if iteration == self._state.highest:
             self.latest.describe(about)
+
+    def _announce(self, iteration: int, about: Mapping[str, str], commit: Commit) -> None:
         revision, status = int(about[":revision"]), about[":status"]
         commit.counts["revisions" if revision else f"results_{status}"] += 1
         attempt = int(about[":attempt"])

@@ -116,7 +116,7 @@ class Run:
             self._results.publish(iteration, window, self._now, books.commit)
             self._retention.note_published(self._now)
             books.close_window(iteration)
-            if len(books.commit.words) > _COMMIT_WORDS:
+            if books.commit.size > _COMMIT_WORDS:
                 self._commit()
         self._commit()
 

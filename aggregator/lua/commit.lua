@@ -2,11 +2,26 @@
 --
 -- KEYS: lease, meta, snapshots, then every other key that the commands touch
 -- ARGV: token, the last commit's number, how many entries the caller holds, lease in ms, group,
---       one letter for each key's type, then for each command its length and its words
+--       one letter for each key's type, then for each command its length and its words. A length is
+--       negative where the last word is several, a line each
 -- Returns: {"ok", the time in ms}, or {"fenced", why}
 local lease, meta, snapshots = KEYS[1], KEYS[2], KEYS[3]
-local FIRST_COMMAND = 7
 local TYPES = {h = 'hash', x = 'stream', z = 'zset', s = 'set', t = 'string'}
+
+local commands, at = {}, 7
+while at <= #ARGV do
+  local length = tonumber(ARGV[at])
+  local last = at + math.abs(length)
+  local command = {unpack(ARGV, at + 1, last)}
+  if length < 0 then
+    local count = -length - 1
+    for word in string.gmatch(ARGV[last], '[^\n]+') do
+      count = count + 1
+      command[count] = word
+    end
+  end
+  commands[#commands + 1], at = command, last + 1
+end
 
 -- A script can't be rolled back, so every check comes before the first write.
 if redis.call('HGET', lease, 'token') ~= ARGV[1] then
@@ -25,26 +40,23 @@ for i, key in ipairs(KEYS) do
     return redis.error_reply('WRONGTYPE ' .. key .. ' is a ' .. found .. '; delete that key')
   end
 end
-local checked, at = {}, FIRST_COMMAND
-while redis.acl_check_cmd and at <= #ARGV do  -- fakeredis has no ACLs.
-  local name, last = ARGV[at + 1], at + ARGV[at]
-  if not checked[name] and not redis.acl_check_cmd(unpack(ARGV, at + 1, last)) then
-    return redis.error_reply('NOPERM this user may not run ' .. name .. ' on ' .. ARGV[at + 2])
+local checked = {}
+for _, command in ipairs(redis.acl_check_cmd and commands or {}) do  -- fakeredis has no ACLs.
+  local name = command[1]
+  if not checked[name] and not redis.acl_check_cmd(unpack(command)) then
+    return redis.error_reply('NOPERM this user may not run ' .. name .. ' on ' .. command[2])
   end
-  checked[name], at = true, last + 1
+  checked[name] = true
 end
 
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 redis.call('HDEL', lease, 'until')  -- A full server allows a script whose first write deletes.
 redis.call('HSET', lease, 'until', string.format('%.0f', now + ARGV[4]))
-at = FIRST_COMMAND
-while at <= #ARGV do
-  local last = at + ARGV[at]
+for _, command in ipairs(commands) do
   -- Someone may have deleted a result that is to be archived.
-  if ARGV[at + 1] ~= 'RENAME' or redis.call('EXISTS', ARGV[at + 2]) == 1 then
-    redis.call(unpack(ARGV, at + 1, last))
+  if command[1] ~= 'RENAME' or redis.call('EXISTS', command[2]) == 1 then
+    redis.call(unpack(command))
   end
-  at = last + 1
 end
 return {'ok', now}

@@ -65,7 +65,7 @@ def test_a_lagging_workers_cost_in_commands_is_linear_in_its_lag(simulate, monke
         sim.wait(31)
         apply, words = sim._store.apply, []
         monkeypatch.setattr(
-            sim._store, "apply", lambda c, meta: words.append(len(c.words)) or apply(c, meta)
+            sim._store, "apply", lambda c, meta: words.append(c.size) or apply(c, meta)
         )
         for first in range(0, lag, 10):
             flush_each(b, range(first, first + 10), steps=1)
