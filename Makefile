@@ -9,7 +9,8 @@ export PATH := $(BIN):$(PATH)
 FAULTS ?= 200
 SEED ?= 1
 
-.PHONY: demo test test-servers test-frameworks test-extras test-wheel lint chaos fuzz bench
+.PHONY: demo test test-servers test-frameworks test-extras test-wheel lint chaos fuzz bench \
+	bench-dashboard
 
 demo: $(VENV)/.demo  ## Trains CartPole on 4 workers, with or without a Redis installed.
 	$(BIN)/runfold run -- $(BIN)/python examples/cartpole.py
@@ -43,6 +44,9 @@ fuzz: $(VENV)/.fuzz
 
 bench: $(VENV)/.bench  ## SECTIONS="logging merging" runs only those.
 	PYTHONPATH=tests $(BIN)/python benchmarks/run.py $(SECTIONS)
+
+bench-dashboard: $(VENV)/.bench  ## Needs Chromium on PATH, and 1 GiB for Redis.
+	$(BIN)/python benchmarks/dashboard.py
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -97,12 +97,12 @@ class Decoder:
 
 
 def _load_states(table: KeyTable, states: Any) -> list[Any]:
-    matches = type(states) is list and len(states) == len(table.others)
-    require(matches, "the states don't match the key table")
-    loaded = []
-    for (key, reducer), data in zip(table.others, states, strict=True):
+    if type(states) is not list or len(states) != len(table.others):
+        raise ValueError("the states don't match the key table")
+    loaded: list[Any] = []
+    for key, reducer in table.others:
         try:
-            loaded.append(reducer.load(data))
+            loaded.append(reducer.load(states[len(loaded)]))
         except (ValueError, TypeError, RecursionError) as error:
             raise ValueError(f"key {key[:100]!r}: {error}") from None
     return loaded

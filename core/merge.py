@@ -34,7 +34,9 @@ class Merged:
 
 def merge(snapshots: Iterable[Snapshot]) -> Merged:
     merged = Merged()
-    ordered = _drop_replaced(sorted(snapshots, key=_order))
+    ordered = sorted(snapshots, key=_order)
+    if len({snapshot.header.worker for snapshot in ordered}) < len(ordered):
+        ordered = _drop_replaced(ordered)
     ordered = _drop_conflicting(ordered, merged.conflicts)
     with np.errstate(all="ignore"):  # A total may overflow; it then shows as inf.
         _Merger(ordered, merged).run()
@@ -135,9 +137,8 @@ class _Merger:
             self._merge_columns(columnar, stacks)
         sent: dict[tuple[str, Reducer[Any]], list[tuple[str, Any]]] = defaultdict(list)
         for worker, snapshot in zip(self._workers, self._ordered, strict=True):
-            if snapshot.states:
-                for entry, state in zip(snapshot.table.others, snapshot.states, strict=True):
-                    sent[entry].append((worker, state))
+            for index, entry in enumerate(snapshot.table.others):
+                sent[entry].append((worker, snapshot.states[index]))
         asked: dict[str, set[float]] = defaultdict(set)
         for table in self._places:
             for key, percentiles in table.percentiles.items():

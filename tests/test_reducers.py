@@ -52,8 +52,8 @@ def test_percentiles_equal_numpys_to_the_bit(shape, monkeypatch):
 def test_brackets_find_every_rank_at_any_stride(shape):
     rng = np.random.default_rng(1)
     for stride in (1, 2, 3, 8, 50):
-        for _ in range(4):
-            runs = [np.sort(shape(rng, n)) for n in rng.integers(1, 40, rng.integers(2, 6))]
+        for count, longest in ((2, 40), (3, 40), (5, 40), (60, 6)):
+            runs = [np.sort(shape(rng, n)) for n in rng.integers(1, longest, count)]
             values = np.sort(np.concatenate(runs)).tolist()
             found = ranks._by_brackets(runs, range(len(values)), len(values), stride)
             assert found == list(zip(values, [*values[1:], values[-1]], strict=True))

@@ -62,6 +62,6 @@ class Percentiles(Reducer[Runs]):
     def load(self, data: Any) -> Runs:
         run = load_floats(data)
         # A NaN fails its comparisons, and in a sorted run only an end can be infinite.
-        require(np.count_nonzero(run[1:] >= run[:-1]) == len(run) - 1, "unsorted samples")
-        require(math.isfinite(run[0]) and math.isfinite(run[-1]), "samples that are not finite")
+        require(0 not in (run[1:] >= run[:-1]).tobytes(), "unsorted samples")
+        require(-math.inf < run.item(0) <= run.item(-1) < math.inf, "samples that are not finite")
         return [run]

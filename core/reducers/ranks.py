@@ -1,16 +1,18 @@
 """Exact order statistics of several sorted runs, without merging them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from runfold.core.reducers.base import Fields, Floats
+from runfold.core.reducers.base import Fields, Floats, Indexes
 from runfold.core.text import render
 
 # Below this stride the brackets hold so many of the values that one sort is faster.
 _MIN_STRIDE = 8
 _MIN_VALUES = 10_000
+# Copying many short runs into one array costs less than slicing each for each rank.
+_MANY_RUNS, _SHORT_RUN = 50, 4_000
 
 
 def percentile_suffix(percent: float) -> str:
@@ -63,15 +65,32 @@ def _by_brackets(
         bounds.append((low, high))
     # Values equal to a bound stay outside, so that many ties cost nothing.
     edges = np.array([(math.nextafter(low, math.inf), high) for low, high in bounds]).ravel()
-    cuts = np.array([run.searchsorted(edges) for run in runs]).T.tolist()
+    cuts = np.array([run.searchsorted(edges) for run in runs]).T
+    gather = _gatherer(runs)
 
     pairs = []
     for rank, (low, high), starts, stops in zip(ranks, bounds, cuts[::2], cuts[1::2], strict=True):
-        pieces = [run[a:b] for run, a, b in zip(runs, starts, stops, strict=True)]
-        inside = np.sort(np.concatenate(pieces))
+        inside, before = np.sort(gather(starts, stops)), int(starts.sum())
         first, second = (
             low if index < 0 else inside.item(index) if index < len(inside) else high
-            for index in (rank - sum(starts), min(rank + 1, total - 1) - sum(starts))
+            for index in (rank - before, min(rank + 1, total - 1) - before)
         )
         pairs.append((first, second))
     return pairs
+
+
+def _gatherer(runs: Sequence[Floats]) -> Callable[[Indexes, Indexes], Floats]:
+    """A function that joins a slice of each run, from where each starts and stops."""
+    sizes = np.array(list(map(len, runs)))
+    if len(runs) < _MANY_RUNS or sizes.sum() > _SHORT_RUN * len(runs):
+        return lambda starts, stops: np.concatenate(
+            [run[a:b] for run, a, b in zip(runs, starts.tolist(), stops.tolist(), strict=True)]
+        )
+    joined, offsets = np.concatenate(runs), sizes.cumsum() - sizes
+
+    def gather(starts: Indexes, stops: Indexes) -> Floats:
+        counts = np.maximum(stops - starts, 0)
+        shifts = (offsets + starts - (counts.cumsum() - counts)).repeat(counts)
+        return joined.take(shifts + np.arange(len(shifts)))
+
+    return gather
