@@ -35,7 +35,8 @@ class Feed:
         self._store = store
         self._silence_s = settings.silence_s
         self._count = _FIRST_BATCH
-        self._time = 0.0
+        self._time = self._tend_at = 0.0
+        self._is_full = False
         pending = store.read_pending()
         if pending:
             self._step(pending, arrival(pending[-1][0]))
@@ -60,7 +61,11 @@ class Feed:
             self._count = max(2, min(fitting, 8 * self._count, _LARGEST_BATCH))
 
     def tend(self) -> None:
-        self._store.renew(self._passes() if self._store.is_full() else None)
+        if not (self.run.is_waiting or self._is_full) and self._time < self._tend_at:
+            self._store.renew()  # Between iterations, the rest is most of what a run would cost.
+            return
+        self._tend_at, self._is_full = self._time + self._silence_s / 4, self._store.is_full()
+        self._store.renew(self._passes() if self._is_full else None)
         self.run.tend(self._time)
 
     def _passes(self) -> dict[str, Pass]:

@@ -16,7 +16,7 @@ from runfold import Producer, Reader
 from runfold.aggregator.daemon import Aggregator
 from runfold.config.settings import load_settings
 
-_ROUNDS = 11
+_ROUNDS = 21
 _CALLS = 50_000
 _FLUSHES = 200
 

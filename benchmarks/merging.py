@@ -17,7 +17,7 @@ from workloads import (
     scalars,
 )
 
-_ROUNDS = 9
+_ROUNDS = 15
 _PERCENTS = (0, 50, 75, 90, 95, 99, 100)
 
 
@@ -79,8 +79,9 @@ def _percentiles(
         "`heapq.merge`": repeated(lambda: list(heapq.merge(*lists))),
         "`numpy.percentile`": repeated(lambda: np.percentile(np.concatenate(runs), _PERCENTS)),
     }
-    served = Served(url)
+    served, bare = Served(url), Served(url)
     if daemon_goal:
+        contenders["bare"] = _through_redis(bare, job, bare.read_and_acknowledge)
         contenders["daemon"] = _through_redis(served, job, served.catch_up)
     seconds = race(contenders, _ROUNDS)
     theirs = rllib_result(pickles)["return"]
@@ -95,3 +96,4 @@ def _percentiles(
     if daemon_goal:
         ours_s, theirs_s = seconds["daemon"], seconds["RLlib"]
         ratio_row("The same through Redis", ours_s, "RLlib in memory", theirs_s, daemon_goal)
+        ratio_row("", ours_s, "a bare XREADGROUP and XACK", seconds["bare"])

@@ -13,12 +13,15 @@ from statistics import median
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from runfold.core.names import worker_order
 from runfold.core.reducers.base import WIRE_FLOAT, Columnar, Fields, Floats, Indexes, Reducer, Spec
 from runfold.core.reducers.record import Contents, Record, merge_records
 from runfold.core.snapshot import Snapshot
 from runfold.core.table import KeyTable
+
+_Numbers = NDArray[np.int32]
 
 
 @dataclass
@@ -115,6 +118,7 @@ class _Stack:
     keys: Sequence[str]
     states: Floats
     places: Sequence[int]  # Of those snapshots among all.
+    workers: _Numbers  # Of those snapshots, numbered in worker order.
 
 
 class _Merger:
@@ -126,7 +130,7 @@ class _Merger:
         self._workers = [snapshot.header.worker for snapshot in ordered]
         numbers = {worker: number for number, worker in enumerate(dict.fromkeys(self._workers))}
         self._names = list(numbers)
-        self._numbers = np.array([numbers[worker] for worker in self._workers], dtype=np.intp)
+        self._numbers = np.array([numbers[worker] for worker in self._workers], dtype=np.int32)
         self._places: dict[KeyTable, list[int]] = defaultdict(list)
         for place, snapshot in enumerate(ordered):
             self._places[snapshot.table].append(place)
@@ -158,19 +162,20 @@ class _Merger:
         for table, places in self._places.items():
             joined = b"".join([self._ordered[place].columns for place in places])
             floats = np.frombuffer(joined, WIRE_FLOAT).reshape(len(places), table.width)
+            workers = self._numbers[places]
             for reducer, keys, start, stop in table.blocks:
                 states = floats[:, start:stop].T.reshape(len(reducer.columns), -1)
-                stacks[reducer].append(_Stack(keys, states, places))
+                stacks[reducer].append(_Stack(keys, states, places, workers))
         return stacks
 
     def _merge_columns(self, reducer: Columnar, stacks: Sequence[_Stack]) -> None:
-        keys, states, key_numbers, places = _by_key(stacks)
-        workers = self._numbers[places]
+        keys, states, workers, bounds = _by_key(stacks)
         if len(self._names) < len(self._ordered):  # Some worker flushed more than once.
-            parts = _run_starts(key_numbers * len(self._names) + workers)
-            states = reducer.pool(states, parts)
-            key_numbers, workers = key_numbers[parts], workers[parts]
-        bounds = key_numbers.searchsorted(np.arange(len(keys) + 1))
+            begins = np.concatenate(([True], workers[1:] != workers[:-1]))
+            begins[bounds[:-1]] = True
+            parts = np.flatnonzero(begins)
+            states, workers = reducer.pool(states, parts), workers[parts]
+            bounds = parts.searchsorted(bounds)
         fields = reducer.fields(states, bounds[:-1])
         metrics = self._merged.metrics
         for key, row in zip(keys, zip(*fields.values(), strict=True), strict=True):
@@ -213,12 +218,13 @@ def _parts(reducer: Reducer[Any], flushes: Sequence[tuple[str, Any]]) -> dict[st
     return {worker: reducer.combine([state for _, state in own]) for worker, own in by_worker}
 
 
-def _by_key(stacks: Sequence[_Stack]) -> tuple[Sequence[str], Floats, Indexes, Indexes]:
-    """The keys, and all states by key and then snapshot, with each one's key number and place."""
+def _by_key(stacks: Sequence[_Stack]) -> tuple[Sequence[str], Floats, _Numbers, Indexes]:
+    """The keys; all states by key and then snapshot; each one's worker; where each key's begin."""
+    workers = np.concatenate([np.tile(stack.workers, len(stack.keys)) for stack in stacks])
     if len(stacks) == 1:
-        keys, places = stacks[0].keys, stacks[0].places
-        key_numbers = np.arange(len(keys)).repeat(len(places))
-        return keys, np.ascontiguousarray(stacks[0].states), key_numbers, np.tile(places, len(keys))
+        (stack,) = stacks
+        bounds = np.arange(len(stack.keys) + 1) * len(stack.places)
+        return stack.keys, np.ascontiguousarray(stack.states), workers, bounds
     numbers: dict[str, int] = {}
     key_numbers = np.concatenate(
         [
@@ -226,14 +232,11 @@ def _by_key(stacks: Sequence[_Stack]) -> tuple[Sequence[str], Floats, Indexes, I
             for s in stacks
         ]
     )
-    all_places = np.concatenate([np.tile(stack.places, len(stack.keys)) for stack in stacks])
-    order = np.lexsort((all_places, key_numbers))
+    places = np.concatenate([np.tile(stack.places, len(stack.keys)) for stack in stacks])
+    order = np.lexsort((places, key_numbers))
     states = np.concatenate([stack.states for stack in stacks], axis=1).take(order, axis=1)
-    return list(numbers), states, key_numbers[order], all_places[order]
-
-
-def _run_starts(labels: Indexes) -> Indexes:
-    return np.flatnonzero(np.concatenate(([True], labels[1:] != labels[:-1])))
+    bounds = key_numbers[order].searchsorted(np.arange(len(numbers) + 1))
+    return list(numbers), states, workers[order], bounds
 
 
 def _straggler(workers: Sequence[str], seconds: Sequence[Any]) -> Fields:

@@ -91,6 +91,7 @@ def _gatherer(runs: Sequence[Floats]) -> Callable[[Indexes, Indexes], Floats]:
     def gather(starts: Indexes, stops: Indexes) -> Floats:
         counts = np.maximum(stops - starts, 0)
         shifts = (offsets + starts - (counts.cumsum() - counts)).repeat(counts)
-        return joined.take(shifts + np.arange(len(shifts)))
+        pieces: Floats = joined.take(shifts + np.arange(len(shifts)))
+        return pieces
 
     return gather
