@@ -220,11 +220,11 @@ def _parts(reducer: Reducer[Any], flushes: Sequence[tuple[str, Any]]) -> dict[st
 
 def _by_key(stacks: Sequence[_Stack]) -> tuple[Sequence[str], Floats, _Numbers, Indexes]:
     """The keys; all states by key and then snapshot; each one's worker; where each key's begin."""
-    workers = np.concatenate([np.tile(stack.workers, len(stack.keys)) for stack in stacks])
+    workers = [np.tile(stack.workers, len(stack.keys)) for stack in stacks]
     if len(stacks) == 1:
         (stack,) = stacks
         bounds = np.arange(len(stack.keys) + 1) * len(stack.places)
-        return stack.keys, np.ascontiguousarray(stack.states), workers, bounds
+        return stack.keys, np.ascontiguousarray(stack.states), workers[0], bounds
     numbers: dict[str, int] = {}
     key_numbers = np.concatenate(
         [
@@ -236,7 +236,7 @@ def _by_key(stacks: Sequence[_Stack]) -> tuple[Sequence[str], Floats, _Numbers, 
     order = np.lexsort((places, key_numbers))
     states = np.concatenate([stack.states for stack in stacks], axis=1).take(order, axis=1)
     bounds = key_numbers[order].searchsorted(np.arange(len(numbers) + 1))
-    return list(numbers), states, workers[order], bounds
+    return list(numbers), states, np.concatenate(workers)[order], bounds
 
 
 def _straggler(workers: Sequence[str], seconds: Sequence[Any]) -> Fields:

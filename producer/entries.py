@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import cycle, islice
 from operator import length_hint
 from typing import Any
@@ -17,23 +17,19 @@ from runfold.core.text import render_within
 from runfold.producer.tensors import OnDevice, host_floats, is_tensor, is_tensor_type, local
 from runfold.producer.tracks import Chunk
 
-_PLAIN = (float, int, bool, np.float64, np.float32, np.float16, np.int64, np.int32)
-# How to read the commonest types. torch.Tensor joins them when the first one is logged.
-_QUICK: dict[type, Callable[[Any], Any]] = dict.fromkeys(_PLAIN, float)
+_PLAIN = frozenset({float, int, bool, np.float64, np.float32, np.float16, np.int64, np.int32})
+_TENSOR: set[type] = set()  # torch.Tensor itself, from when the first one is logged.
 _ONE_NUMBER = "expected one number, got {}; log_values takes several"
 
 
 def quick(value: Any) -> Any:
     """`value` as a float if that is cheap. Else itself, for `number_entry` to take or refuse."""
-    read = _QUICK.get(type(value))
     try:
-        return read(value) if read else value
+        if type(value) in _TENSOR:
+            return float(value.item()) if value.is_cpu else value
+        return float(value) if type(value) in _PLAIN else value
     except (OverflowError, RuntimeError, TypeError):
         return value
-
-
-def _read_if_on_host(tensor: Any) -> Any:
-    return float(tensor.item()) if tensor.is_cpu else tensor
 
 
 def number_entry(value: Any, weight: Any) -> float | tuple[float, float] | Chunk:
@@ -129,7 +125,7 @@ def _number(value: Any) -> float | OnDevice:
     if type(number := quick(value)) is float:
         return number
     if is_tensor(value):
-        _QUICK[sys.modules["torch"].Tensor] = _read_if_on_host
+        _TENSOR.add(sys.modules["torch"].Tensor)
         value = local(value)
         if value.numel() != 1:
             raise ValueError(_ONE_NUMBER.format(value.numel()))

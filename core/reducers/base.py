@@ -122,9 +122,7 @@ def lengths(starts: Indexes, total: int) -> Indexes:
 
 
 def are_counts(counts: Floats) -> bool:
-    return bool(
-        counts.min() >= 1 and counts.max() <= MAX_WHOLE and (counts == counts.round()).all()
-    )
+    return bool((np.rint(counts).clip(1, MAX_WHOLE) == counts).all())
 
 
 def dump_floats(values: Floats) -> bytes:
