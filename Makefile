@@ -13,7 +13,7 @@ SEED ?= 1
 	bench-dashboard
 
 demo: $(VENV)/.demo  ## Trains CartPole on 4 workers, with or without a Redis installed.
-	$(BIN)/runfold run -- $(BIN)/python examples/cartpole.py
+	$(BIN)/runfold run --run cartpole -- $(BIN)/python examples/cartpole.py
 
 test: $(VENV)/.test
 	$(PYTEST)

@@ -49,7 +49,10 @@ def collect(env, weights, rng):
 def work(rank, learner, args):
     env, rng = gymnasium.make("CartPole-v1"), np.random.default_rng(rank)
     config = {"env": "CartPole-v1", "learning_rate": LEARNING_RATE, "discount": DISCOUNT}
-    with Producer(worker=rank, world_size=WORKERS, config=config, enabled=args.metrics) as metrics:
+    # With no checkpoint there is nothing to keep: an earlier job of this name is archived.
+    with Producer(
+        worker=rank, world_size=WORKERS, resume_from=-1, config=config, enabled=args.metrics
+    ) as metrics:
         learner.send("ready")
         for iteration in range(args.iterations):
             weights = learner.recv()
