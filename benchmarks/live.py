@@ -105,21 +105,26 @@ def many_runs(url: str, runs: int = 200, seconds: int = 10) -> None:
 
 
 def examples(url: str) -> None:
-    columns = "Example", "Logging on", "`enabled=False`", "Longer by (quartiles)", "Goal"
+    columns = "Example", "The aggregator is", "Logging on", "`enabled=False`", "Longer by", "Goal"
     heading("The examples' training loops", *columns)
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     with daemon(url):
-        for name, launcher in (("cartpole.py", []), ("ddp.py", torchrun)):
+        _overhead(url, "cartpole.py", "on the same cores")
+        _overhead(url, "ddp.py", "on the same cores")
+    _overhead(url, "ddp.py", "not running")
 
-            def train(*flags: str, name: str = name, launcher: list[str] = launcher) -> float:
-                port = [f"--master-port={free_port()}"] if launcher else []
-                own = {"RUNFOLD_URL": url, "RUNFOLD_RUN": os.urandom(4).hex()}
-                command = [sys.executable, *launcher, *port, str(_EXAMPLES / name), *flags]
-                environment = {**os.environ, **own, "GLOO_SOCKET_IFNAME": "lo"}
-                done = subprocess.run(command, env=environment, capture_output=True, check=True)
-                return float(re.findall(rb"trained in ([\d.]+) s", done.stdout)[-1])
 
-            seconds = race({"on": train, "off": lambda train=train: train("--no-metrics")}, 7)
-            longer = [100 * (each - 1) for each in ratios(seconds["on"], seconds["off"])]
-            goal = "under 1%" + ", missed" * (statistics.median(longer) >= 1)
-            row(name, duration(seconds["on"]), duration(seconds["off"]), spread(longer, "%"), goal)
+def _overhead(url: str, example: str, where: str) -> None:
+    def train(*flags: str) -> float:
+        torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+        launcher = [*torchrun, f"--master-port={free_port()}"] if example == "ddp.py" else []
+        command = [sys.executable, *launcher, str(_EXAMPLES / example), *flags]
+        own = {"RUNFOLD_URL": url, "RUNFOLD_RUN": os.urandom(4).hex(), "GLOO_SOCKET_IFNAME": "lo"}
+        done = subprocess.run(command, env=os.environ | own, capture_output=True, check=True)
+        return float(re.findall(rb"trained in ([\d.]+) s", done.stdout)[-1])
+
+    seconds = race({"on": train, "off": lambda: train("--no-metrics")}, 7)
+    longer = [100 * (each - 1) for each in ratios(seconds["on"], seconds["off"])]
+    goal = "under 1%" + ", missed" * (statistics.median(longer) >= 1)
+    row(
+        example, where, duration(seconds["on"]), duration(seconds["off"]), spread(longer, "%"), goal
+    )
