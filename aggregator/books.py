@@ -1,7 +1,7 @@
 """What the parts of a run's aggregator share: its state in memory, and the open commit."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from runfold.aggregator.commit import Commit
 from runfold.aggregator.roster import Roster
@@ -60,8 +60,12 @@ class Books:
                 gone += 1
         window.gone = gone
 
-    def give_iteration(self, iteration: int, ids: Sequence[bytes] | None = None) -> None:
-        """Moves the guests' floating snapshots, or those with `ids`, to an unsealed iteration."""
+    def give_iteration(self, iteration: int) -> None:
+        """Moves all the guests' floating snapshots to an unsealed iteration."""
+        self.place(dict.fromkeys(self.windows[FLOATING].snapshots, iteration))
+
+    def place(self, iterations: Mapping[bytes, int]) -> None:
+        """Moves floating snapshots, by entry id, to unsealed iterations. The others stay."""
         floating = self.windows.pop(FLOATING)
         self.commit.forget_window(FLOATING)
         self.touched.add(FLOATING)
@@ -69,9 +73,8 @@ class Books:
         self.state.held_bytes -= floating.record.size - kept_bytes
         self.state.held_entries -= floating.gone
         self.count_lost(floating.gone)
-        moving = floating.snapshots.keys() if ids is None else set(ids)
         for entry_id, snapshot in floating.snapshots.items():
-            window = self.window(iteration if entry_id in moving else FLOATING)
+            window = self.window(iterations.get(entry_id, FLOATING))
             assert window is not None
             window.add(entry_id, snapshot, arrival(entry_id))
 
@@ -103,7 +106,7 @@ class Books:
                 about["iteration"] = header.iteration
             if process := self.roster.processes.get(header.process):
                 process.refused += 1
-                process.reason = reason
+                process.reason, process.last_refused = reason, max(process.last_refused, header.seq)
                 self.roster.changed.add(header.process)
         self.commit.dead_letter(about, (fields or {}).get(b"data", b""))
         self.commit.counts["refused"] += 1

@@ -1,8 +1,10 @@
 """Each stream entry, in order: counted once, and filed under its iteration or refused."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from runfold.aggregator.backdating import backdate
 from runfold.aggregator.books import Books
 from runfold.aggregator.roster import note_arrival
 from runfold.aggregator.store import Entry, arrival
@@ -37,6 +39,7 @@ class Intake:
         self.late: dict[int, list[tuple[Entry, Snapshot]]] = defaultdict(list)
         self._books = books
         self._start_attempt = start_attempt
+        self._is_out_of_order = False  # Snapshots that were held up have come since `_backdate`.
 
     def take(self, entries: Sequence[Entry]) -> None:
         books = self._books
@@ -47,7 +50,13 @@ class Intake:
             else:
                 books.commit.discard([entry[0]])
             books.commit.acknowledged.append(entry[0])
+        self._backdate()
         books.commit.counts.update(snapshots=len(entries), bytes=sum(map(len, payloads)))
+
+    def _backdate(self) -> None:
+        if self._is_out_of_order:
+            self._is_out_of_order = False
+            backdate(self._books)
 
     def _take(self, entry: Entry, decoded: Snapshot | Invalid) -> bool:
         """Whether the entry is now part of a window, and so must stay in the stream."""
@@ -58,20 +67,23 @@ class Intake:
             books.refuse(entry, None, f"invalid: {why}")
             return False
         time, synced = arrival(entry_id), b"sync" in fields
-        process = books.roster.processes.get(header.process) or self._join(header, time, synced)
+        process = books.roster.processes.get(header.process)
+        process = process or self._join(header, time, _ended(fields[b"sync"]) if synced else None)
         if process.may_rerun and header.kind in ("flush", "rest"):
             self._decide_rerun(process, header, time, synced)
         if not self._is_new(process, header):
             return False
         if not synced and time > process.seen:
             process.seen = time
+        if header.kind in ("flush", "close") and header.time > process.worked_until:
+            process.worked_until = header.time
         if isinstance(decoded, Invalid):
             books.refuse(entry, header, f"invalid: {decoded.reason}")
             return False
         if decoded.config is not None:
             self._keep_config(process, decoded.config)
         if header.kind in ("flush", "rest"):
-            return self._file(entry, decoded, process, time, synced)
+            return self._file(entry, decoded, process, time, synced, synced or b"late" in fields)
         if header.kind != "join":
             # A Producer that was merely let go of has not been at work since its last flush.
             left = process.flushed if header.kind == "drop" else header.time if synced else time
@@ -79,13 +91,14 @@ class Intake:
             books.commit.remove_fields(books.store.keys.beats, [header.process])
         return False
 
-    def _join(self, header: Header, time: float, synced: bool) -> Process:
+    def _join(self, header: Header, time: float, ended: float | None) -> Process:
         roster = self._books.roster
-        if roster.resumes(header, synced):
+        if roster.resumes(header, synced=ended is not None):
             assert header.resume_from is not None
+            self._backdate()
             self._start_attempt(header, header.resume_from, time)
         is_surplus = roster.is_surplus(header)
-        process = roster.join(header, time, synced)
+        process = roster.join(header, time, ended)
         if is_surplus and process.attempt == roster.attempt:
             process.warning = _SURPLUS
         return process
@@ -106,6 +119,7 @@ class Intake:
             else:
                 if process.resume_from is None:
                     process.warning = _RERUN.format(kept=kept)
+                self._backdate()
                 self._start_attempt(header, kept, time)
         process.may_rerun = False
 
@@ -122,21 +136,27 @@ class Intake:
 
     def _keep_config(self, process: Process, config: str) -> None:
         """The lowest worker's stands, or a later process's of the same worker."""
+        if process.may_rerun or process.attempt < 0:
+            return
         books, attempt = self._books, self._books.state.attempts[process.attempt]
         holder = attempt.config_from
-        if not process.may_rerun and (
-            holder is None or worker_order(process.worker) <= worker_order(holder)
-        ):
+        if holder is None or worker_order(process.worker) <= worker_order(holder):
             attempt.config_from = process.worker
             books.commit.set_fields(books.store.keys.meta, {f"config:{process.attempt}": config})
 
     def _file(
-        self, entry: Entry, snapshot: Snapshot, process: Process, time: float, synced: bool
+        self,
+        entry: Entry,
+        snapshot: Snapshot,
+        process: Process,
+        time: float,
+        synced: bool,
+        was_held_up: bool,
     ) -> bool:
         books, state, header = self._books, self._books.state, snapshot.header
         iteration = FLOATING if header.iteration is None else header.iteration
         kept = None
-        if process.barred or len(state.attempts) > 1:
+        if process.barred or state.attempts[-1].kept is not None:
             kept = books.roster.last_allowed(process, header, synced)
         if kept is not None and not 0 <= iteration <= kept:
             books.refuse(entry, header, _why_too_late(process, kept))
@@ -149,10 +169,18 @@ class Intake:
             )
             return False
         window = books.window(iteration)
+        self._is_out_of_order |= was_held_up
         if not process.guest:
-            self._note_progress(process, iteration, current=kept is None, is_open=bool(window))
             if header.kind == "flush":
                 process.flushed = time
+                if process.lone and state.head < 0 and len(state.attempts) == 1:
+                    state.attempts[0].opened_after = iteration - 1
+            is_at_front = self._note_progress(process, iteration, current=kept is None)
+            # Guests' values go with the next flush at the front: the one being worked on.
+            if is_at_front and window and not was_held_up and FLOATING in books.windows:
+                self._backdate()
+                if FLOATING in books.windows:
+                    books.give_iteration(iteration)
         if window is None:
             self.late[iteration].append((entry, snapshot))
             return False
@@ -160,21 +188,26 @@ class Intake:
         state.held_bytes += snapshot.size
         return True
 
-    def _note_progress(
-        self, process: Process, iteration: int, current: bool, is_open: bool
-    ) -> None:
-        books, state = self._books, self._books.state
+    def _note_progress(self, process: Process, iteration: int, current: bool) -> bool:
+        """Returns whether the iteration is at the front of the current attempt's work."""
+        state = self._books.state
         if iteration <= process.replaces_through:
             process.warning = REPLACING
             if process.iteration < 0:
                 state.head = iteration  # The work has gone back to here.
         if iteration > process.iteration:
             process.iteration = iteration
-        if current and iteration >= state.head:
+        if is_at_front := current and iteration >= state.head:
             state.head = iteration
-            # Guests' values go with the next flush at the front: the one being worked on.
-            if is_open and FLOATING in books.windows:
-                books.give_iteration(iteration)
+        return is_at_front
+
+
+def _ended(field: bytes) -> float:
+    """When a synced process last flushed or closed."""
+    try:
+        return float(field)
+    except ValueError:
+        return math.inf
 
 
 def _why_too_late(process: Process, kept: int) -> str:

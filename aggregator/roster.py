@@ -96,8 +96,9 @@ class Roster:
             self.changed.add(name)
         self.workers = self._workers_of(self.attempt)
 
-    def join(self, header: Header, time: float, synced: bool) -> Process:
-        current = self._attempts[-1]
+    def join(self, header: Header, time: float, ended: float | None) -> Process:
+        """For a process that comes through `sync`, `ended` is when it did, by its own clock."""
+        current, synced = self._attempts[-1], ended is not None
         if current.started is None and not header.guest:
             current.launch, current.resume_from = header.launch, header.resume_from
             current.started, current.first_join = header.started, time
@@ -110,13 +111,23 @@ class Roster:
             header.launch,
             header.resume_from,
             header.parent,
-            attempt=self.attempt if header.guest else self._attempt_for(header, synced),
+            attempt=self.attempt if header.guest else self._attempt_for(header, ended),
             joined=header.started if synced else time,
             seen=self._beats.get(header.process, 0.0),
+            lone=header.lone,
         )
         if not header.guest and process.attempt == self.attempt:
             self._enrol(process, header, time, synced)
+            if ended is not None:
+                self._note_forerunner(ended)
         return process
+
+    def _note_forerunner(self, ended: float) -> None:
+        """Lone scripts that began after it, and have yet to flush, turn out to be run again."""
+        for name, other in self.processes.items():
+            if other.lone and other.iteration < 0 and other.started > ended:
+                other.may_rerun = True
+                self.changed.add(name)
 
     def _enrol(self, process: Process, header: Header, time: float, synced: bool) -> None:
         current = self._attempts[-1]
@@ -129,7 +140,7 @@ class Roster:
                 other.iteration > kept and (other.launch, other.resume_from) != start
                 for other in self.workers.values()
             )
-        if header.lone:
+        if header.lone and not self._began_beside_a_worker(process):
             # Their data may be yet to come: a Producer sends its last values when it is let go of.
             process.may_rerun = any(self._forerunners(process))
         earlier = self.workers.get(header.worker)
@@ -137,6 +148,11 @@ class Roster:
             self.workers[header.worker] = process
             if earlier:
                 process.replaces_through = max(earlier.iteration, earlier.replaces_through)
+
+    def _began_beside_a_worker(self, process: Process) -> bool:
+        """By their own clocks, since an outage can hold a join back until its peers have gone."""
+        peers = (other for other in self.workers.values() if not other.may_rerun)
+        return any(other.worked_until > process.started for other in peers)
 
     def _matching_attempt(self, header: Header) -> int | None:
         if header.resume_from is None:
@@ -157,16 +173,19 @@ class Roster:
             return True
         return header.world_size == size and (header.worker.isdecimal() or len(self.workers) < size)
 
-    def _attempt_for(self, header: Header, synced: bool) -> int:
+    def _attempt_for(self, header: Header, ended: float | None) -> int:
+        first, current = self._attempts[0], self._attempts[-1]
+        if ended is not None and first.opened_after is not None and ended < (first.started or 0):
+            return -1
         if (matching := self._matching_attempt(header)) is not None:
             return matching
-        if not synced and header.launch is not None and header.launch == self._attempts[-1].launch:
+        if ended is None and header.launch is not None and header.launch == current.launch:
             return self.attempt
         return self._attempt_at(header.started)
 
     def _attempt_at(self, worker_time: float) -> int:
         begun = (n for n, each in enumerate(self._attempts) if (each.started or 0) <= worker_time)
-        return max(begun, default=0)
+        return max(begun, default=0 if self._attempts[0].resume_from is None else -1)
 
     # Admitting snapshots
 
@@ -182,7 +201,7 @@ class Roster:
             else:  # An evaluator or an actor outlives attempts, and follows the current one.
                 attempt = self._attempt_at(header.time) if synced else self.attempt
         later = self._attempts[attempt + 1 :]
-        return min(each.resume_from or 0 for each in later) if later else None
+        return min(each.kept or 0 for each in later) if later else None
 
     # Waiting
 

@@ -178,7 +178,7 @@ class Run:
                 if (guest := roster.processes.get(snapshot.header.process)) is None
                 or guest.joined <= ended
             ]
-            books.give_iteration(max(books.state.highest, books.state.head, kept) + 1, stale)
+            books.place(dict.fromkeys(stale, max(books.state.highest, books.state.head, kept) + 1))
         self._publish_everything()
         later = books.store.iterations_from(kept + 1)
         self._retention.seal_these(later)

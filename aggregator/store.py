@@ -207,6 +207,19 @@ class Store:
             yield list(map(int, page))
             last = int(page[-1]) - 1
 
+    def unsealed_times(self, last: int) -> Iterator[tuple[int, float]]:
+        """Iterations and their `:time`, from `last` down to the first that is sealed."""
+        for page in self.iterations_down_from(last):
+            pipe = self._server.client.pipeline(transaction=False)
+            for iteration in page:
+                pipe.hget(self.keys.windows, iteration)
+                pipe.hget(self.keys.current.result(iteration), ":time")
+            replies = pipe.execute()
+            for iteration, record, flushed in zip(page, replies[::2], replies[1::2], strict=True):
+                if not (record and flushed):
+                    return
+                yield iteration, float(flushed)
+
     def result(self, iteration: int) -> dict[str, str]:
         stored = self._server.client.hgetall(self.keys.current.result(iteration))
         return {name.decode(): text.decode() for name, text in stored.items()}

@@ -1,5 +1,6 @@
 """Spool files on this machine: which are left, and `runfold sync`."""
 
+import resource
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -22,6 +23,8 @@ from runfold.config.settings import Settings, load_settings
 from runfold.producer.spool import SUFFIX, Spool
 from runfold.producer.sync import Synced
 from runfold.producer.sync import sync as send_spools
+
+_OTHER_FILES = 64
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,8 @@ def sync(url: UrlOption = None, config: ConfigOption = None, as_json: JsonOption
     A file whose snapshots were not all taken is kept, and the exit status is then 1.
     """
     settings, outcomes = load_settings(config, url=url), []
-    if _spool_paths(settings):  # Otherwise no server is needed, as at the end of most jobs.
+    if paths := _spool_paths(settings):  # Otherwise no server is needed, as after most jobs.
+        _allow_open_files(len(paths))
         with connected(url, config) as settings:
 
             def aggregate(prefix: str, run: str) -> None:
@@ -79,6 +83,18 @@ def sync(url: UrlOption = None, config: ConfigOption = None, as_json: JsonOption
             f"kept {counted(kept, 'spool file')} in {settings.spool_dir}\n"
             "mend the cause and sync again, or delete what you can do without"
         )
+
+
+def _allow_open_files(count: int) -> None:
+    """All the files are sent side by side, and a job may have more workers than the usual limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, count + _OTHER_FILES), hard))
+    except (ValueError, OSError):
+        raise CommandError(
+            f"{count:,} spool files are more than this process may have open\n"
+            f"raise `ulimit -n` to {count + _OTHER_FILES}, or move some away and sync them later"
+        ) from None
 
 
 def _fate(outcome: Synced) -> Text:

@@ -52,7 +52,7 @@ class Process(Record):
     launch: str | None
     resume_from: int | None
     parent: str | None
-    attempt: int
+    attempt: int  # -1 for a job that the first attempt took over from before it was ever heard of.
     joined: float
     seen: float = 0.0  # When it was last heard from, other than through `sync`.
     flushed: float = 0.0  # When its last explicit flush arrived.
@@ -66,6 +66,9 @@ class Process(Record):
     refused: int = 0
     reason: str = ""  # For the last refusal.
     warning: str = ""
+    last_refused: int = 0  # The highest sequence number among its refused snapshots.
+    lone: bool = False
+    worked_until: float = 0.0  # Its last explicit flush or close, by its own clock.
 
 
 @dataclass(slots=True)
@@ -77,6 +80,12 @@ class Attempt(Record):
     last_join: float = 0.0
     world_size: int | None = None
     config_from: str | None = None  # The worker whose config is kept.
+    opened_after: int | None = None  # If a lone script opened the run: its first iteration - 1.
+
+    @property
+    def kept(self) -> int | None:
+        """The last iteration that it leaves to the jobs before it, if it takes over from them."""
+        return self.opened_after if self.resume_from is None else self.resume_from
 
 
 @dataclass(slots=True)

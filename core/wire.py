@@ -57,6 +57,17 @@ def measure(data: bytes, limits: Size = SNAPSHOT_LIMITS) -> Size:
     return Size(len(data), values, text_bytes)
 
 
+def is_cut_short(data: bytes) -> bool:
+    """Whether `data` is the start of a value, and not all of one."""
+    reader = msgpack.Unpacker(max_buffer_size=len(data) + 1)
+    reader.feed(data)
+    try:
+        reader.skip()
+    except (msgpack.OutOfData, ValueError) as error:
+        return isinstance(error, msgpack.OutOfData)
+    return False
+
+
 def unpack(data: bytes, limits: Size = SNAPSHOT_LIMITS) -> Any:
     """Plain data, or ValueError. Extension types are refused, so no code runs to build a value."""
     if len(data) <= SMALL_BYTES:

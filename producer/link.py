@@ -1,5 +1,6 @@
 """Everything that a process says to Redis."""
 
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Literal, NamedTuple
@@ -19,6 +20,7 @@ BATCH_BYTES = MIB
 BATCH_PARCELS = 500
 
 _SLOWEST_BYTES_PER_S = MIB
+_LATE_AFTER_S = 1.0
 _APPEND = Script("runfold.producer", "append")
 _ANNOUNCE = Script("runfold.producer", "announce")
 
@@ -44,12 +46,19 @@ class Link:
         self._process = process
         self._server = server
 
-    def append(self, needed: int, parcels: Sequence[Parcel], origin: Origin) -> Reply:
-        """Appends unless Redis lacks the snapshot `needed`. With no parcels it is a heartbeat."""
+    def append(
+        self, needed: int, parcels: Sequence[Parcel], origin: Origin, ended: float = 0.0
+    ) -> Reply:
+        """Appends unless Redis lacks the snapshot `needed`. With no parcels it is a heartbeat.
+
+        For `sync`, `ended` is the time of the process's last snapshot.
+        """
         keys = self._keys
         names = (keys.snapshots, keys.marks, keys.beats, keys.lease, keys.processes)
         pairs = [part for parcel in parcels for part in (parcel.seq, parcel.data)]
-        args = [self._process, needed, origin, *pairs]
+        due = time.time() - _LATE_AFTER_S
+        last_late = max((parcel.seq for parcel in parcels if parcel.time < due), default=0)
+        args = [self._process, needed, origin, last_late, ended, *pairs]
         size = len(parcels[0].data) if parcels else 0
         if size <= 2 * BATCH_BYTES:
             return Reply(*self._server.call(_APPEND, names, args))

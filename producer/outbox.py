@@ -5,12 +5,13 @@ spool), the spool file, and `fresh`. Only background threads take the lock, whic
 disk I/O; `put`, `holds` and `counts` take none.
 """
 
+import math
 import threading
-from bisect import bisect
+import time
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import accumulate, takewhile
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from runfold.config.settings import Settings
@@ -140,15 +141,14 @@ class Outbox:
         with self._lock:
             if self._fresh and not self._closed:
                 over = self._fresh_bytes() > self._settings.buffer_bytes
-                due = takewhile(lambda each: over or each[1] <= flushed_by, self._fresh.copy())
-                self._spool_fresh([parcel for parcel, _ in due])
+                self._spool_fresh(time.monotonic() if over else flushed_by)
 
     def close(self) -> None:
         """Spools all that is unsent, and leaves the files for `runfold sync`."""
         with self._lock:
             self._closed = True
             if self._flushes - self.dropped > self._sent:
-                self._spool_fresh([parcel for parcel, _ in self._fresh.copy()])
+                self._spool_fresh(math.inf)
                 self._spool_rewound()
             if spool := self._spool:
                 self._spool = None
@@ -200,30 +200,40 @@ class Outbox:
             with suppress(OSError):  # If it stays, `sync` will find that Redis has it all.
                 spool.remove()
 
-    def _spool_fresh(self, parcels: list[Parcel]) -> None:
-        """Moves the first of `fresh`, as many as fit."""
-        if not parcels:
-            return
+    def _spool_fresh(self, flushed_by: float) -> None:
+        """Moves what was flushed by then, or as much of it as the limit and the disk take."""
+        count = 1 if self._spool_fails else len(self._fresh)  # Trying a full disk stays cheap.
+        while count:
+            first = list(islice(self._fresh, count))  # In one call, since `put` takes no lock.
+            due = [parcel for parcel, _ in takewhile(lambda each: each[1] <= flushed_by, first)]
+            if not due:
+                return
+            self._spool_fails = not self._write(due)
+            if self._spool_fails:
+                count = len(due) // 2
+                continue
+            self._spooled += _flushes(due)
+            for _ in due:
+                self._bytes_out += _size(self._fresh.popleft()[0])
+            count *= 2
+
+    def _write(self, parcels: list[Parcel]) -> bool:
+        """Spools all of them or none."""
         room = self._settings.spool_bytes - (self._spool.size if self._spool else 0)
-        fitting = parcels[: bisect(list(accumulate(map(_size, parcels))), room)]
-        self._spool_fails = len(fitting) < len(parcels)
-        if self._spool_fails:
+        if sum(map(_size, parcels)) > room:
             limit = self._settings.spool_bytes.human_readable()
             self._warn("spool full", f"the spool is at its limit of {limit} (spool_bytes)")
-        if not fitting:
-            return
+            return False
         try:
             if self._spool:
-                self._spool.append(fitting)
+                self._spool.append(parcels)
             else:
-                self._spool_from = fitting[0].seq
-                self._spool = Spool.create(self._settings.spool_dir, self._label, fitting)
+                self._spool_from = parcels[0].seq
+                self._spool = Spool.create(self._settings.spool_dir, self._label, parcels)
         except OSError as error:
             self._note_disk_fault(error)
-            return
-        self._spooled += _flushes(fitting)
-        for _ in fitting:
-            self._bytes_out += _size(self._fresh.popleft()[0])
+            return False
+        return True
 
     def _spool_rewound(self) -> None:
         """What was to be replayed is older than the spool, so it gets a file of its own."""
@@ -236,5 +246,4 @@ class Outbox:
                 self._note_disk_fault(error)
 
     def _note_disk_fault(self, error: OSError) -> None:
-        self._spool_fails = True
         self._warn("disk", f"can't spool to {self._settings.spool_dir}: {error.strerror or error}")

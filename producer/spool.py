@@ -15,6 +15,7 @@ from typing import NamedTuple, Self
 from pydantic import BaseModel
 
 from runfold.core.limits import MAX_SNAPSHOT_BYTES
+from runfold.core.wire import is_cut_short
 
 SUFFIX = ".spool"
 
@@ -130,7 +131,17 @@ class Spool:
         if len(head) < _CRC.size + _FRAME.size:
             return bool(head)
         length, *_ = _FRAME.unpack_from(head, _CRC.size)
-        return bool(self.unread_bytes < len(head) + length <= len(head) + MAX_SNAPSHOT_BYTES)
+        if not self.unread_bytes - len(head) < length <= MAX_SNAPSHOT_BYTES:
+            return False
+        # A damaged length can reach past the end, too. The snapshot after it is whole, though.
+        return is_cut_short(os.pread(self._descriptor, length, self._cursor + len(head)))
+
+    def last_time(self) -> float:
+        """That of the last unread parcel, or 0."""
+        start = self._cursor
+        latest = max((parcel.time for parcel in iter(self.read, None)), default=0.0)
+        self._cursor = start
+        return latest
 
     def close(self) -> None:
         os.close(self._descriptor)

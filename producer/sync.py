@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 from redis.exceptions import ResponseError
@@ -57,16 +58,31 @@ def sync(settings: Settings, aggregate: Callable[[str, str], None]) -> list[Sync
                 files.callback(spool.close)
                 by_process[spool.label.process].append(spool)
         uploads = [_Upload(settings, server, spools) for spools in by_process.values()]
-        # Oldest first across all processes. One at a time, a worker's iterations could be sealed
-        # before the others' arrive.
-        batches = heapq.merge(*(u.batches() for u in uploads), key=lambda each: each[1][0].time)
-        for upload, batch in batches:
+        for upload, batch in _oldest_first(uploads):
             with upload.noting_failure():
                 upload.send(batch)
         for upload in uploads:
             with upload.noting_failure():
                 upload.settle(aggregate)
     return outcomes + [upload.outcome for upload in uploads]
+
+
+def _oldest_first(uploads: Sequence["_Upload"]) -> Iterator[tuple["_Upload", list[Parcel]]]:
+    """Batches in the order of their flushes, across all processes.
+
+    If one worker got ahead, its iterations could be sealed or removed before the others' arrive.
+    """
+    merged = heapq.merge(*(each.parcels() for each in uploads), key=lambda each: each[1].time)
+    for upload, own in groupby(merged, key=lambda each: each[0]):
+        batch: list[Parcel] = []
+        size = 0
+        for _, parcel in own:
+            size += len(parcel.data)
+            if batch and (size > BATCH_BYTES or len(batch) == BATCH_PARCELS):
+                yield upload, batch
+                batch, size = [], len(parcel.data)
+            batch.append(parcel)
+        yield upload, batch
 
 
 class _Upload:
@@ -77,7 +93,8 @@ class _Upload:
         self._spools = spools
         self._label = label = spools[0].label
         self._link = Link(settings, RunKeys(label.prefix, label.run), label.process, server)
-        self._last = 0
+        self._ended = max(spool.last_time() for spool in spools)
+        self._first = self._last = 0  # The sequence numbers sent so far.
         self._has_failed = False
         self.outcome = Synced([spool.path for spool in spools], label.run)
         if label.server != str(settings.address):
@@ -92,18 +109,10 @@ class _Upload:
             is_refusal = isinstance(error, ResponseError)
             self.outcome.kept_because = self._server.explain(error) if is_refusal else str(error)
 
-    def batches(self) -> Iterator[tuple["_Upload", list[Parcel]]]:
+    def parcels(self) -> Iterator[tuple["_Upload", Parcel]]:
         for spool in self._spools:
-            batch: list[Parcel] = []
-            size = 0
             while parcel := spool.read():
-                size += len(parcel.data)
-                if batch and (size > BATCH_BYTES or len(batch) == BATCH_PARCELS):
-                    yield self, batch
-                    batch, size = [], len(parcel.data)
-                batch.append(parcel)
-            if batch:
-                yield self, batch
+                yield self, parcel
             if spool.ends_torn():
                 self.outcome.torn_bytes += spool.unread_bytes
             elif spool.unread_bytes:
@@ -112,10 +121,10 @@ class _Upload:
     def send(self, batch: list[Parcel]) -> None:
         if self._has_failed:  # Going on would move the mark past what is unsent, for good.
             return
-        reply = self._link.append(self._last, batch, "sync")
-        self._last = batch[-1].seq
-        if not reply.served:
+        reply = self._link.append(self._last, batch, "sync", self._ended)
+        if not self._first:
             self._link.announce()
+        self._first, self._last = self._first or batch[0].seq, batch[-1].seq
         if reply.mark >= self._last:
             new = sum(parcel.counted for parcel in batch if parcel.seq > reply.before)
             self.outcome.sent += new
@@ -124,6 +133,7 @@ class _Upload:
     def settle(self, aggregate: Callable[[str, str], None]) -> None:
         if self._has_failed:
             return
+        self._link.announce()
         give_up_at = time.monotonic() + _VERDICT_WAIT_S
         reply = self._ask()
         while self._is_undecided(reply) and self._link.will_be_served(reply):
@@ -140,7 +150,7 @@ class _Upload:
             self.outcome.kept_because = "Redis lost writes meanwhile; sync again"
         elif self._is_undecided(reply):
             self.outcome.kept_because = "no aggregator has accepted its snapshots"
-        elif record and record.refused:
+        elif record and record.last_refused >= self._first > 0:
             self.outcome.kept_because = f"{record.refused} refused: {record.reason}"
         if not self.outcome.kept_because:
             for spool in self._spools:

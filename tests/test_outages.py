@@ -12,6 +12,7 @@ import pytest
 
 from runfold import Producer
 from runfold.config.backoff import Backoff
+from runfold.producer import link
 from runfold.producer.link import Link
 from support.delivery import (
     complaints,
@@ -167,6 +168,33 @@ def test_with_a_full_disk_snapshots_wait_in_memory(own_server, own_rig, caplog, 
     assert caplog.text.count("No space left on device") == 1
     assert numbers(own_rig.drain()) == [1, 2, 3]
     assert not list(own_rig.settings().spool_dir.iterdir())
+
+
+def test_a_nearly_full_disk_takes_what_fits(own_rig, monkeypatch):
+    pwrite = os.pwrite
+    monkeypatch.setattr(os, "pwrite", lambda fd, data, at: pwrite(fd, data[: 85_000 - at], at))
+    producer = own_rig.producer(0, 1)
+    for iteration in range(20):
+        producer.log_values("x", np.arange(1000.0), reduce="percentiles")
+        producer.flush(iteration)
+    producer.close(0)
+    assert producer._pipeline._ended.wait(30)
+    assert producer.close(0) == (0, 10, 10)
+
+
+def test_a_replay_leaves_a_guests_values_in_their_iterations(own_server, own_rig, monkeypatch):
+    monkeypatch.setattr(link, "_LATE_AFTER_S", 0.0)
+    own_server.start()
+    learner, actor = own_rig.producer(0, 1), own_rig.producer(guest=True)
+    for iteration in range(4):
+        actor.log_value("x", iteration + 1, reduce="sum")
+        actor.flush()
+        learner.flush(iteration)
+    own_rig.send()
+    own_server.client.flushall()
+    learner.close(30)
+    actor.close(30)
+    assert numbers(own_rig.drain()) == [1, 2, 3, 4]
 
 
 def test_close_counts_what_neither_redis_nor_the_disk_took(own_rig, caplog, monkeypatch, tmp_path):

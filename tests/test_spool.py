@@ -1,19 +1,22 @@
 """Spool files, and sending the ones that were left behind."""
 
+import resource
 import signal
 import subprocess
 
+import msgpack
 import pytest
 
 from runfold import Producer
 from runfold.config.server import FAULTS
 from runfold.core.keys import RunKeys
+from runfold.core.snapshot import Body
 from runfold.producer.spool import Label, Parcel, Spool
 from support.delivery import fill, flush_numbers, numbers, python, spool_files, sync_spools
 from support.servers import free_port, poll
 
 LABEL = Label(prefix="runfold", run="run", process="process", server="redis://example")
-PARCELS = [Parcel(seq, 10.0 * seq, seq > 1, bytes([seq]) * 20) for seq in (1, 2, 3)]
+PARCELS = [Parcel(seq, 10.0 * seq, seq > 1, msgpack.packb({"v": [seq] * 20})) for seq in (1, 2, 3)]
 
 
 def read_all(path):
@@ -47,7 +50,7 @@ def test_a_file_cut_at_any_byte_of_its_last_record_keeps_the_others(tmp_path):
         assert read_all(spool.path) == (PARCELS[:2], True, end - start)
 
 
-def test_a_changed_byte_never_yields_a_changed_snapshot(tmp_path):
+def test_a_changed_byte_never_yields_a_changed_snapshot_nor_passes_for_a_torn_end(tmp_path):
     spool = Spool.create(tmp_path, LABEL, PARCELS[:1])
     start = spool.size
     spool.append(PARCELS[1:2])
@@ -55,7 +58,7 @@ def test_a_changed_byte_never_yields_a_changed_snapshot(tmp_path):
     whole = spool.path.read_bytes()
     for at in range(start, len(whole)):
         spool.path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
-        assert read_all(spool.path)[0] == PARCELS[:1]
+        assert read_all(spool.path)[:2] == (PARCELS[:1], False)
 
 
 def test_the_spool_of_a_killed_worker_is_sent_up_to_its_torn_last_record(rig):
@@ -86,6 +89,49 @@ def test_several_workers_spools_merge_into_complete_results(rig):
     assert [(r["x"], r.status) for r in rig.reader().history()] == [
         (total, "complete") for total in (2, 4, 6)
     ]
+
+
+def test_workers_spools_are_sent_in_the_order_of_their_flushes(rig):
+    url = f"redis://127.0.0.1:{free_port()}"
+    workers = [Producer(rig.run, url=url, worker=rank, world_size=2) for rank in range(2)]
+    for iteration in range(50):
+        for worker in workers:
+            flush_numbers(worker, [iteration])
+    for worker in workers:
+        worker.close(0)
+        assert worker._pipeline._ended.wait(30)
+    sync_spools(rig)
+    entries = rig.client.xrange(rig.keys.snapshots)
+    iterations = [msgpack.unpackb(fields[b"data"])["header"]["iteration"] for _, fields in entries]
+    assert iterations == sorted([*range(50)] * 2)
+
+
+@pytest.mark.parametrize(("hard_limit", "status"), [(1000, 0), (50, 1)])
+def test_more_files_than_the_limit_on_open_ones(rig, hard_limit, status):
+    settings = rig.settings()
+    for number in range(60):
+        header = {"worker": str(number), "process": str(number), "started": 1.0, "time": 1.0}
+        data = Body().encode({**header, "seq": 1, "iteration": 0})
+        label = Label(prefix=settings.prefix, run=rig.run, process=str(number), server="")
+        Spool.create(settings.spool_dir, label, [Parcel(1, 1.0, True, data)]).close()
+    with python(
+        *("-m", "runfold.cli", "sync", "--url", rig.url),
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (50, hard_limit)),
+    ) as command:
+        assert ("ulimit -n" in command.stderr.read(), command.wait()) == (bool(status), status)
+    assert len(spool_files(rig)) == 60 * status
+
+
+def test_a_refusal_from_before_the_spool_does_not_keep_it(rig):
+    header = {"worker": "0", "process": "process", "started": 1.0, "time": 1.0}
+    refused = {"v": 1, "header": {**header, "seq": 1, "iteration": 0}, "columns": b"junk"}
+    rig.client.xadd(rig.keys.snapshots, {"data": msgpack.packb(refused)})
+    label = Label(prefix=rig.keys.prefix, run=rig.run, process="process", server="")
+    data = Body().encode({**header, "seq": 2, "iteration": 1})
+    Spool.create(rig.settings().spool_dir, label, [Parcel(2, 1.0, True, data)]).close()
+    [outcome] = sync_spools(rig)
+    assert (outcome.sent, outcome.kept_because, rig.state().refused) == (1, None, 1)
 
 
 def test_a_spool_sent_twice_counts_once(rig):

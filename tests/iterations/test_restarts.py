@@ -335,3 +335,45 @@ def test_a_cell_that_was_interrupted_before_its_first_flush_is_not_added_to(sim)
     new.flush(0, n=1)
     sim.drain()
     assert (sim.column("n"), sim.column("n", attempt=0)) == ({0: 1}, {0: 10})
+
+
+def test_a_lone_script_whose_join_was_held_up_is_still_its_peers_peer(sim):
+    first, second = sim.lone(), sim.lone(held=True)
+    train(second, (0, 1))
+    train(first, (0, 1), steps=1).close()
+    sim.wait(5)
+    second.release()
+    sim.drain()
+    assert (attempts(sim), sim.column("steps")) == (1, {0: 11, 1: 22})
+
+
+def test_a_job_that_redis_first_hears_of_after_its_resume_is_superseded(sim):
+    offline = sim.ranks(2, launch="old", held=True, synced=True, config='{"job":"old"}')
+    for worker in offline:
+        train(worker, range(6)).close()
+    train(sim.join(0, 1, launch="new", resume_from=2), (3, 4), steps=1)
+    for worker in offline:
+        worker.release()
+    sim.drain()
+    assert sim.column("steps") == {0: 20, 1: 40, 2: 60, 3: 61, 4: 62}
+    assert {result.status for result in sim.reader().history()} == {"complete"}
+    assert ([worker.record().refused for worker in offline], sim.reader().config()) == ([3, 3], {})
+
+
+@pytest.mark.parametrize("has_flushed", [True, False])
+def test_a_lone_script_is_not_added_to_by_the_spool_of_its_earlier_run(sim, has_flushed):
+    offline = train(sim.lone(held=True, synced=True), range(4))
+    offline.close()
+    again = train(sim.lone(), [2] if has_flushed else [], steps=1)
+    offline.release()
+    train(again, [3] if has_flushed else [2, 3], steps=1)
+    sim.drain()
+    assert sim.column("steps") == {0: 10, 1: 20, 2: 21, 3: 22}
+
+
+def test_the_spool_of_a_lone_scripts_peer_is_added_though_the_peer_began_first(sim):
+    offline = train(sim.lone(held=True, synced=True), [0])
+    train(sim.lone(), (0, 1), steps=1)
+    train(offline, [1]).release()
+    sim.drain()
+    assert sim.column("steps") == {0: 11, 1: 22}

@@ -43,6 +43,7 @@ class Sender:
         self.beating = not synced
         self.waiting = []
         self.sent = []
+        self.clock_error_s = 0
         self._seq = 0
         self._emit(Body(), config, kind="join")
 
@@ -67,8 +68,9 @@ class Sender:
         self.beating = False
 
     def release(self):
+        marks = {"sync": self.ended} if self.synced else {"late": 1} if self.held else {}
         for data in self.waiting:
-            self.sim.append(data, self.synced)
+            self.sim.append(data, **marks)
         self.sent += self.waiting
         self.held, self.waiting = False, []
 
@@ -79,7 +81,8 @@ class Sender:
 
     def _emit(self, body, config=None, **header):
         self._seq += 1
-        header = {**self.header, "seq": self._seq, "time": self.sim.now, **header}
+        self.ended = self.sim.now + self.clock_error_s
+        header = {**self.header, "seq": self._seq, "time": self.ended, **header}
         self.waiting.append(body.encode(header, config))
         if not self.held:
             self.release()
@@ -119,10 +122,9 @@ class Simulation:
     def lone(self, **header):
         return self.join(f"host-{len(self.senders)}", lone=True, **header)
 
-    def append(self, data, synced=False):
+    def append(self, data, **marks):
         self._ms += 1
-        fields = {"data": data, "sync": 1} if synced else {"data": data}
-        self.client.xadd(self.keys.snapshots, fields, id=f"{self._ms}-0")
+        self.client.xadd(self.keys.snapshots, {"data": data, **marks}, id=f"{self._ms}-0")
 
     def step(self):
         if self._run is None:
