@@ -38,6 +38,8 @@ class Latest:
 
     def update(self, iteration: int, metrics: Texts) -> None:
         for key, texts in metrics.items():
+            if ":" in key and self._is_shadowed(key):
+                continue
             source = self._sources.get(key)
             if source is None:
                 source = self._sources[key] = Source(iteration, iteration, [])
@@ -52,6 +54,7 @@ class Latest:
                     self._remove(
                         [key + suffix for suffix in source.suffixes if suffix not in texts]
                     )
+                    self._drop({key + suffix for suffix in texts if suffix} & self._sources.keys())
                 source.iteration, source.suffixes = iteration, suffixes
                 for suffix, text in texts.items():
                     self._fields[key + suffix] = text
@@ -96,10 +99,7 @@ class Latest:
 
     def _look_back(self, sources: Mapping[str, Source], last: int) -> None:
         """Takes each of these metrics from the highest result up to `last` that has it."""
-        for key, source in sources.items():
-            self._remove([key + suffix for suffix in source.suffixes])
-            self._changed.add(key)
-            del self._sources[key]
+        self._drop(sources)
         wanted = {key: source.first for key, source in sources.items() if source.first <= last}
         for page in self._store.iterations_down_from(last):
             if not (wanted := {key: first for key, first in wanted.items() if first <= page[0]}):
@@ -123,6 +123,16 @@ class Latest:
             keys.sources, _packed({k: sources[k] for k in self._changed if k in sources})
         )
         self._copy_of, self._changed, self._fields, self._stale = None, set(), {}, set()
+
+    def _is_shadowed(self, key: str) -> bool:
+        """Whether a key equals another's derived field, which then stands."""
+        base, _, suffix = key.rpartition(":")
+        return base in self._sources and f":{suffix}" in self._sources[base].suffixes
+
+    def _drop(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            self._remove([key + suffix for suffix in self._sources.pop(key).suffixes])
+            self._changed.add(key)
 
     def _remove(self, names: list[str]) -> None:
         self._stale.update(names)

@@ -8,10 +8,10 @@ import typer
 
 from runfold.aggregator.local_server import LocalServerError
 from runfold.cli.alert import alert
-from runfold.cli.common import CommandError, without_credentials
+from runfold.cli.common import CommandError
 from runfold.cli.dashboard import dashboard
 from runfold.cli.export import export
-from runfold.cli.format import printable
+from runfold.cli.format import printable, without_credentials
 from runfold.cli.run import run
 from runfold.cli.runs import rm, runs
 from runfold.cli.serve import aggregate, up

@@ -2,7 +2,6 @@
 
 import difflib
 import logging
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -36,13 +35,10 @@ _REMEDIES = {
     "denies this user a command or key": "give the user the rights listed in docs/servers.md",
     "is out of memory": "raise maxmemory, or delete a run with `runfold rm`",
     "fails the TLS handshake": "name its CA at the end of the URL: ?ssl_ca_certs=FILE",
+    "has no such database": "check the number at the end of the URL",
     "is read-only": "name the primary in --url or RUNFOLD_URL",
     "can't write to its disk": "free some space on the server's disk",
 }
-# A URL that was taken for a path has lost one of its slashes.
-_CREDENTIALS = re.compile(
-    r"(?:(?<=://)|(?<=:/)(?!/))(?!USER:PASSWORD@)\S*(?=@)|(?<=password=)[^\s&'\"]+"
-)
 
 # The URLs of the local servers in use. Their ports mean nothing to the user, but their folders do.
 _local_folders: dict[str, Path] = {}
@@ -88,11 +84,6 @@ def explaining_faults(settings: Settings, but: type[Exception] | tuple[()] = ())
 def fault_message(settings: Settings, error: BaseException) -> str:
     remedy = _REMEDIES.get(describe_fault(error), "check that it is Redis 7 or later, or Valkey")
     return f"{Server(settings).explain(error)}\n{remedy}"
-
-
-def without_credentials(text: str) -> str:
-    """For a message that quotes arguments, among which a misplaced URL may be."""
-    return _CREDENTIALS.sub("***", text)
 
 
 def server_name(settings: Settings) -> str:

@@ -19,9 +19,8 @@ from runfold.cli.common import (
     expect_run,
     log_to_stderr,
     require_run,
-    without_credentials,
 )
-from runfold.cli.format import console, counted, some_of, tell
+from runfold.cli.format import console, counted, some_of, tell, without_credentials
 from runfold.cli.keys import KeysOption, tell_unmatched
 from runfold.cli.signals import Stop, stoppable
 from runfold.reader.export import tables
@@ -178,7 +177,7 @@ class _Copy:
 
 
 def _report(copy: _Copy, sink: Sink, out: str, late: int) -> None:
-    place = "standard output" if out == tables.STANDARD_OUTPUT else without_credentials(out)
+    place = "standard output" if out == tables.STANDARD_OUTPUT else out
     tell(f"exported {counted(copy.count, 'result')} to {place}")
     if late:
         tell(

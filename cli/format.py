@@ -5,6 +5,7 @@ Anything that a user wrote goes to rich as a `Text`, never as a `str`, which ric
 
 import json
 import math
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -19,6 +20,11 @@ from runfold.reader import fields
 ALARM, WARNING, GOOD, QUIET = "bold red", "yellow", "green", "dim"
 
 _PIPED_WIDTH = 10_000  # A pipe has no edge to wrap at.
+
+# A URL that was taken for a path has lost one of its slashes.
+_CREDENTIALS = re.compile(
+    r"(?:(?<=://)|(?<=:/)(?!/))(?!USER:PASSWORD@)\S*(?=@)|(?<=password=)[^\s&'\"]+"
+)
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -52,8 +58,13 @@ def print_aside(line: Text) -> None:
         out.file.flush()
 
 
+def without_credentials(text: str) -> str:
+    """For a message that quotes arguments, among which a misplaced URL may be."""
+    return _CREDENTIALS.sub("***", text)
+
+
 def tell(message: str, style: str = "") -> None:
-    print_aside(Text.assemble(("runfold: ", QUIET), cell(message, style)))
+    print_aside(Text.assemble(("runfold: ", QUIET), cell(without_credentials(message), style)))
 
 
 def print_json(value: object) -> None:

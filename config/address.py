@@ -72,6 +72,8 @@ class Address:
             raise ValueError("the URL must start with " + ", ".join(f"{s}://" for s in _SCHEMES))
         if "#" in url or "@" in parts["path"]:
             raise ValueError(_AMBIGUOUS)
+        if re.search("[\ud800-\udfff]", url):
+            raise ValueError("the URL has a byte that is not UTF-8")
         # Whatever is shown must not be the place where a mistyped password has ended up.
         if re.search("[=&;]", parts["path"]):
             raise ValueError(_STRAY_OPTION)
@@ -137,6 +139,10 @@ def _host_and_port(text: str, default_port: int) -> tuple[str, int]:
     host, port = node["ipv6"] or node["name"], node["port"] or str(default_port)
     if not host:
         raise ValueError("the URL names no host")
+    try:
+        host.encode("idna")  # As the socket will.
+    except UnicodeError:
+        raise ValueError("a host in the URL has a part that is empty or too long") from None
     if not re.fullmatch("[0-9]{1,5}", port) or int(port) > 65535:
         raise ValueError("a port in the URL is not a number from 0 to 65535")
     return host, int(port)

@@ -4,6 +4,7 @@ A repeated XREADGROUP skips entries, so every retry is left to the caller, who k
 """
 
 import hashlib
+import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -23,6 +24,7 @@ FAULTS = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
 
 # Errors from Sentinel quote each client's repr, which lists its arguments, passwords included.
 _CLIENT_REPR = re.compile(r"<redis\..*>\)> - ", re.DOTALL)
+_FILE_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 _BAD_LOGIN = re.compile("invalid username-password|Authentication required")
 
 
@@ -72,6 +74,8 @@ class Server:
         for name, value in self.address.options.items():
             if name.endswith("password") and value:  # A server may quote the command it refuses.
                 words = words.replace(value, "***")
+            elif name in _FILE_OPTIONS and not os.path.exists(value):
+                words = f"{name} is {value}, which does not exist"
         words = words[:200].rstrip(".") or type(error).__name__
         return f"Redis at {self.address} {describe_fault(error)} ({words})"
 
@@ -121,6 +125,8 @@ def describe_fault(error: BaseException) -> str:
         return "is read-only"
     if "MISCONF" in text:
         return "can't write to its disk"
+    if "DB index is out of range" in text:
+        return "has no such database"
     if "[SSL" in text:
         return "fails the TLS handshake"
     if isinstance(error, exceptions.TimeoutError | TimeoutError):

@@ -57,10 +57,17 @@ def _whole_size(size: Any) -> Any:
     return size
 
 
+def _expanded(path: Path) -> Path:
+    try:
+        return path.expanduser()
+    except RuntimeError:
+        raise SettingsError(f"{path} starts with ~ but names no user's home; write ~/") from None
+
+
 _Bytes = Annotated[ByteSize, BeforeValidator(_whole_size)]
 _Seconds = Annotated[float, Field(gt=0, le=1e9)]
 # Made absolute at once, because training scripts change directory.
-_Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+_Folder = Annotated[Path, AfterValidator(lambda path: _expanded(path).absolute())]
 
 
 class Settings(BaseSettings):
@@ -156,7 +163,7 @@ def _explain(problem: Mapping[str, Any], where: str) -> str:
 
 def _read_file(file: Path) -> dict[str, Any]:
     try:
-        settings = tomllib.loads(file.expanduser().read_text(encoding="utf-8-sig"))
+        settings = tomllib.loads(_expanded(file).read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise SettingsError(f"can't read {file}: {error.strerror}") from None
     except UnicodeDecodeError:

@@ -43,11 +43,12 @@ class Metric:
         if self._tally.reducer.takes_items:
             self._tally.push_items([item_text(value) for value in values])
             return
-        numbers = to_floats(values[0] if len(values) == 1 else values)
+        plain = [_plain(value) for value in values]
+        numbers = to_floats(plain[0] if len(plain) == 1 else plain)
         require(numbers.ndim <= 1, f"expected 1 dimension, got {numbers.shape}")
         numbers = numbers.reshape(-1)
         if weight is not None:
-            weight = weights_for(len(numbers), refuse_negative(to_floats(weight)))
+            weight = weights_for(len(numbers), refuse_negative(to_floats(_plain(weight))))
         self._tally.push_numbers(numbers, weight)
 
     def peek(self, default: Any = None) -> Any:
@@ -111,3 +112,8 @@ class Metric:
         names = sorted({tally.spec.reduce for tally in tallies})
         require(len(names) == 1, f"can't merge different reducers: {', '.join(names)}")
         return tallies
+
+
+def _plain(value: Any) -> Any:
+    """NumPy can't read a tensor that has gradients, is of bfloat16 or is on a device."""
+    return value.tolist() if hasattr(value, "detach") else value

@@ -38,14 +38,14 @@ class Options(NamedTuple):
         require(not self.weighted or name == "pooled_mean", f"{name!r} takes no weight=")
         for option, value in given.items():
             require(option in reducer.options, f"{name!r} takes no {option}=")
+            if option == "percentiles" and value is True:
+                value = given[option] = reducer.options[option]
             if first and value is not True and value != (fixed := getattr(first, option)):
                 raise ValueError(f"it was first logged with {option}={fixed!r}, not {value!r}")
         if first:
             changed = self.with_throughput and not first.with_throughput
             require(not changed, "it was first logged without with_throughput=True")
             return first
-        if given.get("percentiles") is True:
-            del given["percentiles"]
         return Spec(reducer.name, **{**reducer.options, **given})
 
     def _implied_reducer(self, given: dict[str, Any]) -> str:

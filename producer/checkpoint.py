@@ -70,7 +70,7 @@ def restore(pipeline: Pipeline, saved: Mapping[str, Any]) -> None:
             track.restored = True
         with _settled(pipeline, [track]):
             track.tally = Tally(track.tally.spec, state)
-            pipeline.packer.active[track] = None
+            pipeline.packer.active[track] = False
 
 
 def _load(pipeline: Pipeline, key: Any, metric: Any) -> tuple[str, Options, Any]:

@@ -67,6 +67,13 @@ def many_entries(values: Any, weight: Any, as_items: bool) -> list[Any]:
     return list(map(number_entry, values, cycle(weights)))
 
 
+def refuse_items(values: Any) -> None:
+    """Raises for a value, or a list that begins with one, that only an item could be."""
+    value = values[0] if type(values) in (list, tuple) and values else values
+    if isinstance(value, str | Mapping | None):
+        to_floats(value)
+
+
 def config_text(config: Any) -> str:
     """A run's hyperparameters as JSON. What JSON has no form for, such as a path, becomes text."""
     if not isinstance(config, Mapping):

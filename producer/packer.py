@@ -32,7 +32,8 @@ class Packer:
         self, buffers: Buffers, outbox: Outbox, identity: Identity, config: str | None, warn: Warner
     ) -> None:
         self.lock = threading.RLock()
-        self.active: dict[Track, None] = {}  # Those whose tally goes into the next snapshot.
+        # Those whose tally goes into the next snapshot, and whether it has changed since the last.
+        self.active: dict[Track, bool] = {}
         self._buffers = buffers
         self._outbox = outbox
         self._header = identity.header()
@@ -112,7 +113,7 @@ class Packer:
 
     def _fold(self, taken: _Taken) -> None:
         for track, entries in taken:
-            self.active[track] = None
+            self.active[track] = True
             track.fold(entries)
 
     def _reduce(self, batch: Batch, body: Body) -> None:
@@ -123,7 +124,10 @@ class Packer:
         for label, taken in groups.items():
             if label is None or not _add_in_bulk(taken, body):
                 self._fold(taken)
-        for track in self.active:
+        for track, has_changed in self.active.items():
+            # Other workers may have nothing left at close. Alone, an old EMA would stand for all.
+            if batch.kind == "rest" and not has_changed:
+                continue
             tally = track.tally
             since = self._made_at if track.flushed_at is None else track.flushed_at
             state = tally.state(batch.wall_time, batch.monotonic_time - since)
@@ -133,7 +137,7 @@ class Packer:
                 if track.reduce == "lifetime_sum":
                     track.lifetime += state.item(1)
             tally.clear()
-        self.active = {track: None for track in self.active if track.tally.reducer.carries_over}
+        self.active = {track: False for track in self.active if track.tally.reducer.carries_over}
 
     def _encode(self, batch: Batch, body: Body) -> bytes:
         header = {**self._header, "seq": self._seq + 1, "time": batch.wall_time}

@@ -9,11 +9,19 @@ from typing import Any, Self
 from runfold.config.settings import load_settings
 from runfold.core.names import Key, metric_key, run_name
 from runfold.core.options import Options, Percents
+from runfold.core.reducers import CHOICES
 from runfold.core.reducers.base import Spec, require
 from runfold.core.reducers.record import Record
 from runfold.core.stats_record import record_of
 from runfold.producer import checkpoint, lifecycle
-from runfold.producer.entries import config_text, item_entry, many_entries, number_entry, quick
+from runfold.producer.entries import (
+    config_text,
+    item_entry,
+    many_entries,
+    number_entry,
+    quick,
+    refuse_items,
+)
 from runfold.producer.identity import identify, whole_number
 from runfold.producer.outbox import Counts
 from runfold.producer.pipeline import CLOSE_TIMEOUT_S, Pipeline, Plan, copy_of
@@ -116,7 +124,7 @@ class Producer:
             or weight is not None
         ):
             options = reduce, window, ema_coeff, percentiles, with_throughput, weight is not None
-            if (track := self._track(key, options)) is None:
+            if (track := self._track(key, options, first=value)) is None:
                 return
         if weight is None and (
             type(value) is track.fast or (track.fast and type(value := quick(value)) is float)
@@ -142,7 +150,8 @@ class Producer:
     ) -> None:
         """Logs a 1-D sequence, array or tensor. `weight` is one number, or one for each value."""
         options = reduce, window, ema_coeff, percentiles, with_throughput, weight is not None
-        if track := self._track(key, options):
+        first = values if isinstance(values, list | tuple) else 0.0
+        if track := self._track(key, options, first=first):
             self._log_many(track, values, weight)
 
     def log_dict(
@@ -162,7 +171,7 @@ class Producer:
             return
         options = reduce, window, ema_coeff, percentiles, with_throughput, weight is not None
         for path, value in _leaves(mapping, (key,) if key else ()):
-            if track := self._track(path, options):
+            if track := self._track(path, options, first=value):
                 several = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
                 log = self._log_many if several and not track.takes_items else self._log
                 log(track, value, weight)
@@ -252,10 +261,11 @@ class Producer:
         """Waits until all that was flushed is sent or spooled; False if some is not."""
         return self._pipeline is None or self._pipeline.drain(timeout)
 
-    def close(self, timeout: float = CLOSE_TIMEOUT_S) -> Counts:
+    def close(self, timeout: float | None = CLOSE_TIMEOUT_S) -> Counts:
         """Flushes what is left, and spools what Redis has not taken within `timeout` seconds."""
         if self._pipeline is None:
             return Counts()
+        timeout = math.inf if timeout is None else float(timeout)
         self._pipeline.begin_close(timeout)
         self._pipeline.wait_until_ended(timeout)
         return self._pipeline.counts()
@@ -276,8 +286,13 @@ class Producer:
         specs = {track.key: track.tally.spec for track in self._pipeline.buffers.tracks}
         return _copy, (self._pipeline.plan, specs)
 
-    def _track(self, key: Any, options: tuple[Any, ...], timed: bool = False) -> Track | None:
-        """The key's track, once the call's options are checked; None if not enabled."""
+    def _track(
+        self, key: Any, options: tuple[Any, ...], timed: bool = False, first: Any = 0.0
+    ) -> Track | None:
+        """The key's track, once the call's options are checked; None if not enabled.
+
+        If the `first` value needs reduce="item", a new key stays free for a call that says so.
+        """
         if self._pipeline is None:
             return None
         try:
@@ -290,6 +305,8 @@ class Producer:
         try:
             if known := self._tracks.get(text):
                 _refuse_record(known)
+            elif (reducer := CHOICES.get(options[0] or "mean")) and not reducer.takes_items:
+                refuse_items(first)
             track = self._tracks[key] = self._pipeline.buffers.track(text, Options(*options), timed)
         except _MISUSE as error:
             raise _naming(text, error) from None

@@ -1,5 +1,6 @@
 """`log_time`'s context manager and decorator."""
 
+import asyncio
 import functools
 import inspect
 from collections.abc import Callable
@@ -18,21 +19,25 @@ class Timer:
     def __init__(self, record: Callable[[float | DeviceTime], None], device: Any = None) -> None:
         self._record = record
         self._device = device
-        # By thread, since a timer that is kept in an attribute may be entered by several at once.
-        self._starts: dict[int, list[float | DeviceTime]] = {}
+        # A timer that is kept in an attribute may be entered by several threads or tasks at once.
+        self._starts: list[tuple[object, float | DeviceTime]] = []
 
     def __enter__(self) -> None:
-        starts = self._starts.setdefault(get_ident(), [])
-        starts.append(DeviceTime(self._device) if self._device else perf_counter())
+        caller = _caller()
+        self._starts.append((caller, DeviceTime(self._device) if self._device else perf_counter()))
 
     def __exit__(self, *_: object) -> None:
+        now = perf_counter()
         # A block in a generator may end on another thread than the one that began it.
-        start = (self._starts.get(get_ident()) or max(self._starts.values(), key=len)).pop()
+        caller, starts = _caller(), self._starts[::-1]
+        entry = next((each for each in starts if each[0] == caller), starts[0])
+        self._starts.remove(entry)
+        start = entry[1]
         if isinstance(start, DeviceTime):
             start.stop()
             self._record(start)
         else:
-            self._record(perf_counter() - start)
+            self._record(now - start)
 
     def __call__(self, function: _Function) -> _Function:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
@@ -52,3 +57,11 @@ class Timer:
 
         wrapper = timed_coroutine if inspect.iscoroutinefunction(function) else timed
         return cast(_Function, functools.wraps(function)(wrapper))
+
+
+def _caller() -> object:
+    """The task that is running, or else the thread."""
+    try:
+        return asyncio.current_task()
+    except RuntimeError:
+        return get_ident()

@@ -63,6 +63,8 @@ def test_what_is_shown_is_the_url_without_credentials_or_query():
         ("redis://h:port", "port in the URL is not a number"),
         ("redis://h:65536", "port in the URL is not a number"),
         ("redis://${HOST}:1", "not a host name"),
+        ("redis://10.0..5", "a part that is empty"),
+        ("redis://:a\udcff@h", "not UTF-8"),
         ("redis://h/first", "database in the URL is not a number"),
         ("redis://a,b", "several hosts need"),
         ("redis://h?timeout=1", "unknown option"),

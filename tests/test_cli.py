@@ -8,6 +8,7 @@ from importlib.metadata import version
 import pytest
 
 from runfold import EpochStats, InfoStats, Producer, Reader, TimingStats
+from runfold.cli.common import expect_run
 from runfold.cli.format import number
 from runfold.core.keys import RunKeys, runs_key
 from support.commands import in_process
@@ -211,6 +212,13 @@ def test_a_wrong_password_is_named_as_the_cause_and_not_shown(rig, runfold):
     assert "refuses the user name or password" in error and "hunter2" not in error
 
 
+def test_a_database_or_a_certificate_that_is_not_there_is_named(rig, runfold):
+    beyond = rig.url.removesuffix("/0") + "/99"
+    assert "has no such database" in runfold("runs", "--url", beyond).error()
+    secure = rig.url.replace("redis:", "rediss:") + "?ssl_ca_certs=missing.pem"
+    assert "missing.pem, which does not exist" in runfold("runs", "--url", secure).error()
+
+
 def test_a_server_that_never_answers_is_given_up_on(runfold, monkeypatch):
     monkeypatch.setenv("RUNFOLD_TIMEOUT_S", "0.1")
     with socket.create_server(("127.0.0.1", 0)) as deaf:
@@ -225,6 +233,11 @@ def test_a_url_in_the_wrong_place_is_not_echoed_with_its_password(rig, runfold, 
     for arguments in (["runs", url], ["show", url], [url], ["runs", "--config", url]):
         failed = runfold(*arguments)
         assert failed.status and "hunter2" not in failed.out + failed.err
+
+
+def test_a_url_that_is_waited_for_as_a_run_is_not_echoed_with_its_password(rig, capsys):
+    expect_run(rig.settings(), "redis://:hunter2@host.invalid")
+    assert "no run 'redis://***@host.invalid'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

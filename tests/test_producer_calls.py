@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 
-from runfold import Producer
+from runfold import Metric, Producer
 from support.offline import Offline, fields_of
 
 
@@ -163,6 +163,22 @@ def test_one_timer_may_be_entered_again_and_by_several_threads(clock):
     assert producer.peek("t") == [2, 7, 4]
 
 
+def test_one_timer_may_be_entered_by_overlapping_tasks(clock):
+    producer = Offline()
+    timer = producer.log_time("t", reduce="item_series")
+
+    async def work(seconds):
+        with timer:
+            clock(seconds)
+            await asyncio.sleep(0)
+
+    async def both():
+        await asyncio.gather(work(1), work(10))
+
+    asyncio.run(both())
+    assert producer.peek("t") == [11, 10]
+
+
 def test_a_generator_cannot_be_decorated_since_calling_it_takes_no_time():
     def batches():
         yield
@@ -304,3 +320,34 @@ def test_a_deep_copy_of_a_model_logs_to_the_same_producer():
     model["metrics"].log_value("x", 1.0)
     model["log"](2.0)
     assert producer.peek("x") == 3
+
+
+def test_a_final_value_on_one_rank_leaves_the_others_carried_state_in_latest(rig):
+    first, second = rig.ranks(2)
+    for rank, loss in ((first, 1), (second, 9)):
+        rank.log_value("loss", loss, reduce="ema")
+        rank.log_value("return", loss, reduce="rolling")
+        rank.flush(0)
+    first.log_value("accuracy", 0.9, reduce="ema")
+    assert (first.close(None), second.close(None)) == ((2, 0, 0), (1, 0, 0))
+    latest = rig.drain().latest()
+    assert (latest["loss"], latest["return"], latest["accuracy"]) == (5, 5, 0.9)
+
+
+def test_a_key_whose_first_value_was_refused_can_take_the_errors_advice():
+    producer = Offline()
+    with pytest.raises(TypeError, match=r"'phase'.*reduce='item'"):
+        producer.log_value("phase", "warm")
+    with pytest.raises(TypeError, match="'names'"):
+        producer.log_values("names", ["a"])
+    producer.log_value("phase", "warm", reduce="item")
+    producer.log_values("names", ["a"], reduce="item_series")
+    assert producer.result() == {"phase": "warm", "names": ["a"]}
+
+
+def test_a_metric_takes_the_tensors_that_a_producer_does():
+    metric = Metric("pooled_mean")
+    metric.push(
+        torch.tensor([1.0, 4.0], requires_grad=True), weight=torch.tensor([2, 1]).bfloat16()
+    )
+    assert metric.peek() == 2

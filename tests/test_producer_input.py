@@ -318,7 +318,8 @@ def test_a_mistake_raises_at_the_call_names_the_key_and_logs_nothing(
         ({"ema_coeff": 0.1}, {"ema_coeff": np.float32(0.1)}, {"ema_coeff": 0.2}),
         ({"reduce": "ema"}, {"ema_coeff": 0.01}, {"ema_coeff": 0.2}),
         ({"percentiles": [1, 99]}, {"percentiles": np.array([99, 1])}, {"percentiles": [1]}),
-        ({"percentiles": (1, 99)}, {"percentiles": True}, {"reduce": "sketch"}),
+        ({"percentiles": (1, 99)}, {}, {"percentiles": True}),
+        ({"reduce": "percentiles"}, {"percentiles": True}, {"reduce": "sketch"}),
         ({"reduce": "sum"}, {}, {"with_throughput": True}),
     ],
 )

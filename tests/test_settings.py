@@ -77,6 +77,7 @@ def test_another_encoding_is_named_as_the_cause(encoding):
         ("deadline = 1", "unknown setting 'deadline' in runfold.toml; did you mean 'deadline_s'?"),
         ("_env_file = 'x'", "unknown setting '_env_file'"),
         ("deadline_s = -1", "invalid setting 'deadline_s' in runfold.toml"),
+        ("data_dir = '~.cache/x'", "names no user's home"),
         ("deadline_s = nan", "invalid setting 'deadline_s'"),
         ("deadline_s = true", "invalid setting 'deadline_s'"),
         ("keep_iterations = true", "invalid setting 'keep_iterations'"),

@@ -221,3 +221,13 @@ def test_a_gap_in_a_workers_snapshots_is_counted_until_it_is_filled(sim):
     sim.drain()
     assert (sim.state().lost, sim.state().duplicates) == (0, 2)
     assert sim.column("x") == {0: 1, 1: 1, 2: 1}
+
+
+@pytest.mark.parametrize("order", [("loss", "loss:count"), ("loss:count", "loss")])
+def test_in_latest_a_derived_field_stands_over_a_key_from_another_iteration(sim, order):
+    [a] = sim.ranks(1)
+    for iteration, key in enumerate(order):
+        a.flush(iteration, **{key: ("mean", 9)})
+        sim.step()
+    assert sim.reader().latest() == {"loss": 9, "loss:pooled": 9, "loss:count": 1}
+    assert sim.get(order.index("loss:count"))["loss:count"] == 9
