@@ -1,6 +1,5 @@
 """Each stream entry, in order: counted once, and filed under its iteration or refused."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -67,16 +66,16 @@ class Intake:
             books.refuse(entry, None, f"invalid: {why}")
             return False
         time, synced = arrival(entry_id), b"sync" in fields
-        process = books.roster.processes.get(header.process)
-        process = process or self._join(header, time, _ended(fields[b"sync"]) if synced else None)
+        ended = _ended(fields[b"sync"], header) if synced else None
+        process = books.roster.processes.get(header.process) or self._join(header, time, ended)
         if process.may_rerun and header.kind in ("flush", "rest"):
             self._decide_rerun(process, header, time, synced)
         if not self._is_new(process, header):
             return False
         if not synced and time > process.seen:
             process.seen = time
-        if header.kind in ("flush", "close") and header.time > process.worked_until:
-            process.worked_until = header.time
+        if ended or header.kind in ("flush", "close"):
+            process.worked_until = ended or header.time
         if isinstance(decoded, Invalid):
             books.refuse(entry, header, f"invalid: {decoded.reason}")
             return False
@@ -202,12 +201,12 @@ class Intake:
         return is_at_front
 
 
-def _ended(field: bytes) -> float:
+def _ended(field: bytes, header: Header) -> float:
     """When a synced process last flushed or closed."""
     try:
         return float(field)
     except ValueError:
-        return math.inf
+        return header.time
 
 
 def _why_too_late(process: Process, kept: int) -> str:

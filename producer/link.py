@@ -51,7 +51,7 @@ class Link:
     ) -> Reply:
         """Appends unless Redis lacks the snapshot `needed`. With no parcels it is a heartbeat.
 
-        For `sync`, `ended` is the time of the process's last snapshot.
+        For `sync`, `ended` is when the process last flushed or closed.
         """
         keys = self._keys
         names = (keys.snapshots, keys.marks, keys.beats, keys.lease, keys.processes)

@@ -8,6 +8,7 @@ import fcntl
 import os
 import struct
 import zlib
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -136,12 +137,11 @@ class Spool:
         # A damaged length can reach past the end, too. The snapshot after it is whole, though.
         return is_cut_short(os.pread(self._descriptor, length, self._cursor + len(head)))
 
-    def last_time(self) -> float:
-        """That of the last unread parcel, or 0."""
+    def peek_last(self, count: int) -> list[Parcel]:
         start = self._cursor
-        latest = max((parcel.time for parcel in iter(self.read, None)), default=0.0)
+        parcels = deque(iter(self.read, None), maxlen=count)
         self._cursor = start
-        return latest
+        return list(parcels)
 
     def close(self) -> None:
         os.close(self._descriptor)

@@ -13,6 +13,7 @@ from redis.exceptions import ResponseError
 
 from runfold.config.server import Server
 from runfold.config.settings import Settings
+from runfold.core.decoder import Decoder
 from runfold.core.keys import RunKeys
 from runfold.producer.link import BATCH_BYTES, BATCH_PARCELS, Link, Reply
 from runfold.producer.spool import SUFFIX, Parcel, Spool
@@ -85,6 +86,13 @@ def _oldest_first(uploads: Sequence["_Upload"]) -> Iterator[tuple["_Upload", lis
         yield upload, batch
 
 
+def _worked_until(spool: Spool) -> float:
+    """The time of its last snapshot, not counting the two from a Producer that was let go of."""
+    last = Decoder().decode([parcel.data for parcel in spool.peek_last(3)])
+    headers = [each.header for each in last if each.header]
+    return max((h.time for h in headers if h.kind not in ("rest", "drop")), default=0.0)
+
+
 class _Upload:
     """One process's files, oldest first."""
 
@@ -93,7 +101,7 @@ class _Upload:
         self._spools = spools
         self._label = label = spools[0].label
         self._link = Link(settings, RunKeys(label.prefix, label.run), label.process, server)
-        self._ended = max(spool.last_time() for spool in spools)
+        self._ended = max(map(_worked_until, spools))
         self._first = self._last = 0  # The sequence numbers sent so far.
         self._has_failed = False
         self.outcome = Synced([spool.path for spool in spools], label.run)

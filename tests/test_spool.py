@@ -106,6 +106,19 @@ def test_workers_spools_are_sent_in_the_order_of_their_flushes(rig):
     assert iterations == sorted([*range(50)] * 2)
 
 
+@pytest.mark.parametrize(("ending", "totals"), [("close", [2, 4]), ("drop", [1, 2])])
+def test_spools_of_lone_scripts_add_up_if_they_were_peers_and_not_reruns(rig, ending, totals):
+    scripts = []
+    for _ in range(2):
+        scripts.append(Producer(rig.run, url=f"redis://127.0.0.1:{free_port()}"))
+        flush_numbers(scripts[-1], range(2))
+    for script in scripts:
+        script._pipeline.begin_close(0, ending)
+        assert script._pipeline._ended.wait(30)
+    sync_spools(rig)
+    assert numbers(rig.reader()) == totals
+
+
 @pytest.mark.parametrize(("hard_limit", "status"), [(1000, 0), (50, 1)])
 def test_more_files_than_the_limit_on_open_ones(rig, hard_limit, status):
     settings = rig.settings()

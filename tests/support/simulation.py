@@ -81,8 +81,10 @@ class Sender:
 
     def _emit(self, body, config=None, **header):
         self._seq += 1
-        self.ended = self.sim.now + self.clock_error_s
-        header = {**self.header, "seq": self._seq, "time": self.ended, **header}
+        time = self.sim.now + self.clock_error_s
+        if header["kind"] not in ("rest", "drop"):
+            self.ended = time
+        header = {**self.header, "seq": self._seq, "time": time, **header}
         self.waiting.append(body.encode(header, config))
         if not self.held:
             self.release()
