@@ -38,25 +38,38 @@ def holding(values, *arguments, **options):
 @every_shape
 def test_percentiles_equal_numpys_to_the_bit(shape, monkeypatch):
     by_brackets, calls = ranks._by_brackets, []
-    monkeypatch.setattr(ranks, "_by_brackets", lambda *a: calls.append(1) or by_brackets(*a))
+    monkeypatch.setattr(
+        ranks, "_by_brackets", lambda *a: calls.append(by_brackets(*a)) or calls[-1]
+    )
     rng = np.random.default_rng(0)
     for lengths in RUN_LENGTHS:
         runs = [shape(rng, length) for length in lengths]
         fields = Metric.compute(*(holding(run, percentiles=PERCENTS) for run in runs))
         wanted = np.percentile(np.concatenate(runs), PERCENTS).tolist()
         assert [fields[f":p{percent}"] for percent in PERCENTS] == wanted
-    assert 0 < len(calls) < len(RUN_LENGTHS)
+    assert 0 < len(calls) < len(RUN_LENGTHS) and None not in calls
 
 
 @every_shape
-def test_brackets_find_every_rank_at_any_stride(shape):
+def test_brackets_are_right_or_say_that_they_missed_at_any_stride_and_margin(shape):
     rng = np.random.default_rng(1)
     for stride in (1, 2, 3, 8, 50):
         for count, longest in ((2, 40), (3, 40), (5, 40), (60, 6)):
             runs = [np.sort(shape(rng, n)) for n in rng.integers(1, longest, count)]
             values = np.sort(np.concatenate(runs)).tolist()
-            found = ranks._by_brackets(runs, range(len(values)), len(values), stride)
-            assert found == list(zip(values, [*values[1:], values[-1]], strict=True))
+            pairs = list(zip(values, [*values[1:], values[-1]], strict=True))
+            assert ranks._by_brackets(runs, range(len(values)), stride, count + 1) == pairs
+            for rank in range(0, len(values), 7):
+                for margin in (0, 1):
+                    assert ranks._by_brackets(runs, [rank], stride, margin) in ([pairs[rank]], None)
+
+
+def test_percentiles_stay_exact_when_a_bracket_misses(monkeypatch):
+    runs = [np.sort(np.random.default_rng(n).normal(size=3000)) for n in range(100)]
+    values = np.sort(np.concatenate(runs))
+    monkeypatch.setattr(ranks, "hash", lambda _: 0, raising=False)  # Now the sample is biased.
+    assert ranks._by_brackets(runs, [150_000], 86, 20) is None
+    assert ranks.neighbours(runs, [150_000]) == [(values[150_000], values[150_001])]
 
 
 @every_shape

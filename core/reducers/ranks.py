@@ -14,6 +14,8 @@ _MIN_VALUES = 10_000
 # Copying many short runs into one array costs less than slicing each for each rank.
 _MANY_RUNS, _SHORT_RUN = 50, 4_000
 
+Pair = tuple[float, float]
+
 
 def percentile_suffix(percent: float) -> str:
     return f":p{render(percent)}"
@@ -36,44 +38,52 @@ def _between(low: float, high: float, share: float) -> float:
     return low + (high - low) * share if share < 0.5 else high - (high - low) * (1 - share)
 
 
-def neighbours(runs: Sequence[Floats], ranks: Sequence[int]) -> list[tuple[float, float]]:
+def neighbours(runs: Sequence[Floats], ranks: Sequence[int]) -> list[Pair]:
     """The value at each rank of all the runs together, and the one after it (or itself again)."""
     total = sum(map(len, runs))
-    # Balances sorting the sample (total ÷ stride) against sorting the brackets (runs × stride).
-    stride = math.isqrt(total // (len(runs) * len(ranks)))
-    if len(runs) > 1 and stride >= _MIN_STRIDE and total >= _MIN_VALUES:
-        return _by_brackets(runs, ranks, total, stride)
+    if len(runs) > 1 and total >= _MIN_VALUES:
+        margin = min(len(runs), math.ceil(2 * math.sqrt(len(runs))))
+        # Balances sorting the sample against sorting the brackets.
+        stride = math.isqrt(total // (2 * margin * len(ranks)))
+        if stride >= _MIN_STRIDE and (pairs := _by_brackets(runs, ranks, stride, margin)):
+            return pairs
     values = runs[0] if len(runs) == 1 else np.sort(np.concatenate(runs))
     return [(values.item(rank), values.item(min(rank + 1, total - 1))) for rank in ranks]
 
 
 def _by_brackets(
-    runs: Sequence[Floats], ranks: Sequence[int], total: int, stride: int
-) -> list[tuple[float, float]]:
+    runs: Sequence[Floats], ranks: Sequence[int], stride: int, margin: int
+) -> list[Pair] | None:
     """Brackets each rank between two sampled values, and sorts only what lies between them.
 
-    The sample is every `stride`th value of each run. At least `(j + 1) × stride` values are at
-    most `sample[j]`, and at most `j × stride + len(runs) × (stride − 1)` are below it.
+    The sample is every `stride`th value of each run, from a scrambled start. So each run
+    shifts a rank's place in the sample by less than one, and by none on average, and all together
+    pass a `margin` of 2√runs less than once in a thousand times (Hoeffding). Exact counts show
+    when a bracket has missed, and then this returns None.
     """
-    sample = np.sort(np.concatenate([run[stride - 1 :: stride] for run in runs]))
-    slack = len(runs) * (stride - 1)
+    sample = np.concatenate([run[hash((n,)) % stride :: stride] for n, run in enumerate(runs)])
+    sample.sort()
     bounds = []
     for rank in ranks:
-        below, above = (rank - slack) // stride, (rank + 1) // stride
+        below, above = min(rank // stride - margin, len(sample) - 1), rank // stride + margin
         low = sample.item(below) if below >= 0 else -math.inf
         high = sample.item(above) if above < len(sample) else math.inf
         bounds.append((low, high))
-    # Values equal to a bound stay outside, so that many ties cost nothing.
-    edges = np.array([(math.nextafter(low, math.inf), high) for low, high in bounds]).ravel()
-    cuts = np.array([run.searchsorted(edges) for run in runs]).T
-    gather = _gatherer(runs)
+    # Values equal to a bound are counted but not sorted, so that many ties cost nothing.
+    edges = np.array([(x, math.nextafter(x, math.inf)) for pair in bounds for x in pair]).ravel()
+    cuts = np.array([run.searchsorted(edges) for run in runs]).T.reshape(len(ranks), 4, -1)
+    gather, last = _gatherer(runs), sum(map(len, runs)) - 1
 
     pairs = []
-    for rank, (low, high), starts, stops in zip(ranks, bounds, cuts[::2], cuts[1::2], strict=True):
-        inside, before = np.sort(gather(starts, stops)), int(starts.sum())
+    for rank, (low, high), cut in zip(ranks, bounds, cuts, strict=True):
+        below_low, up_to_low, _, up_to_high = cut.sum(axis=1).tolist()
+        after = min(rank + 1, last)
+        if rank < below_low or after >= up_to_high:
+            return None
+        inside = np.sort(gather(cut[1], cut[2]))
         first, second = (
             low if index < 0 else inside.item(index) if index < len(inside) else high
-            for index in (rank - before, min(rank + 1, total - 1) - before)
+            for index in (rank - up_to_low, after - up_to_low)
         )
         pairs.append((first, second))
     return pairs
