@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from runfold.core.limits import MAX_CONFIG_BYTES, MAX_KEYS, MAX_WHOLE, MIB
 from runfold.core.names import metric_key
@@ -19,7 +19,7 @@ _TABLE_OVERHEAD_BYTES = 500
 _NO_KEYS = KeyTable({}, {}, frozenset())
 _NONE_SPOILED: dict[str, Sequence[int]] = {}
 
-_validate_header = Header.__pydantic_validator__.validate_python
+_validate_header = TypeAdapter(Header).validator.validate_python
 
 
 class Invalid(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import msgpack
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field, StrictBool, StrictFloat, StrictInt, StrictStr
 
 from runfold.core.limits import MAX_NAME_CHARS, MAX_WHOLE, MAX_WORLD_SIZE
 from runfold.core.reducers import REDUCERS
@@ -15,28 +15,29 @@ from runfold.core.table import KeyTable, pack_table
 
 FORMAT_VERSION = 1
 
-_Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARS, pattern=r"^\P{Cc}*$")]
-_Time = Annotated[float, Field(ge=0, le=2**40)]
+_Name = Annotated[StrictStr, Field(min_length=1, max_length=MAX_NAME_CHARS, pattern=r"^\P{Cc}*$")]
+_Time = Annotated[StrictFloat, Field(ge=0, le=2**40)]
 
 
-class Header(BaseModel):
+# Validated by pydantic. As a BaseModel it would weigh 1.3 KB, a third of a typical snapshot.
+@dataclass(frozen=True, slots=True)
+class Header:
     """Who sent a snapshot, and for when. Unknown fields are ignored."""
-
-    model_config = ConfigDict(strict=True, frozen=True)
 
     worker: _Name
     process: _Name  # Unique to one Producer.
     started: _Time  # When that Producer was made, by its wall clock.
-    seq: Annotated[int, Field(ge=1, le=MAX_WHOLE)]  # Counts the process's snapshots, from 1.
+    seq: Annotated[StrictInt, Field(ge=1, le=MAX_WHOLE)]  # Counts the process's snapshots, from 1.
     time: _Time  # Of the flush, by the worker's wall clock.
     # "rest" is the flush that `close` makes; "drop" is the close of a Producer no longer in use.
     kind: Literal["join", "flush", "rest", "close", "drop"] = "flush"
-    iteration: Annotated[int, Field(ge=0, le=MAX_WHOLE)] | None = None  # A guest may leave it out.
-    world_size: Annotated[int, Field(ge=1, le=MAX_WORLD_SIZE)] | None = None
+    # A guest may leave the iteration out.
+    iteration: Annotated[StrictInt, Field(ge=0, le=MAX_WHOLE)] | None = None
+    world_size: Annotated[StrictInt, Field(ge=1, le=MAX_WORLD_SIZE)] | None = None
     launch: _Name | None = None
-    resume_from: Annotated[int, Field(ge=-1, le=MAX_WHOLE)] | None = None
-    guest: bool = False
-    lone: bool = False  # Made with no rank, worker id or world size.
+    resume_from: Annotated[StrictInt, Field(ge=-1, le=MAX_WHOLE)] | None = None
+    guest: StrictBool = False
+    lone: StrictBool = False  # Made with no rank, worker id or world size.
     parent: _Name | None = None  # The process that this one is a copy of.
 
 

@@ -32,7 +32,7 @@ def test_the_worked_numbers_are_what_the_reducers_give():
 
 def test_the_pages_have_a_row_for_every_reducer_and_header_field():
     assert first_cells((DOCS / "reducers.md").read_text(encoding="utf-8")) >= CHOICES.keys()
-    assert first_cells(FORMAT) >= {*REDUCERS, *Header.model_fields}
+    assert first_cells(FORMAT) >= {*REDUCERS, *Header.__slots__}
 
 
 def test_the_snapshot_written_by_hand_gives_its_stated_result():
