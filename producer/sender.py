@@ -152,6 +152,8 @@ class Sender:
         return self._exchange(self._outbox.next_batch()[0], [], "closed")
 
     def _note_fault(self, error: Exception, began: float) -> None:
+        if self.stopped:  # The close has given up on this attempt, and has said what is left.
+            return
         self.fault_at = began
         self.fault_since = self.fault_since or began
         cause = describe_fault(error)

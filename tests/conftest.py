@@ -4,6 +4,7 @@ import re
 import pytest
 from hypothesis import HealthCheck, settings
 
+from runfold.producer.pipeline import OPEN
 from support.needs import need
 from support.rig import Rig
 from support.servers import RedisServer, default_binary, free_port
@@ -30,6 +31,11 @@ def isolated(monkeypatch, tmp_path):
     monkeypatch.setenv("RUNFOLD_PREFIX", f"test-{os.urandom(4).hex()}")
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.chdir(tmp_path)
+    before = set(OPEN)
+    yield
+    for pipeline in set(OPEN) - before:  # Or its warnings would show in a later test's log.
+        pipeline.begin_close(0)
+        pipeline.wait_until_ended(30)
 
 
 @pytest.fixture(scope="session")

@@ -141,6 +141,18 @@ def test_a_hung_server_gets_one_warning(silent_url, attempts, caplog, monkeypatc
     assert "does not answer" in warning
 
 
+def test_an_attempt_that_fails_after_the_close_has_ended_is_not_warned_of(caplog):
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        before = set(threading.enumerate())
+        producer = Producer("run", url=f"redis://127.0.0.1:{deaf.getsockname()[1]}")
+        threads = set(threading.enumerate()) - before
+        with deaf.accept()[0]:
+            producer.close(0)
+            assert producer._pipeline._ended.wait(30)
+    poll(lambda: not any(thread.is_alive() for thread in threads))
+    assert complaints(caplog) == []
+
+
 def test_an_error_from_sentinel_shows_its_cause_and_no_password(caplog):
     url = f"redis+sentinel://:s3cret@127.0.0.1:{free_port()}/metrics?sentinel_password=hunter2"
     producer = Producer("run", url=url)
