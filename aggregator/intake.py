@@ -37,7 +37,7 @@ class Intake:
         # For sealed iterations. These are never stored, so must be settled before the next commit.
         self.late: dict[int, list[tuple[Entry, Snapshot]]] = defaultdict(list)
         self._books = books
-        self._start_attempt = start_attempt
+        self._on_attempt = start_attempt
         self._is_out_of_order = False  # Snapshots that were held up have come since `_backdate`.
 
     def take(self, entries: Sequence[Entry]) -> None:
@@ -56,6 +56,10 @@ class Intake:
         if self._is_out_of_order:
             self._is_out_of_order = False
             backdate(self._books)
+
+    def _start_attempt(self, header: Header, kept: int, time: float) -> None:
+        self._backdate()  # While the iterations that it would choose are still there.
+        self._on_attempt(header, kept, time)
 
     def _take(self, entry: Entry, decoded: Snapshot | Invalid) -> bool:
         """Whether the entry is now part of a window, and so must stay in the stream."""
@@ -82,7 +86,7 @@ class Intake:
         if decoded.config is not None:
             self._keep_config(process, decoded.config)
         if header.kind in ("flush", "rest"):
-            return self._file(entry, decoded, process, time, synced, synced or b"late" in fields)
+            return self._file(entry, decoded, process, time, synced)
         if header.kind != "join":
             # A Producer that was merely let go of has not been at work since its last flush.
             left = process.flushed if header.kind == "drop" else header.time if synced else time
@@ -94,7 +98,6 @@ class Intake:
         roster = self._books.roster
         if roster.resumes(header, synced=ended is not None):
             assert header.resume_from is not None
-            self._backdate()
             self._start_attempt(header, header.resume_from, time)
         is_surplus = roster.is_surplus(header)
         process = roster.join(header, time, ended)
@@ -118,7 +121,6 @@ class Intake:
             else:
                 if process.resume_from is None:
                     process.warning = _RERUN.format(kept=kept)
-                self._backdate()
                 self._start_attempt(header, kept, time)
         process.may_rerun = False
 
@@ -144,18 +146,12 @@ class Intake:
             books.commit.set_fields(books.store.keys.meta, {f"config:{process.attempt}": config})
 
     def _file(
-        self,
-        entry: Entry,
-        snapshot: Snapshot,
-        process: Process,
-        time: float,
-        synced: bool,
-        was_held_up: bool,
+        self, entry: Entry, snapshot: Snapshot, process: Process, time: float, synced: bool
     ) -> bool:
         books, state, header = self._books, self._books.state, snapshot.header
         iteration = FLOATING if header.iteration is None else header.iteration
         kept = None
-        if process.barred or state.attempts[-1].kept is not None:
+        if process.barred or state.attempts[-1].last_inherited is not None:
             kept = books.roster.last_allowed(process, header, synced)
         if kept is not None and not 0 <= iteration <= kept:
             books.refuse(entry, header, _why_too_late(process, kept))
@@ -168,6 +164,7 @@ class Intake:
             )
             return False
         window = books.window(iteration)
+        was_held_up = synced or b"late" in (entry[1] or ())
         self._is_out_of_order |= was_held_up
         if not process.guest:
             if header.kind == "flush":
@@ -175,17 +172,20 @@ class Intake:
                 if process.lone and state.head < 0 and len(state.attempts) == 1:
                     state.attempts[0].opened_after = iteration - 1
             is_at_front = self._note_progress(process, iteration, current=kept is None)
-            # Guests' values go with the next flush at the front: the one being worked on.
             if is_at_front and window and not was_held_up and FLOATING in books.windows:
-                self._backdate()
-                if FLOATING in books.windows:
-                    books.give_iteration(iteration)
+                self._place_guests(iteration)
         if window is None:
             self.late[iteration].append((entry, snapshot))
             return False
         window.add(entry[0], snapshot, time)
         state.held_bytes += snapshot.size
         return True
+
+    def _place_guests(self, iteration: int) -> None:
+        """Their values go with the next flush at the front, unless a fault has held them up."""
+        self._backdate()
+        if FLOATING in self._books.windows:
+            self._books.give_iteration(iteration)
 
     def _note_progress(self, process: Process, iteration: int, current: bool) -> bool:
         """Returns whether the iteration is at the front of the current attempt's work."""

@@ -201,7 +201,7 @@ class Roster:
             else:  # An evaluator or an actor outlives attempts, and follows the current one.
                 attempt = self._attempt_at(header.time) if synced else self.attempt
         later = self._attempts[attempt + 1 :]
-        return min(each.kept or 0 for each in later) if later else None
+        return min(each.last_inherited or 0 for each in later) if later else None
 
     # Waiting
 

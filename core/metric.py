@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from runfold.core.numbers import refuse_negative, to_floats, weights_for
+from runfold.core.numbers import refuse_negative, to_floats, weights_for, without_torch
 from runfold.core.options import Options, Percents
 from runfold.core.reducers.base import Fields, require
 from runfold.core.reducers.items import item_text
@@ -43,12 +43,12 @@ class Metric:
         if self._tally.reducer.takes_items:
             self._tally.push_items([item_text(value) for value in values])
             return
-        plain = [_plain(value) for value in values]
+        plain = [without_torch(value) for value in values]
         numbers = to_floats(plain[0] if len(plain) == 1 else plain)
         require(numbers.ndim <= 1, f"expected 1 dimension, got {numbers.shape}")
         numbers = numbers.reshape(-1)
         if weight is not None:
-            weight = weights_for(len(numbers), refuse_negative(to_floats(_plain(weight))))
+            weight = weights_for(len(numbers), refuse_negative(to_floats(without_torch(weight))))
         self._tally.push_numbers(numbers, weight)
 
     def peek(self, default: Any = None) -> Any:
@@ -112,8 +112,3 @@ class Metric:
         names = sorted({tally.spec.reduce for tally in tallies})
         require(len(names) == 1, f"can't merge different reducers: {', '.join(names)}")
         return tallies
-
-
-def _plain(value: Any) -> Any:
-    """NumPy can't read a tensor that has gradients, is of bfloat16 or is on a device."""
-    return value.tolist() if hasattr(value, "detach") else value

@@ -11,6 +11,11 @@ from runfold.core.reducers.base import Floats, require
 _HINT = "a key with reduce='item' keeps any JSON-like value"
 
 
+def without_torch(value: Any) -> Any:
+    """A tensor as Python numbers: NumPy can't read one with gradients, bfloat16 or a device."""
+    return value.tolist() if hasattr(value, "detach") else value
+
+
 def to_floats(values: Any) -> Floats:
     """A fresh array of any shape. Text, None and complex numbers are refused, never converted."""
     if isinstance(values, np.ma.MaskedArray):

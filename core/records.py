@@ -83,7 +83,7 @@ class Attempt(Record):
     opened_after: int | None = None  # If a lone script opened the run: its first iteration - 1.
 
     @property
-    def kept(self) -> int | None:
+    def last_inherited(self) -> int | None:
         """The last iteration that it leaves to the jobs before it, if it takes over from them."""
         return self.opened_after if self.resume_from is None else self.resume_from
 

@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
 from runfold.core.names import base_key
-from runfold.core.numbers import to_floats
+from runfold.core.numbers import to_floats, without_torch
 from runfold.core.reducers.base import Floats
 from runfold.core.reducers.record import SUMMARY_FIELDS, join
 
@@ -41,7 +41,7 @@ def flat_floats(values: Any) -> Floats:
         values = list(values)
     if isinstance(values, list | tuple) and any(hasattr(each, "detach") for each in values):
         return np.concatenate([flat_floats(each) for each in values])
-    return to_floats(values.tolist() if hasattr(values, "detach") else values).reshape(-1)
+    return to_floats(without_torch(values)).reshape(-1)
 
 
 def _as_mapping(stats: Any) -> Any:
