@@ -70,7 +70,7 @@ class Aggregator:
         self.stop()
 
     def start(self) -> None:
-        for thread in self._threads:
+        for thread in reversed(self._threads):  # Once the supervisor logs, `is_running` is true.
             thread.start()
 
     def stop(self) -> None:

@@ -2,6 +2,7 @@
 
 import socket
 import sys
+import threading
 from contextlib import closing
 from http.client import HTTPConnection
 
@@ -122,3 +123,17 @@ def test_without_prometheus_client_it_says_what_to_install(idle, monkeypatch):
     monkeypatch.setitem(sys.modules, "prometheus_client", None)
     with pytest.raises(MissingExtraError, match=r"runfold\[prometheus\]"):
         serve_monitoring(idle, HOST, 0).__enter__()
+
+
+def test_an_aggregator_is_running_by_the_time_that_it_first_logs(monkeypatch, caplog):
+    aggregator, start, seen = Aggregator(load_settings()), threading.Thread.start, []
+
+    def start_and_stall(thread):
+        start(thread)
+        if thread.name == "runfold-supervisor":
+            poll(lambda: "trying again" in caplog.text)
+            seen.append(aggregator.is_running())
+
+    monkeypatch.setattr(threading.Thread, "start", start_and_stall)
+    with aggregator:
+        assert seen == [True]
