@@ -8,13 +8,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from runfold.aggregator.local import local as local
+    from runfold.aggregator.local.context import local as local
+    from runfold.core.epochs.stats import EpochStats as EpochStats
+    from runfold.core.epochs.stats import InfoStats as InfoStats
+    from runfold.core.epochs.stats import SequenceSummaryStats as SequenceSummaryStats
+    from runfold.core.epochs.stats import TimingStats as TimingStats
     from runfold.core.metric import Metric as Metric
     from runfold.core.result import Result as Result
-    from runfold.core.stats import EpochStats as EpochStats
-    from runfold.core.stats import InfoStats as InfoStats
-    from runfold.core.stats import SequenceSummaryStats as SequenceSummaryStats
-    from runfold.core.stats import TimingStats as TimingStats
     from runfold.producer.epochs import EpochTracker as EpochTracker
     from runfold.producer.integrations.gymnasium import log_episodes as log_episodes
     from runfold.producer.integrations.lightning import LightningCallback as LightningCallback
@@ -28,16 +28,16 @@ if TYPE_CHECKING:
     from runfold.reader.reader import Reader as Reader
 
 _HOMES = {
-    "EpochStats": "runfold.core.stats",
+    "EpochStats": "runfold.core.epochs.stats",
     "EpochTracker": "runfold.producer.epochs",
-    "InfoStats": "runfold.core.stats",
+    "InfoStats": "runfold.core.epochs.stats",
     "Metric": "runfold.core.metric",
     "Producer": "runfold.producer.producer",
     "Reader": "runfold.reader.reader",
     "Result": "runfold.core.result",
-    "SequenceSummaryStats": "runfold.core.stats",
-    "TimingStats": "runfold.core.stats",
-    "local": "runfold.aggregator.local",
+    "SequenceSummaryStats": "runfold.core.epochs.stats",
+    "TimingStats": "runfold.core.epochs.stats",
+    "local": "runfold.aggregator.local.context",
 }
 
 # Each imports its framework, so `import *`, `dir` and `help` leave them out.

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from runfold.core.keys import RunKeys
+from runfold.core.stored.keys import RunKeys
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 

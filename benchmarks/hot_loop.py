@@ -13,7 +13,7 @@ from harness import race, ratio_heading, ratio_row, ratios, row, spread, timed
 from workloads import agree, rllib_logger
 
 from runfold import Producer, Reader
-from runfold.aggregator.daemon import Aggregator
+from runfold.aggregator.service.daemon import Aggregator
 from runfold.config.settings import load_settings
 
 _ROUNDS = 21

@@ -15,7 +15,7 @@ import redis
 from harness import duration, figure, heading, race, ratios, row, spread, timed
 
 from runfold import Producer, Reader
-from runfold.core.keys import RunKeys
+from runfold.core.stored.keys import RunKeys
 from support.servers import free_port, poll
 
 _EXAMPLES = Path(__file__).parent.parent / "examples"

@@ -34,7 +34,7 @@ def main(names: list[str]) -> None:
         with tempfile.TemporaryDirectory() as folder, RedisServer(folder) as server:
             os.environ["RUNFOLD_SPOOL_DIR"] = folder
             getattr(import_module(module), function)(server.url)
-            import_module("runfold.producer.lifecycle").close_all()
+            import_module("runfold.producer.process.lifecycle").close_all()
 
 
 if __name__ == "__main__":

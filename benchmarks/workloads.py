@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from runfold import Reader
-from runfold.aggregator.runner import Feed
-from runfold.aggregator.store import Store
-from runfold.config.server import Server
+from runfold.aggregator.service.runner import Feed
+from runfold.aggregator.store.run_store import Store
+from runfold.config.redis.client import Server
 from runfold.config.settings import load_settings
-from runfold.core.decoder import Decoder
-from runfold.core.keys import GROUP, RunKeys
 from runfold.core.merge import merge
 from runfold.core.options import Options
-from runfold.core.snapshot import Body, Snapshot
+from runfold.core.stored.keys import GROUP, RunKeys
 from runfold.core.tally import Tally
+from runfold.core.wire.decoder import Decoder
+from runfold.core.wire.snapshot import Body, Snapshot
 
 Values = Mapping[str, Any]  # Key → what one worker logs in one iteration.
 

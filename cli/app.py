@@ -6,21 +6,21 @@ from typing import Annotated
 
 import typer
 
-from runfold.aggregator.local_server import LocalServerError
-from runfold.cli.alert import alert
+from runfold.aggregator.local.server import LocalServerError
+from runfold.cli.commands.alert import alert
+from runfold.cli.commands.dashboard import dashboard
+from runfold.cli.commands.export import export
+from runfold.cli.commands.run import run
+from runfold.cli.commands.runs import rm, runs
+from runfold.cli.commands.serve import aggregate, up
+from runfold.cli.commands.show import show
+from runfold.cli.commands.spools import sync
+from runfold.cli.commands.status import status
+from runfold.cli.commands.tail import tail
 from runfold.cli.common import CommandError
-from runfold.cli.dashboard import dashboard
-from runfold.cli.export import export
-from runfold.cli.format import printable, without_credentials
-from runfold.cli.run import run
-from runfold.cli.runs import rm, runs
-from runfold.cli.serve import aggregate, up
-from runfold.cli.show import show
-from runfold.cli.spools import sync
-from runfold.cli.status import status
-from runfold.cli.tail import tail
+from runfold.cli.display.format import printable, without_credentials
 from runfold.config.extras import MissingExtraError
-from runfold.config.server import FAULTS, describe_fault
+from runfold.config.redis.client import FAULTS, describe_fault
 from runfold.config.settings import SettingsError
 
 app = typer.Typer(

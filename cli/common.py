@@ -9,14 +9,14 @@ from typing import Annotated, Any
 
 import typer
 
-from runfold.aggregator.local_server import has_local_server, local_server
-from runfold.cli.format import printable, tell
-from runfold.config.server import FAULTS, Server, describe_fault
+from runfold.aggregator.local.server import has_local_server, local_server
+from runfold.cli.display.format import printable, tell
+from runfold.config.redis.client import FAULTS, Server, describe_fault
 from runfold.config.settings import DEFAULT_URL, Settings, load_settings
-from runfold.core.keys import RunKeys, runs_key
 from runfold.core.names import run_name
-from runfold.core.records import stored_state
-from runfold.reader.overview import run_names
+from runfold.core.stored.keys import RunKeys, runs_key
+from runfold.core.stored.records import stored_state
+from runfold.reader.sources.overview import run_names
 
 UrlOption = Annotated[
     str | None, typer.Option("--url", metavar="URL", help="The Redis server.", show_default=False)

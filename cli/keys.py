@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from runfold.cli.format import WARNING, some_of, tell
+from runfold.cli.display.format import WARNING, some_of, tell
 from runfold.core.result import Result
 from runfold.reader.fields import is_derived
 from runfold.reader.patterns import Patterns

@@ -22,8 +22,8 @@ from pydantic import (
 from pydantic_settings import BaseSettings, SettingsConfigDict
 from pydantic_settings import SettingsError as VariableError
 
-from runfold.config.address import Address
 from runfold.config.alerts import RULES, Rule, checked_webhook, not_a_bool
+from runfold.config.redis.address import Address
 from runfold.core.limits import MIB
 from runfold.core.names import identifier, run_name
 

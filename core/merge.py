@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 from runfold.core.names import worker_order
 from runfold.core.reducers.base import WIRE_FLOAT, Columnar, Fields, Floats, Indexes, Reducer, Spec
 from runfold.core.reducers.record import Contents, Record, merge_records
-from runfold.core.snapshot import Snapshot
-from runfold.core.table import KeyTable
+from runfold.core.wire.snapshot import Snapshot
+from runfold.core.wire.table import KeyTable
 
 _Numbers = NDArray[np.int32]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from runfold.core.text import parse
+from runfold.core.stored.text import parse
 
 # What every result hash says about its iteration; `:conflicts` stands only where there are some.
 ABOUT = (

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from runfold.core.epochs.stats import EpochStats, InfoStats, SequenceSummaryStats, flat_floats
 from runfold.core.reducers.base import Floats, require
-from runfold.core.stats import EpochStats, InfoStats, SequenceSummaryStats, flat_floats
-from runfold.producer.identity import whole_number
+from runfold.producer.process.identity import whole_number
 
 
 class _Collected:

@@ -7,14 +7,18 @@ from functools import partial
 from typing import Any, Self
 
 from runfold.config.settings import load_settings
+from runfold.core.epochs.stats_record import record_of
 from runfold.core.names import Key, metric_key, run_name
 from runfold.core.options import Options, Percents
 from runfold.core.reducers import CHOICES
 from runfold.core.reducers.base import Spec, require
 from runfold.core.reducers.record import Record
-from runfold.core.stats_record import record_of
-from runfold.producer import checkpoint, lifecycle
-from runfold.producer.entries import (
+from runfold.producer.delivery.outbox import Counts
+from runfold.producer.delivery.pipeline import CLOSE_TIMEOUT_S, Pipeline, Plan, copy_of
+from runfold.producer.process import lifecycle
+from runfold.producer.process.identity import identify, whole_number
+from runfold.producer.recording import checkpoint
+from runfold.producer.recording.entries import (
     config_text,
     item_entry,
     many_entries,
@@ -22,12 +26,9 @@ from runfold.producer.entries import (
     quick,
     refuse_items,
 )
-from runfold.producer.identity import identify, whole_number
-from runfold.producer.outbox import Counts
-from runfold.producer.pipeline import CLOSE_TIMEOUT_S, Pipeline, Plan, copy_of
-from runfold.producer.tensors import DeviceTime, device_to_time
-from runfold.producer.timer import Timer
-from runfold.producer.tracks import FOLD_AT, Chunk, Track, promises_in
+from runfold.producer.recording.tensors import DeviceTime, device_to_time
+from runfold.producer.recording.timer import Timer
+from runfold.producer.recording.tracks import FOLD_AT, Chunk, Track, promises_in
 
 _MAX_LOOSE = 1_000_000  # Values in chunks, on the host or on devices, before they are folded.
 _CHUNK_COST = 500  # Counted for each chunk, so that at most 2,000 small tensors wait on a device.

@@ -8,12 +8,12 @@ from contextlib import contextmanager, suppress
 
 from redis.exceptions import AuthenticationError, NoPermissionError
 
-from runfold.config.server import FAULTS, Server, describe_fault
+from runfold.config.redis.client import FAULTS, Server, describe_fault
 from runfold.config.settings import Settings
-from runfold.core.keys import RunKeys
 from runfold.core.result import Result
-from runfold.reader.changes import EVERYTHING, Changes, Span
+from runfold.core.stored.keys import RunKeys
 from runfold.reader.reader import Reader
+from runfold.reader.sources.changes import EVERYTHING, Changes, Span
 
 _REMEMBERED = 2_000  # Iterations. After an outage, revisions of older ones go unseen.
 _WARN_EVERY_S = 60.0

@@ -8,19 +8,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from runfold.config.extras import import_extra
-from runfold.config.server import Server
+from runfold.config.redis.client import Server
 from runfold.config.settings import Settings, load_settings
-from runfold.core.decoder import Decoder
-from runfold.core.keys import RunKeys
+from runfold.core.epochs.stats import EpochStats, epoch_from
 from runfold.core.merge import merge
 from runfold.core.names import Key, base_key, metric_key, run_name, worker_order
-from runfold.core.records import RunState, stored_state
 from runfold.core.result import ABOUT, Result
-from runfold.core.snapshot import Snapshot
-from runfold.core.stats import EpochStats, epoch_from
-from runfold.core.text import parse
-from runfold.reader.changes import Changes
-from runfold.reader.timeline import Stretch, stretches
+from runfold.core.stored.keys import RunKeys
+from runfold.core.stored.records import RunState, stored_state
+from runfold.core.stored.text import parse
+from runfold.core.wire.decoder import Decoder
+from runfold.core.wire.snapshot import Snapshot
+from runfold.reader.sources.changes import Changes
+from runfold.reader.sources.timeline import Stretch, stretches
 
 if TYPE_CHECKING:
     import pandas

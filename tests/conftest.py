@@ -4,7 +4,7 @@ import re
 import pytest
 from hypothesis import HealthCheck, settings
 
-from runfold.producer.pipeline import OPEN
+from runfold.producer.delivery.pipeline import OPEN
 from support.needs import need
 from support.rig import Rig
 from support.servers import RedisServer, default_binary, free_port

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import pytest
 
-from runfold.config.address import Address
+from runfold.config.redis.address import Address
 
 SECRET = "s3cretw0rd"
 

@@ -182,7 +182,9 @@ def test_times_name_the_slowest_worker_and_its_skew(rig, monkeypatch):
     ranks = rig.ranks(4)
     for producer, seconds in zip(ranks, (1, 1, 5, 1), strict=True):
         with monkeypatch.context() as patch:
-            patch.setattr("runfold.producer.timer.perf_counter", iter((0.0, seconds)).__next__)
+            patch.setattr(
+                "runfold.producer.recording.timer.perf_counter", iter((0.0, seconds)).__next__
+            )
             with producer.log_time("t"):
                 pass
     flush(ranks)

@@ -11,8 +11,8 @@ from pathlib import Path
 import msgpack
 import pytest
 
-from runfold.core.decoder import Decoder, Invalid
 from runfold.core.limits import MIB
+from runfold.core.wire.decoder import Decoder, Invalid
 from support.fuzzing import check, mutated, seeds
 from support.offline import by_hand, fields_of, floats
 from support.servers import poll

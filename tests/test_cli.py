@@ -9,8 +9,8 @@ import pytest
 
 from runfold import EpochStats, InfoStats, Producer, Reader, TimingStats
 from runfold.cli.common import expect_run
-from runfold.cli.format import number
-from runfold.core.keys import RunKeys, runs_key
+from runfold.cli.display.format import number
+from runfold.core.stored.keys import RunKeys, runs_key
 from support.commands import in_process
 from support.servers import free_port, poll
 

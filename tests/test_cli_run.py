@@ -6,11 +6,11 @@ import signal
 import subprocess
 from pathlib import Path
 
-from runfold.cli.progress import Display, JsonLines, Lines
-from runfold.config.server import Server
+from runfold.cli.display.progress import Display, JsonLines, Lines
+from runfold.config.redis.client import Server
 from runfold.config.settings import load_settings
-from runfold.core.keys import aggregators_key
 from runfold.core.result import Result
+from runfold.core.stored.keys import aggregators_key
 from runfold.reader.patterns import Patterns
 from support.commands import Command, as_process, in_process, python
 from support.servers import free_port

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from runfold import Producer
-from runfold.aggregator.local_server import local_server
+from runfold.aggregator.local.server import local_server
 from runfold.cli.health import RECENT_S, Report, RunReport, findings
-from runfold.core.records import Presence
-from runfold.reader.overview import DeadLetter, Memory, RunHealth, WorkerHealth
+from runfold.core.stored.records import Presence
+from runfold.reader.sources.overview import DeadLetter, Memory, RunHealth, WorkerHealth
 from support.commands import in_process
 from support.servers import poll
 

@@ -15,8 +15,8 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from runfold.cli.commands.dashboard import token_for
 from runfold.cli.common import CommandError
-from runfold.cli.dashboard import token_for
 from runfold.config.extras import MissingExtraError
 from runfold.config.settings import load_settings
 from runfold.reader.dashboard import ListenError, serve

@@ -5,7 +5,7 @@ import math
 from rich.console import Console
 
 from runfold import EpochStats, InfoStats, TimingStats
-from runfold.cli.epoch import epoch_report, is_epoch_field
+from runfold.cli.display.epoch import epoch_report, is_epoch_field
 
 
 def lines(result):

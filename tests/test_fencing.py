@@ -6,15 +6,15 @@ import pytest
 from redis.exceptions import ResponseError
 
 from runfold import Producer, Reader
-from runfold.aggregator.daemon import Aggregator, owner_of
-from runfold.aggregator.passes import passes
-from runfold.aggregator.runner import Feed
-from runfold.aggregator.store import FencedError, Store
-from runfold.config.safety import unsafe_settings
-from runfold.config.server import FAULTS, Server
+from runfold.aggregator.run.passes import passes
+from runfold.aggregator.service.daemon import Aggregator, owner_of
+from runfold.aggregator.service.runner import Feed
+from runfold.aggregator.store.run_store import FencedError, Store
+from runfold.config.redis.client import FAULTS, Server
+from runfold.config.redis.safety import unsafe_settings
 from runfold.config.settings import load_settings
-from runfold.core.keys import RunKeys, runs_key
-from runfold.core.records import Presence, Process
+from runfold.core.stored.keys import RunKeys, runs_key
+from runfold.core.stored.records import Presence, Process
 from support.delivery import complaints, fill, flush_numbers, numbers
 from support.proxy import Proxy
 from support.servers import poll

@@ -8,7 +8,7 @@ from pathlib import Path
 from runfold.core import limits, metric
 from runfold.core.reducers import CHOICES, REDUCERS
 from runfold.core.reducers.record import MAX_RECORD_LEAVES
-from runfold.core.snapshot import Header
+from runfold.core.wire.snapshot import Header
 from support.offline import Offline, fields_of
 
 DOCS = Path(__file__).parents[1] / "docs"

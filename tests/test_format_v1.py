@@ -10,9 +10,9 @@ import pytest
 from pytest import approx
 
 from runfold import Metric
-from runfold.core.keys import RunKeys
-from runfold.core.text import render
-from runfold.producer.sync import sync
+from runfold.core.stored.keys import RunKeys
+from runfold.core.stored.text import render
+from runfold.producer.delivery.sync import sync
 from support.offline import Offline, decoded, fields_of
 from support.stored import restore
 

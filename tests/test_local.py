@@ -9,8 +9,8 @@ import pytest
 import redis
 
 import runfold
-from runfold.aggregator import local_server as module
-from runfold.aggregator.local_server import LocalServerError, has_local_server, local_server
+from runfold.aggregator.local import server as module
+from runfold.aggregator.local.server import LocalServerError, has_local_server, local_server
 from support.commands import python
 from support.servers import free_port, poll
 
@@ -69,7 +69,7 @@ def test_users_that_come_at_once_share_one_server_until_the_last_leaves(redis_bi
 def test_a_server_whose_user_is_killed_stops_by_itself(redis_binary):
     user = python("""
         import pathlib, time
-        from runfold.aggregator.local_server import local_server
+        from runfold.aggregator.local.server import local_server
         with local_server(pathlib.Path("data").absolute()) as server:
             print(server.port, flush=True)
             time.sleep(100)

@@ -9,8 +9,8 @@ from http.client import HTTPConnection
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from runfold.aggregator.daemon import Aggregator
-from runfold.aggregator.monitoring import serve_monitoring
+from runfold.aggregator.service.daemon import Aggregator
+from runfold.aggregator.service.monitoring import serve_monitoring
 from runfold.config.extras import MissingExtraError
 from runfold.config.settings import load_settings
 from support.servers import poll

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from runfold import Producer
-from runfold.config.backoff import Backoff
-from runfold.producer import link
-from runfold.producer.link import Link
+from runfold.config.redis.backoff import Backoff
+from runfold.producer.delivery import link
+from runfold.producer.delivery.link import Link
 from support.delivery import (
     complaints,
     fill,

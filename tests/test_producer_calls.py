@@ -20,7 +20,7 @@ from support.offline import Offline, fields_of
 @pytest.fixture
 def clock(monkeypatch):
     now = [100.0]
-    monkeypatch.setattr("runfold.producer.timer.perf_counter", lambda: now[0])
+    monkeypatch.setattr("runfold.producer.recording.timer.perf_counter", lambda: now[0])
 
     def advance(seconds):
         now[0] += seconds

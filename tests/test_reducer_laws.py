@@ -19,7 +19,7 @@ from runfold import Metric
 from runfold.core.reducers import CHOICES, REDUCERS
 from runfold.core.reducers.base import Spec
 from runfold.core.reducers.record import Record
-from runfold.core.text import parse, render
+from runfold.core.stored.text import parse, render
 from support.offline import Offline, fields_of, texts_of
 
 # An oracle takes each worker's finite values, and knows nothing of flushes.

@@ -10,13 +10,13 @@ import sys
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
-from runfold.aggregator.daemon import Aggregator
-from runfold.aggregator.monitoring import serve_monitoring
-from runfold.config import address
+from runfold.aggregator.service.daemon import Aggregator
+from runfold.aggregator.service.monitoring import serve_monitoring
+from runfold.config.redis import address
 from runfold.config.settings import Settings, load_settings
-from runfold.core.keys import RunKeys
 from runfold.core.result import ABOUT
-from runfold.core.text import render
+from runfold.core.stored.keys import RunKeys
+from runfold.core.stored.text import render
 from support.examples import ROOT
 from support.needs import need
 

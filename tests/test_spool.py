@@ -8,10 +8,10 @@ import msgpack
 import pytest
 
 from runfold import Producer
-from runfold.config.server import FAULTS
-from runfold.core.keys import RunKeys
-from runfold.core.snapshot import Body
-from runfold.producer.spool import Label, Parcel, Spool
+from runfold.config.redis.client import FAULTS
+from runfold.core.stored.keys import RunKeys
+from runfold.core.wire.snapshot import Body
+from runfold.producer.delivery.spool import Label, Parcel, Spool
 from support.delivery import fill, flush_numbers, numbers, python, spool_files, sync_spools
 from support.servers import free_port, poll
 

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 from rich.console import Console
 
-from runfold.cli.board import board, sparkline
-from runfold.cli.tail import line
-from runfold.config.server import Server
+from runfold.cli.commands.tail import line
+from runfold.cli.display.board import board, sparkline
+from runfold.config.redis.client import Server
 from runfold.reader.feed import Feed, Recent
 from runfold.reader.patterns import Patterns
 from runfold.reader.reader import Reader

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from runfold import Result
 from runfold.core.names import base_key
-from runfold.core.text import parse, render, strict_json
+from runfold.core.stored.text import parse, render, strict_json
 
 TRICKY = st.sampled_from(["nan", "inf", "NaN", '"n\\u0061n"', "n\\u0061n", "1e999", "\udcff"])
 TEXTS = st.text(max_size=6) | TRICKY

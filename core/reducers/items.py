@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from runfold.core.limits import MAX_ITEM_BYTES, MAX_ITEM_DEPTH
 from runfold.core.reducers.base import Fields, Floats, Reducer, Spec, require
-from runfold.core.text import parse, render, render_within
+from runfold.core.stored.text import parse, render, render_within
 
 
 def item_text(value: object) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from runfold.core.reducers.base import Fields, Floats, Indexes
-from runfold.core.text import render
+from runfold.core.stored.text import render
 
 # Below this stride the brackets hold so many of the values that one sort is faster.
 _MIN_STRIDE = 8

@@ -17,7 +17,7 @@ from runfold.core.names import metric_key
 from runfold.core.reducers.base import Fields, Floats, Reducer, Spec, require
 from runfold.core.reducers.items import item_text
 from runfold.core.reducers.summary import Summary
-from runfold.core.text import parse
+from runfold.core.stored.text import parse
 
 MAX_RECORD_LEAVES = 10_000
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from runfold.config.extras import import_extra
-from runfold.producer.identity import whole_number
 from runfold.producer.integrations.hookup import Hookup, Integration, place_in, shielded
+from runfold.producer.process.identity import whole_number
 
 # Lightning is published under two names, and a Trainer refuses the other one's callbacks.
 _IS_STANDALONE = "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules

@@ -8,9 +8,9 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from runfold.config.extras import import_extra
-from runfold.producer.identity import whole_number
+from runfold.producer.delivery.pipeline import CLOSE_TIMEOUT_S
 from runfold.producer.integrations.hookup import Hookup, Integration, shielded
-from runfold.producer.pipeline import CLOSE_TIMEOUT_S
+from runfold.producer.process.identity import whole_number
 
 _BaseCallback: Any = import_extra(
     "stable_baselines3.common.callbacks", package="stable-baselines3"

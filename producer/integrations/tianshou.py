@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from runfold.config.extras import import_extra
-from runfold.config.server import Server
-from runfold.core.keys import RunKeys
-from runfold.core.stats import is_summary
-from runfold.core.text import parse
-from runfold.producer.identity import whole_number
+from runfold.config.redis.client import Server
+from runfold.core.epochs.stats import is_summary
+from runfold.core.stored.keys import RunKeys
+from runfold.core.stored.text import parse
 from runfold.producer.integrations.hookup import Hookup, Integration, leaves, shielded
+from runfold.producer.process.identity import whole_number
 from runfold.producer.warner import log
 
 _BaseLogger: Any = import_extra("tianshou.utils", package="tianshou").BaseLogger

@@ -10,8 +10,8 @@ from numbers import Real
 from typing import Any
 
 from runfold.config.extras import import_extra
-from runfold.producer.identity import whole_number
 from runfold.producer.integrations.hookup import Hookup, Integration, place_in, shielded
+from runfold.producer.process.identity import whole_number
 
 _transformers = import_extra("transformers", package="'transformers[torch]'")
 _torch = import_extra("torch", package="'transformers[torch]'")

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from runfold.config.alerts import Nonfinite, Rule, Silent, Stalled, Straggler, Threshold
-from runfold.config.server import FAULTS, Server
+from runfold.config.redis.client import FAULTS, Server
 from runfold.config.settings import Settings
 from runfold.reader.alerts.alarm import WHOLE, Alarm, Alert, rule_name
 from runfold.reader.alerts.conditions import condition_of, is_finished
 from runfold.reader.feed import Feed, Outages
-from runfold.reader.overview import RunHealth, run_health, run_names
 from runfold.reader.patterns import Patterns
+from runfold.reader.sources.overview import RunHealth, run_health, run_names
 
 DEFAULT_RULES = (Nonfinite(), Silent(), Straggler(), Stalled())
 

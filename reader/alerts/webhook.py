@@ -13,7 +13,7 @@ from urllib.error import HTTPError
 
 from pydantic import SecretStr
 
-from runfold.config.backoff import Backoff
+from runfold.config.redis.backoff import Backoff
 
 _TIMEOUT_S = 10.0
 _LONGEST_PAUSE_S = 60.0

@@ -17,10 +17,10 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from runfold.config.extras import MissingExtraError
-from runfold.config.server import FAULTS, describe_fault
+from runfold.config.redis.client import FAULTS, describe_fault
 from runfold.config.settings import Settings
 from runfold.core.names import metric_key, run_name
-from runfold.core.text import strict_json
+from runfold.core.stored.text import strict_json
 from runfold.reader.dashboard import prometheus
 from runfold.reader.dashboard.guard import Guard
 from runfold.reader.dashboard.runs import Runs

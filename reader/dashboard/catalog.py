@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from runfold.core.names import base_key
-from runfold.core.text import render
+from runfold.core.stored.text import render
 
 _ITEM_CHARS = 2_000
 

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from runfold.config.server import Server
-from runfold.core.keys import RunKeys
-from runfold.core.records import RunState, stored_state
+from runfold.config.redis.client import Server
+from runfold.core.stored.keys import RunKeys
+from runfold.core.stored.records import RunState, stored_state
 
 Floats = NDArray[np.float64]
 Span = tuple[int, float]  # The first and the last iteration.

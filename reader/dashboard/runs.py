@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from runfold.config.server import FAULTS, Server
+from runfold.config.redis.client import FAULTS, Server
 from runfold.config.settings import Settings
-from runfold.core.keys import RunKeys
 from runfold.core.limits import MIB
 from runfold.core.result import Result
-from runfold.core.text import parse
+from runfold.core.stored.keys import RunKeys
+from runfold.core.stored.text import parse
 from runfold.reader.dashboard.history import NONFINITE
 from runfold.reader.dashboard.view import RunView
-from runfold.reader.overview import run_health, run_names
 from runfold.reader.reader import _result
+from runfold.reader.sources.overview import run_health, run_names
 
 _LISTED = 100
 _VIEWS = 16

@@ -13,9 +13,9 @@ from runfold.core.names import base_key
 from runfold.reader.dashboard.catalog import Band, Catalog
 from runfold.reader.dashboard.curves import Axis, Floats, curve, resume_marks, within
 from runfold.reader.dashboard.history import NONFINITE, History
-from runfold.reader.dashboard.workers import Evidence, diagnose, finite, most_telling
-from runfold.reader.overview import run_health
+from runfold.reader.findings.workers import Evidence, diagnose, finite, most_telling
 from runfold.reader.reader import Reader
+from runfold.reader.sources.overview import run_health
 
 _HISTORY_BYTES = 256 * MIB
 _CHART_BUDGET_S = 1.0  # For reading, in one request. The page asks again for the rest.

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Iterator
 
 import redis
 
-from runfold.reader.changes import Changes
 from runfold.reader.export.settling import Digests, Settling
 from runfold.reader.export.sink import Row, as_row
 from runfold.reader.patterns import Patterns
 from runfold.reader.reader import Reader
+from runfold.reader.sources.changes import Changes
 
 _TICK_S = 0.1
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from runfold.core.result import ABOUT, Result
-from runfold.core.text import strict_json
+from runfold.core.stored.text import strict_json
 
 Row = dict[str, Any]  # The fields about the iteration, such as `:status`, and then the metrics.
 

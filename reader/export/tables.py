@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 from runfold.config.extras import import_extra
 from runfold.core.limits import MIB
 from runfold.core.result import ABOUT
-from runfold.core.text import render, strict_json
+from runfold.core.stored.text import render, strict_json
 from runfold.reader.export.sink import ExportError, Row, Sink, as_text
 
 STANDARD_OUTPUT = "-"

@@ -7,18 +7,20 @@ import time
 from chaos import roles
 from chaos.audit import CountedTwiceError, Ledger, audit
 from runfold import Reader
-from runfold.aggregator.runner import drain_run
-from runfold.config.server import FAULTS, Server
+from runfold.aggregator.service.runner import drain_run
+from runfold.config.redis.client import FAULTS, Server
 from runfold.config.settings import load_settings
-from runfold.core.keys import RunKeys
-from runfold.producer.sync import sync
+from runfold.core.stored.keys import RunKeys
+from runfold.producer.delivery.sync import sync
 from support.servers import poll
 
 _SETTINGS = {"lease_s": 1, "heartbeat_s": 0.25, "deadline_s": 1, "silence_s": 10, "timeout_s": 3}
 
 # Real processes, without the second that each would spend on imports.
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(["runfold.producer.producer", "runfold.aggregator.daemon"])
+_PROCESSES.set_forkserver_preload(
+    ["runfold.producer.producer", "runfold.aggregator.service.daemon"]
+)
 
 
 class Job:

@@ -10,7 +10,7 @@ import threading
 import time
 
 from runfold import Producer
-from runfold.aggregator.daemon import Aggregator
+from runfold.aggregator.service.daemon import Aggregator
 from runfold.config.settings import load_settings
 
 RANKS = 3

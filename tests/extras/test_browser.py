@@ -8,7 +8,7 @@ from urllib.parse import parse_qs, urlencode, urlsplit
 import pytest
 from playwright.sync_api import expect
 
-from runfold.core.keys import RunKeys
+from runfold.core.stored.keys import RunKeys
 from runfold.reader.dashboard import serve
 from support.browser import chromium, chromium_binary, drawn
 from support.commands import RUNFOLD

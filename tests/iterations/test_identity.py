@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from runfold.producer.identity import has_died, identify
+from runfold.producer.process.identity import has_died, identify
 
 UUID = "0f8fad5b-d9cb-469f-a165-70867728950e"
 SLURM = {"SLURM_PROCID": "1", "SLURM_NTASKS": "2", "SLURM_JOB_ID": "77"}

@@ -2,7 +2,7 @@
 
 import msgpack
 
-from runfold.core.records import Attempt, Presence, RunState
+from runfold.core.stored.records import Attempt, Presence, RunState
 
 
 def test_a_record_from_an_earlier_release_gets_the_defaults_of_later_fields():

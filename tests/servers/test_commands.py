@@ -12,7 +12,7 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 
 from runfold import Producer, Reader
-from runfold.aggregator.local_server import local_server
+from runfold.aggregator.local.server import local_server
 from runfold.config.settings import load_settings
 from support.commands import Command, as_process, in_process, on_terminal, python, read_until
 from support.servers import free_port, poll

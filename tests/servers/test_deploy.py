@@ -20,7 +20,7 @@ import pytest
 import yaml
 
 from runfold import Producer, Reader
-from runfold.config.address import Address
+from runfold.config.redis.address import Address
 from support.examples import ROOT, started
 from support.needs import need
 from support.servers import RedisServer, free_port, poll

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from runfold.core import limits
-from runfold.core.decoder import Decoder
 from runfold.core.limits import KIB, MIB
-from runfold.core.wire import measure
+from runfold.core.wire.decoder import Decoder
+from runfold.core.wire.unpacking import measure
 from support.offline import Offline, by_hand, decoded, fields_of, floats
 
 

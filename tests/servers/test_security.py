@@ -12,9 +12,9 @@ import redis
 from starlette.testclient import TestClient
 
 from runfold import Producer, Reader
-from runfold.aggregator.daemon import Aggregator
+from runfold.aggregator.service.daemon import Aggregator
 from runfold.config.settings import load_settings
-from runfold.core.keys import RunKeys
+from runfold.core.stored.keys import RunKeys
 from runfold.reader.dashboard.app import Dashboard
 from support.delivery import complaints, fill, flush_numbers
 from support.jobs import check_whole_job

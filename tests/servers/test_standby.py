@@ -6,9 +6,9 @@ from contextlib import ExitStack
 import pytest
 
 from runfold import Producer, Reader
-from runfold.config.server import Server
-from runfold.core.keys import RunKeys
-from runfold.reader.overview import live_aggregators
+from runfold.config.redis.client import Server
+from runfold.core.stored.keys import RunKeys
+from runfold.reader.sources.overview import live_aggregators
 from support.delivery import flush_numbers, numbers, python
 from support.servers import poll
 

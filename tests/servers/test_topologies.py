@@ -6,9 +6,9 @@ from contextlib import suppress
 
 import pytest
 
-from runfold.config.server import FAULTS, Server
+from runfold.config.redis.client import FAULTS, Server
 from runfold.config.settings import load_settings
-from runfold.core.keys import RunKeys
+from runfold.core.stored.keys import RunKeys
 from support.delivery import flush_numbers, numbers
 from support.jobs import check_whole_job
 from support.servers import poll

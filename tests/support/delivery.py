@@ -5,8 +5,8 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
-from runfold.aggregator.daemon import Aggregator
-from runfold.producer.sync import sync
+from runfold.aggregator.service.daemon import Aggregator
+from runfold.producer.delivery.sync import sync
 
 
 def flush_numbers(producer, iterations):

@@ -7,10 +7,10 @@ from dataclasses import make_dataclass
 import msgpack
 
 from runfold import SequenceSummaryStats
-from runfold.core.decoder import Decoder, Invalid
 from runfold.core.merge import merge
 from runfold.core.reducers import CHOICES
-from runfold.core.text import parse, render
+from runfold.core.stored.text import parse, render
+from runfold.core.wire.decoder import Decoder, Invalid
 from support.offline import Offline, floats
 
 ODD_VALUES = [

@@ -4,7 +4,7 @@ import numpy as np
 from pytest import approx
 
 from runfold import Producer, Reader
-from runfold.aggregator.daemon import Aggregator
+from runfold.aggregator.service.daemon import Aggregator
 from runfold.config.settings import load_settings
 from support.servers import poll
 

@@ -2,7 +2,7 @@
 
 import json
 
-from runfold.core.keys import runs_key
+from runfold.core.stored.keys import runs_key
 
 
 def store_results(client, keys, results):

@@ -5,12 +5,12 @@ import struct
 import msgpack
 
 from runfold import Producer
-from runfold.core.decoder import Decoder, Invalid
 from runfold.core.merge import merge
-from runfold.core.text import render
-from runfold.producer.buffers import Buffers
-from runfold.producer.identity import Identity
-from runfold.producer.packer import Packer
+from runfold.core.stored.text import render
+from runfold.core.wire.decoder import Decoder, Invalid
+from runfold.producer.delivery.packer import Packer
+from runfold.producer.process.identity import Identity
+from runfold.producer.recording.buffers import Buffers
 
 
 class _Pipeline:

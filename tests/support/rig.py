@@ -1,9 +1,9 @@
 """One run on one server, with everything that a test needs to drive it."""
 
 from runfold import Producer, Reader
-from runfold.aggregator.daemon import Aggregator
+from runfold.aggregator.service.daemon import Aggregator
 from runfold.config.settings import load_settings
-from runfold.core.keys import RunKeys
+from runfold.core.stored.keys import RunKeys
 
 
 class Rig:

@@ -11,15 +11,15 @@ from contextlib import suppress
 import numpy as np
 
 from runfold import Reader
-from runfold.aggregator.run import Run
-from runfold.aggregator.store import Store
-from runfold.config.server import Server
+from runfold.aggregator.run.loop import Run
+from runfold.aggregator.store.run_store import Store
+from runfold.config.redis.client import Server
 from runfold.config.settings import load_settings
-from runfold.core.keys import RunKeys
-from runfold.core.records import Process
 from runfold.core.reducers import REDUCERS
 from runfold.core.reducers.base import Spec
-from runfold.core.snapshot import Body
+from runfold.core.stored.keys import RunKeys
+from runfold.core.stored.records import Process
+from runfold.core.wire.snapshot import Body
 
 START = 1_000_000.0
 

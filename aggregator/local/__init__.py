@@ -1,0 +1,1 @@
+"""The server that commands start when none is named."""

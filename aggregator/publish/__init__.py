@@ -1,0 +1,1 @@
+"""Merged snapshots turned into results, lifetime totals and `latest`."""

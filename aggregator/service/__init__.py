@@ -1,0 +1,1 @@
+"""The daemon: its threads, its share of the runs, and its monitoring."""

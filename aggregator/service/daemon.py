@@ -1,0 +1,231 @@
+"""The aggregator: finds runs, takes its share of them, and gives each a thread."""
+
+import hashlib
+import logging
+import os
+import socket
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Self
+
+from runfold.aggregator.service.runner import Runner, drain_run
+from runfold.aggregator.store.run_store import Store
+from runfold.config.redis.backoff import Backoff
+from runfold.config.redis.client import FAULTS, Script, Server, describe_fault
+from runfold.config.redis.safety import unsafe_settings
+from runfold.config.settings import Settings
+from runfold.core.names import run_name
+from runfold.core.stored.keys import RunKeys, aggregators_key, runs_key
+from runfold.core.stored.records import Presence
+
+_TICK_S = 0.1
+_RECENT_S = 3  # A worker whose run has no aggregator asks again with every heartbeat.
+_SCAN_EVERY_S = 10.0
+
+_PRESENCE = Script("runfold.aggregator.store", "presence")
+
+log = logging.getLogger("runfold.aggregator")
+
+
+def owner_of(run: str, aggregators: Mapping[str, Presence], now: float) -> str | None:
+    """Rendezvous hashing: all agree, and one that comes or goes moves only its own share.
+
+    This only spreads the work. Were two to disagree, the lease would still let only one commit.
+    """
+    able = [name for name, presence in aggregators.items() if presence.serves(run, now)]
+    return max(
+        able, key=lambda name: hashlib.sha256(f"{name} {run}".encode()).digest(), default=None
+    )
+
+
+class Aggregator:
+    """Serves every run, or `only_run`, between `start` and `stop`."""
+
+    def __init__(self, settings: Settings, only_run: str | None = None) -> None:
+        self.id = f"{socket.gethostname()}-{os.getpid()}-{os.urandom(3).hex()}"
+        self._settings = settings
+        self._only_run = only_run
+        self._stopping = threading.Event()
+        self._scan_now = threading.Event()
+        self._threads = [
+            threading.Thread(target=self._supervise, name="runfold-supervisor", daemon=True),
+            threading.Thread(target=self._scan, name="runfold-scanner", daemon=True),
+        ]
+        self._runners: dict[str, Runner] = {}
+        self._found: set[str] = set()  # Runs with work, from the scanner to the supervisor.
+        self._peers: dict[str, Presence] = {}
+        self._server_now = 0.0
+        self._present_at: float | None = None
+        self._counts: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def start(self) -> None:
+        for thread in reversed(self._threads):  # Once the supervisor logs, `is_running` is true.
+            thread.start()
+
+    def stop(self) -> None:
+        """Lets each run finish its commit, and hands it over. Open windows stay in Redis."""
+        self._stopping.set()
+        self._scan_now.set()
+        self._threads[0].join()
+
+    def drain(self) -> list[str]:
+        """Publishes all that is waiting, deadlines aside; needs no `start`. Returns those runs.
+
+        If a run fails, the others are still drained, and then its error is raised.
+        """
+        drained, errors = [], []
+        with Server(self._settings) as server:
+            for run in self._all_runs(server):
+                try:
+                    if self._store(server, run).has_work():
+                        drain_run(self._settings, run, f"{self.id}-drain", self._count)
+                        drained.append(run)
+                except Exception as error:
+                    error.add_note(f"while draining run {run!r}")
+                    errors.append(error)
+        if errors:
+            raise errors[0]
+        return drained
+
+    def counts(self) -> Counter[str]:
+        """What it has done since it was made, and under "runs" how many it holds now."""
+        holding = sum(runner.holds_lease for runner in list(self._runners.values()))
+        with self._lock:
+            return self._counts + Counter(runs=holding)
+
+    def is_running(self) -> bool:
+        return all(thread.is_alive() for thread in self._threads)
+
+    def is_connected(self) -> bool:
+        at = self._present_at
+        return at is not None and time.monotonic() - at < self._settings.lease_s
+
+    def _count(self, counts: Counter[str]) -> None:
+        with self._lock:
+            self._counts.update(counts)
+
+    def _supervise(self) -> None:
+        backoff, problem = Backoff(longest_s=1.0), ""
+        with Server(self._settings) as server:
+            while not self._stopping.is_set():
+                pause_s = _TICK_S
+                try:
+                    self._renew_presence(server)
+                    if problem or not self._counts["connections"]:
+                        self._greet(server)
+                    self._assign(self._recent_runs(server))
+                    problem = ""
+                    backoff.reset()
+                # redis-py lets more than its own errors out when a connection breaks.
+                except Exception as error:
+                    if problem != (problem := describe_fault(error)):
+                        log.error("%s; trying again", server.explain(error))
+                    server.close()
+                    self._assign(set())
+                    pause_s = backoff.next_s()
+                self._stopping.wait(pause_s)
+            # Leases first: a peer that sees us gone then finds our runs free.
+            for runner in self._runners.values():
+                runner.stopping.set()
+            for runner in self._runners.values():
+                runner.join()
+            with suppress(*FAULTS):
+                server.client.hdel(aggregators_key(self._settings.prefix), self.id)
+        log.info("aggregator %s stopped", self.id)
+
+    def _greet(self, server: Server) -> None:
+        self._count(Counter(connections=1))
+        self._scan_now.set()
+        log.info("aggregator %s is connected to %s", self.id, server.address)
+        for warning in unsafe_settings(server):
+            log.warning("%s", warning)
+
+    def _renew_presence(self, server: Server) -> None:
+        key, lease_s = aggregators_key(self._settings.prefix), self._settings.lease_s
+        before = {name for name, peer in self._peers.items() if peer.until > self._server_now}
+        now = self._server_now = server.time(key)
+        if self._present_at is None or time.monotonic() - self._present_at > lease_s / 5:
+            expired = [name for name, peer in self._peers.items() if peer.until < now - lease_s]
+            own = Presence(now + lease_s, self._only_run).pack()
+            server.call(_PRESENCE, [key], [self.id, own, *expired])
+            self._present_at = time.monotonic()
+        registry = server.client.hgetall(key)
+        self._peers = {name.decode(): Presence.unpack(data) for name, data in registry.items()}
+        if before != {name for name, peer in self._peers.items() if peer.until > now}:
+            self._scan_now.set()
+
+    def _recent_runs(self, server: Server) -> set[str]:
+        key = runs_key(self._settings.prefix)
+        return self._names(server.client.zrangebyscore(key, self._server_now - _RECENT_S, "+inf"))
+
+    def _all_runs(self, server: Server) -> list[str]:
+        if self._only_run:
+            return [self._only_run]
+        return sorted(self._names(server.client.zrange(runs_key(self._settings.prefix), 0, -1)))
+
+    def _names(self, members: list[bytes]) -> set[str]:
+        names = set()
+        for member in members:
+            with suppress(ValueError):  # No Producer could have listed it.
+                names.add(run_name(member.decode()))
+        return names
+
+    def _is_mine(self, run: str) -> bool:
+        return owner_of(run, self._peers, self._server_now) == self.id
+
+    def _assign(self, wanted: set[str]) -> None:
+        with self._lock:
+            wanted, self._found = wanted | self._found, set()
+        for run, runner in list(self._runners.items()):
+            if not runner.is_alive():
+                del self._runners[run]
+            elif self.id in self._peers and not self._is_mine(run):
+                runner.stopping.set()
+        for run in wanted - self._runners.keys():
+            if self._is_mine(run):
+                runner = self._runners[run] = Runner(self._settings, run, self.id, self._count)
+                runner.start()
+
+    def _scan(self) -> None:
+        """Finds work that no worker is asking about: a backlog, a deadline, a seal."""
+        with Server(self._settings) as server:
+            while not self._stopping.is_set():
+                self._scan_now.wait(_SCAN_EVERY_S)
+                self._scan_now.clear()
+                with _forgiving(server):
+                    for run in [] if self._stopping.is_set() else self._all_runs(server):
+                        with _forgiving(server):
+                            self._look_at(server, run)
+
+    def _look_at(self, server: Server, run: str) -> None:
+        if self._stopping.is_set() or run in self._runners or not self._is_mine(run):
+            return
+        store = self._store(server, run)
+        # A run that has ended keeps its snapshots for an hour, unless others need the room.
+        if store.has_work() or (store.first_published() is not None and store.is_full()):
+            with self._lock:
+                self._found.add(run)
+
+    def _store(self, server: Server, run: str) -> Store:
+        return Store(server, RunKeys(self._settings.prefix, run), self._settings.lease_s)
+
+
+@contextmanager
+def _forgiving(server: Server) -> Iterator[None]:
+    """For the scanner, which will come by again. The supervisor reports an outage."""
+    try:
+        yield
+    except Exception as error:
+        log.debug("scanning for work: %s", server.explain(error))
+        server.close()

@@ -1,0 +1,179 @@
+"""Holding a run's lease and feeding it the stream: for good in a thread, or until it is drained."""
+
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+
+from runfold.aggregator.run.loop import Run
+from runfold.aggregator.run.passes import Pass, passes
+from runfold.aggregator.store.run_store import Entry, FencedError, Store, arrival
+from runfold.config.redis.backoff import Backoff
+from runfold.config.redis.client import FAULTS, Server, describe_fault
+from runfold.config.settings import Settings
+from runfold.core.limits import MIB
+from runfold.core.stored.keys import RunKeys
+
+_BATCH_BYTES = 32 * MIB
+_FIRST_BATCH, _LARGEST_BATCH = 16, 2_000
+_WAITING_BLOCK_S, _IDLE_BLOCK_S = 0.05, 0.5  # The longer one is how long a stop can take.
+_RETIRE_AFTER_S = 5.0
+_DRAIN_TRIES = 50
+
+log = logging.getLogger("runfold.aggregator")
+
+OnCommit = Callable[[Counter[str]], None]
+
+
+class Feed:
+    """A run that has just been claimed, loaded and caught up on what was left pending."""
+
+    def __init__(self, store: Store, settings: Settings, on_commit: OnCommit) -> None:
+        self.run = Run(store, settings, store.now(), on_commit)
+        self._store = store
+        self._silence_s = settings.silence_s
+        self._count = _FIRST_BATCH
+        self._time = self._tend_at = 0.0
+        self._is_full = False
+        pending = store.read_pending()
+        if pending:
+            self._step(pending, arrival(pending[-1][0]))
+
+    def advance(self, block_s: float) -> bool:
+        """Takes one batch, and says whether that was all there was."""
+        # Taken before the read, which a pause of this process could follow.
+        asked_at = self._store.now()
+        entries = self._store.read_new(self._count, block_s)
+        caught_up = len(entries) < self._count
+        # Behind the stream, it is only as late as the last entry: the next ones may be in time.
+        last = arrival(entries[-1][0]) if entries else 0.0
+        self._step(entries, max(asked_at, last) if caught_up else last)
+        return caught_up
+
+    def _step(self, entries: list[Entry], now: float) -> None:
+        self._time = max(self._time, now)
+        self.run.step(entries, self._time)
+        if entries:
+            size = sum(len(fields.get(b"data", b"")) for _, fields in entries if fields)
+            fitting = _BATCH_BYTES * len(entries) // (size + 1)
+            self._count = max(2, min(fitting, 8 * self._count, _LARGEST_BATCH))
+
+    def tend(self) -> None:
+        if not (self.run.is_waiting or self._is_full) and self._time < self._tend_at:
+            self._store.renew()  # Between iterations, the rest is most of what a run would cost.
+            return
+        self._tend_at, self._is_full = self._time + self._silence_s / 4, self._store.is_full()
+        self._store.renew(self._passes() if self._is_full else None)
+        self.run.tend(self._time)
+
+    def _passes(self) -> dict[str, Pass]:
+        since = self._store.now() - self._silence_s
+        heard = {name for name, beat in self._store.beats().items() if beat > since}
+        return passes(self._store.load_processes(), heard)
+
+
+class Runner(threading.Thread):
+    """Serves one run until it is idle, gone or told to stop. Its faults stall no other run."""
+
+    def __init__(self, settings: Settings, run: str, owner: str, on_commit: OnCommit) -> None:
+        super().__init__(name=f"runfold-run-{run}", daemon=True)
+        self.stopping = threading.Event()
+        self.holds_lease = False
+        self._settings = settings
+        self._run = run
+        self._owner = owner
+        self._on_commit = on_commit
+        self._server = Server(settings, extra_timeout_s=_IDLE_BLOCK_S)
+        self._store = Store(self._server, RunKeys(settings.prefix, run), settings.lease_s)
+        self._backoff = Backoff(longest_s=1.0)
+        self._last_problem = ""
+
+    def run(self) -> None:
+        with self._server:
+            while not self.stopping.is_set():
+                try:
+                    outcome = self._store.claim(self._owner)
+                    if outcome == "claimed":
+                        self._serve()
+                        self._store.release()
+                    # A worker that wrote just before the release saw no need to ask for anyone.
+                    if outcome == "absent" or (outcome == "claimed" and not self._store.has_work()):
+                        return
+                    self.stopping.wait(0.1)
+                except Exception as error:
+                    self._note_problem(error)
+                    self.stopping.wait(self._backoff.next_s())
+                finally:
+                    self.holds_lease = False
+            with suppress(*FAULTS):
+                self._store.release()
+
+    def _serve(self) -> None:
+        settings = self._settings
+        feed = Feed(self._store, settings, self._on_commit)
+        self.holds_lease = True
+        log.log(logging.DEBUG if self._last_problem else logging.INFO, "run %r: serving", self._run)
+        tend_every_s = min(1.0, settings.lease_s / 4, settings.silence_s / 4)
+        tended_at = busy_at = time.monotonic()
+        while not self.stopping.is_set():
+            block_s = _WAITING_BLOCK_S if feed.run.is_waiting else _IDLE_BLOCK_S
+            caught_up = feed.advance(min(block_s, tend_every_s))
+            now = time.monotonic()
+            if now >= tended_at + tend_every_s:
+                feed.tend()
+                tended_at = now
+                self._note_recovery()
+                if not (caught_up and feed.run.is_idle(self._store.now())):
+                    busy_at = now
+                elif now >= busy_at + _RETIRE_AFTER_S:
+                    log.info("run %r: idle", self._run)
+                    return
+
+    def _note_problem(self, error: Exception) -> None:
+        self._on_commit(Counter(reloads=1))
+        if isinstance(error, FencedError):
+            log.info("run %r: loading again, because %s", self._run, error)
+            return
+        self._server.close()
+        is_fault = isinstance(error, FAULTS)
+        problem = describe_fault(error) if is_fault else type(error).__name__
+        if problem == self._last_problem:
+            return
+        self._last_problem = problem
+        if is_fault:
+            log.error("run %r: %s; trying again", self._run, self._server.explain(error))
+        else:
+            message = "run %r: it can't be aggregated (%s); trying again"
+            log.error(message, self._run, error, exc_info=error)
+
+    def _note_recovery(self) -> None:
+        if self._last_problem:
+            log.info("run %r: serving again", self._run)
+        self._last_problem = ""
+        self._backoff.reset()
+
+
+def drain_run(settings: Settings, run: str, owner: str, on_commit: OnCommit) -> None:
+    """Publishes all of a run that is waiting. Any aggregator that holds it stands aside."""
+    with Server(settings) as server:
+        store = Store(server, RunKeys(settings.prefix, run), settings.lease_s)
+        backoff = Backoff(longest_s=0.5)
+        for tries_left in reversed(range(_DRAIN_TRIES)):
+            if store.claim(owner, steal=True) == "absent":
+                return
+            try:
+                feed = Feed(store, settings, on_commit)
+                while not feed.advance(block_s=0):
+                    pass
+                feed.run.drain(store.now())
+                feed.tend()
+                return
+            except FencedError:
+                if not tries_left:
+                    raise
+                time.sleep(backoff.next_s())
+            finally:
+                with suppress(*FAULTS):
+                    store.release()

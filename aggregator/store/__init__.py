@@ -1,0 +1,1 @@
+"""Every command and Lua script that an aggregator sends to Redis."""

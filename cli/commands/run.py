@@ -1,0 +1,193 @@
+"""`runfold run`: a training command, with all that it needs around it."""
+
+import logging
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from runfold.aggregator.local.server import IN_MEMORY, LocalServer, local_server
+from runfold.aggregator.service.daemon import Aggregator
+from runfold.cli.commands.spools import spools_left
+from runfold.cli.common import (
+    CommandError,
+    ConfigOption,
+    UrlOption,
+    fault_message,
+)
+from runfold.cli.display.format import WARNING, counted, tell
+from runfold.cli.display.progress import Display, JsonLines, Lines
+from runfold.cli.keys import KeysOption, tell_unmatched
+from runfold.cli.signals import forwarding_signals
+from runfold.config.redis.client import FAULTS, Server
+from runfold.config.settings import DEFAULT_FILE, Settings, load_settings
+from runfold.core.stored.keys import RunKeys
+from runfold.producer.delivery.link import Link
+from runfold.reader.patterns import Patterns
+from runfold.reader.sources.overview import RunHealth, run_health
+
+_LOOK_EVERY_S = 0.1
+_NOT_FOUND, _NOT_EXECUTABLE = 127, 126  # As a shell has them.
+
+
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
+    name: Annotated[
+        str | None,
+        typer.Option("--run", metavar="NAME", help="Default: RUNFOLD_RUN, else a fresh name."),
+    ] = None,
+    keys: KeysOption = None,
+    url: UrlOption = None,
+    config: ConfigOption = None,
+    as_json: Annotated[
+        bool,
+        typer.Option(
+            "--json", help="Print each result as JSON. The command's stdout goes to stderr."
+        ),
+    ] = False,
+) -> None:
+    """Run a training command and show its results live.
+
+    An aggregator runs beside it and, with no URL, a local server. The exit status is the command's.
+    """
+    settings = load_settings(config, url=url, run=name)
+    name = settings.run or _fresh_name(command)
+    logging.basicConfig(handlers=[_Teller()], format="%(message)s")
+    with ExitStack() as stack:
+        local = None if settings.url else stack.enter_context(local_server(settings.data_dir))
+        if local:
+            settings = local.put_in(settings)
+        tell(f"run {name} on {settings.address}")
+        if local and local.in_memory:
+            tell(IN_MEMORY, WARNING)
+
+        environment = _environment(settings, name, config)
+        aggregator = Aggregator(settings, only_run=name)
+        patterns = Patterns(keys or ())
+        view = JsonLines(patterns) if as_json else Lines(patterns)
+        display = Display(stack.enter_context(Server(settings)), settings, name, view)
+        stack.callback(display.close)
+        display.update()  # Marks where this launch's results begin.
+        with aggregator:
+            status = _supervise(command, environment, as_json, display)
+        health = _drain(aggregator, settings, name)
+        display.update(is_last=True)
+        tell_unmatched(patterns)
+        if health:
+            _sum_up(health, _same_server_flags(url, config, settings), local)
+        _tell_of_spools(settings, name)
+    raise typer.Exit(status)
+
+
+class _Teller(logging.Handler):
+    """The aggregator's warnings, as lines of their own among the command's output."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        for line in self.format(record).removeprefix("runfold: ").splitlines():
+            tell(line, WARNING)
+
+
+def _supervise(
+    command: Sequence[str], environment: dict[str, str], as_json: bool, display: Display
+) -> int:
+    def start() -> subprocess.Popen[bytes]:
+        try:
+            # It keeps the terminal and the process group, so prompts, colours and Ctrl-Z work.
+            return subprocess.Popen(
+                command, env=environment, stdout=sys.stderr if as_json else None, close_fds=False
+            )
+        except OSError as error:
+            raise _cannot_start(command[0], error) from None
+
+    with forwarding_signals(start) as child:
+        while (status := child.poll()) is None:
+            display.update()
+            time.sleep(_LOOK_EVERY_S)
+    return status if status >= 0 else 128 - status
+
+
+def _cannot_start(program: str, error: OSError) -> CommandError:
+    if program.endswith(".py") and " " not in program:
+        remedy = f"name its interpreter: runfold run -- python {program}"
+    elif " " in program.strip() and shutil.which(program.split()[0]):
+        remedy = f"leave out the quotes: runfold run -- {program}"
+    else:
+        remedy = "the command goes last: runfold run -- python train.py"
+    status = _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
+    return CommandError(f"can't run {program!r}: {error.strerror}\n{remedy}", status=status)
+
+
+def _fresh_name(command: Sequence[str]) -> str:
+    script = next((Path(word).stem for word in command if word.endswith(".py")), "")
+    stem = script if script.isascii() and script.replace("-", "_").isidentifier() else "run"
+    return f"{stem[:40]}-{time.strftime('%m%d-%H%M')}-{os.urandom(2).hex()}"
+
+
+def _environment(settings: Settings, name: str, config: Path | None) -> dict[str, str]:
+    assert settings.url is not None
+    environment = {
+        **os.environ,
+        "RUNFOLD_URL": settings.url.get_secret_value(),
+        "RUNFOLD_RUN": name,
+        "RUNFOLD_LAUNCH": settings.launch or os.urandom(8).hex(),
+        "RUNFOLD_PREFIX": settings.prefix,
+        "RUNFOLD_SPOOL_DIR": str(settings.spool_dir),
+    }
+    # By its full path, because training scripts change directory.
+    file = (config or Path(os.environ.get("RUNFOLD_CONFIG") or DEFAULT_FILE)).expanduser()
+    if file.is_file():
+        environment["RUNFOLD_CONFIG"] = str(file.absolute())
+    return environment
+
+
+def _drain(aggregator: Aggregator, settings: Settings, name: str) -> RunHealth | None:
+    try:
+        aggregator.drain()
+        with Server(settings) as server:
+            # Workers that crashed would otherwise count as live until their silence was noticed.
+            Link(settings, RunKeys(settings.prefix, name), "", server).report_deaths()
+            return run_health(server, settings, name)
+    except Exception as error:  # Whatever it is, the exit status stays the command's.
+        why = fault_message(settings, error) if isinstance(error, FAULTS) else str(error)
+        tell(why.partition("\n")[0], WARNING)
+        tell("`runfold aggregate --drain` publishes what is left, once that is mended", WARNING)
+        return None
+
+
+def _sum_up(health: RunHealth, flags: str, local: LocalServer | None) -> None:
+    if health.refused or health.lost:
+        counts = f"{counted(health.refused, 'snapshot')} refused and {health.lost:,} lost"
+        tell(f"{counts}; `runfold status` says why", WARNING)
+    if not health.iterations:
+        tell("no results; the command should make a runfold.Producer(), log and flush", WARNING)
+        return
+    tell(f"run {health.run} has {counted(health.iterations, 'iteration')}")
+    if not (local and local.in_memory):
+        separator = "-- " if health.run.startswith("-") else ""
+        tell(f"see it with: runfold show {flags}{separator}{shlex.quote(health.run)}")
+        tell(f"or chart it: runfold dashboard {flags}".rstrip())
+
+
+def _same_server_flags(url: str | None, config: Path | None, settings: Settings) -> str:
+    """The flags with which another command finds this server. No password is among them."""
+    flags = ["--config", str(config)] if config else []
+    if url:
+        is_bare = url.strip() == str(settings.address)
+        flags += ["--url", str(settings.address) if is_bare else "URL"]
+    return "".join(f"{shlex.quote(flag)} " for flag in flags)
+
+
+def _tell_of_spools(settings: Settings, name: str) -> None:
+    if count := sum(spool.run == name for spool in spools_left(settings)):
+        files = counted(count, "spool file")
+        tell(
+            f"snapshots that Redis did not take are in {files}; `runfold sync` sends them", WARNING
+        )

@@ -1,0 +1,145 @@
+"""`runfold show`: one result."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import typer
+from rich.table import Table
+from rich.text import Text
+
+from runfold.cli.common import (
+    CommandError,
+    ConfigOption,
+    JsonOption,
+    RunArgument,
+    UrlOption,
+    connected,
+    require_run,
+)
+from runfold.cli.display.epoch import epoch_report, is_epoch_field
+from runfold.cli.display.format import (
+    ALARM,
+    QUIET,
+    cell,
+    console,
+    print_block,
+    print_json,
+    some_of,
+    table,
+    value_cell,
+)
+from runfold.cli.display.results import heading, nonfinite_keys, troubles
+from runfold.config.redis.client import Server
+from runfold.config.settings import Settings
+from runfold.core.names import base_key
+from runfold.core.result import Result
+from runfold.reader.export.sink import as_row
+from runfold.reader.fields import is_derived
+from runfold.reader.reader import Reader
+from runfold.reader.sources.overview import run_health
+
+# Percentiles come between these two.
+_FIRST = ("nan", "inf", "nonfinite_workers", "pooled", "delta", "per_s", "std", "min", "max")
+_LAST = ("slowest", "skew", "weight", "count")
+_LABELS = {"nonfinite_workers": "from"}
+_ALARMING = _FIRST[:3]
+
+
+def show(
+    run: RunArgument,
+    iteration: Annotated[
+        int | None,
+        typer.Argument(metavar="[N]", min=0, help="An iteration. Default: each metric's latest."),
+    ] = None,
+    attempt: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="A", help="An earlier attempt, as it was left."),
+    ] = None,
+    url: UrlOption = None,
+    config: ConfigOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Print one result of a run."""
+    with connected(url, config) as settings:
+        require_run(settings, run)
+        with Reader._with(settings, run, attempt) as reader:
+            try:
+                result = reader.latest() if iteration is None else reader.get(iteration)
+            except LookupError as error:
+                raise CommandError(str(error)) from None
+            if result is None:
+                raise CommandError(_no_result(settings, reader, run, iteration))
+    if as_json:
+        print_json(as_row(result, lambda _: True))
+        return
+    out = console()
+    out.print(heading(run, result))
+    for trouble in troubles(result):
+        out.print(Text(trouble, ALARM))
+    metrics = _by_metric(result)
+    if (report := epoch_report(result)) is not None:
+        metrics = {key: derived for key, derived in metrics.items() if not is_epoch_field(key)}
+        out.print()
+        print_block(report)
+    if metrics:
+        out.print()
+        print_block(_metrics_table(result, metrics))
+
+
+def _no_result(settings: Settings, reader: Reader, run: str, iteration: int | None) -> str:
+    first, last = next(reader.history(), None), reader.latest()
+    if first is not None and last is not None:
+        span = f"its results go from {first.iteration} to {last.iteration}"
+        return f"run {run!r} has no result for iteration {iteration}\n{span}"
+    with Server(settings) as server:
+        health = run_health(server, settings, run)
+    if (health.backlog or health.unpublished) and not health.aggregator:
+        remedy = "snapshots are waiting for an aggregator: `runfold aggregate`"
+    else:
+        remedy = "the first comes when its workers have flushed an iteration"
+    return f"run {run!r} has no results yet\n{remedy}"
+
+
+def _by_metric(result: Result) -> dict[str, dict[str, Any]]:
+    """Each metric's derived fields, by their suffixes."""
+    metrics: dict[str, dict[str, Any]] = {}
+    for field, value in result.items():
+        key = base_key(field) if is_derived(field, result) else field
+        derived = metrics.setdefault(key, {})
+        if key != field:
+            derived[field.removeprefix(f"{key}:")] = value
+    return metrics
+
+
+def _metrics_table(result: Result, metrics: Mapping[str, Mapping[str, Any]]) -> Table:
+    rows = table("metric", "value", "details", right=("value",))
+    nonfinite = set(nonfinite_keys(result))
+    for key, derived in metrics.items():
+        details = (_detail(name, derived[name]) for name in sorted(derived, key=_position))
+        rows.add_row(
+            cell(key, ALARM if key in nonfinite else ""),
+            value_cell(result[key], longest=40),
+            Text("  ").join(details),
+        )
+    return rows
+
+
+def _position(suffix: str) -> tuple[int, float]:
+    if suffix in _FIRST:
+        return 0, _FIRST.index(suffix)
+    if suffix in _LAST:
+        return 2, _LAST.index(suffix)
+    try:
+        return 1, float(suffix[1:])
+    except ValueError:
+        return 3, 0
+
+
+def _detail(suffix: str, value: Any) -> Text:
+    shown = (
+        Text(some_of(list(map(str, value)))) if isinstance(value, list) else value_cell(value, 4)
+    )
+    label = _LABELS.get(suffix, suffix)
+    if suffix in _ALARMING:
+        return Text.assemble(label, "=", shown, style=ALARM)
+    return Text.assemble((label, QUIET), "=", shown)

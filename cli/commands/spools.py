@@ -1,0 +1,111 @@
+"""Spool files on this machine: which are left, and `runfold sync`."""
+
+import resource
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from rich.text import Text
+
+from runfold.aggregator.service.daemon import Aggregator
+from runfold.cli.common import CommandError, ConfigOption, JsonOption, UrlOption, connected
+from runfold.cli.display.format import (
+    ALARM,
+    GOOD,
+    QUIET,
+    cell,
+    console,
+    counted,
+    print_block,
+    print_json,
+    table,
+)
+from runfold.config.settings import Settings, load_settings
+from runfold.producer.delivery.spool import SUFFIX, Spool
+from runfold.producer.delivery.sync import Synced
+from runfold.producer.delivery.sync import sync as send_spools
+
+_OTHER_FILES = 64
+
+
+@dataclass(frozen=True)
+class SpoolFile:
+    path: str
+    run: str | None  # None if the file is unreadable.
+
+
+def spools_left(settings: Settings) -> list[SpoolFile]:
+    """Those whose process is gone."""
+    left = []
+    for path in _spool_paths(settings):
+        try:
+            spool = Spool.adopt(path)
+        except (BlockingIOError, FileNotFoundError):
+            continue
+        except (OSError, ValueError):
+            left.append(SpoolFile(str(path), None))
+        else:
+            left.append(SpoolFile(str(path), spool.label.run))
+            spool.close()
+    return left
+
+
+def _spool_paths(settings: Settings) -> list[Path]:
+    return sorted(settings.spool_dir.glob(f"*{SUFFIX}"))
+
+
+def sync(url: UrlOption = None, config: ConfigOption = None, as_json: JsonOption = False) -> None:
+    """Send the spooled snapshots left on this machine.
+
+    A file whose snapshots were not all taken is kept, and the exit status is then 1.
+    """
+    settings, outcomes = load_settings(config, url=url), []
+    if paths := _spool_paths(settings):  # Otherwise no server is needed, as after most jobs.
+        _allow_open_files(len(paths))
+        with connected(url, config) as settings:
+
+            def aggregate(prefix: str, run: str) -> None:
+                Aggregator(settings.model_copy(update={"prefix": prefix}), only_run=run).drain()
+
+            outcomes = send_spools(settings, aggregate)
+    if as_json:
+        print_json([{**asdict(each), "files": list(map(str, each.files))} for each in outcomes])
+    elif outcomes:
+        rows = table("run", "sent", "already there", "file", right=("sent", "already there"))
+        for each in outcomes:
+            rows.add_row(
+                cell(each.run or "?"), f"{each.sent:,}", f"{each.already_there:,}", _fate(each)
+            )
+        print_block(rows)
+    else:
+        console().print(cell(f"There are no spool files in {settings.spool_dir}."))
+    if kept := sum(len(each.files) for each in outcomes if each.kept_because):
+        raise CommandError(
+            f"kept {counted(kept, 'spool file')} in {settings.spool_dir}\n"
+            "mend the cause and sync again, or delete what you can do without"
+        )
+
+
+def _allow_open_files(count: int) -> None:
+    """All the files are sent side by side, and a job may have more workers than the usual limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, count + _OTHER_FILES), hard))
+    except (ValueError, OSError):
+        raise CommandError(
+            f"{count:,} spool files are more than this process may have open\n"
+            f"raise `ulimit -n` to {count + _OTHER_FILES}, or move some away and sync them later"
+        ) from None
+
+
+def _fate(outcome: Synced) -> Text:
+    names = ", ".join(path.name for path in outcome.files)
+    if outcome.kept_because:
+        return cell(f"kept {names}: {outcome.kept_because}", ALARM)
+    if outcome.in_use:
+        return cell(f"{names} is in use; its process will send it", QUIET)
+    notes = ["removed"]
+    if outcome.torn_bytes:
+        notes.append(f"a torn last record of {outcome.torn_bytes:,} bytes was lost")
+    if outcome.meant_for:
+        notes.append(f"it was meant for {outcome.meant_for}")
+    return cell("; ".join(notes), GOOD)

@@ -1,0 +1,215 @@
+"""`runfold status`: whether all is well, and if not, what to do."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from runfold.cli.commands.runs import WORKER_STYLES, read_runs, run_state, state_cell, workers_cell
+from runfold.cli.commands.spools import spools_left
+from runfold.cli.common import (
+    ConfigOption,
+    JsonOption,
+    UrlOption,
+    connected,
+    require_run,
+    server_name,
+)
+from runfold.cli.display.format import (
+    ALARM,
+    GOOD,
+    QUIET,
+    WARNING,
+    cell,
+    console,
+    counted,
+    duration,
+    print_block,
+    print_json,
+    size,
+    some_of,
+    table,
+)
+from runfold.cli.health import RECENT_S, Finding, Report, RunReport, findings
+from runfold.config.redis.client import Server
+from runfold.config.redis.safety import unsafe_settings
+from runfold.config.settings import Settings
+from runfold.reader.sources.overview import (
+    Memory,
+    RunHealth,
+    backlog_age_s,
+    dead_letters,
+    live_aggregators,
+    memory,
+    run_health,
+)
+
+_LETTERS_OF_EACH, _LETTERS_OF_ONE = 3, 20
+
+
+def status(
+    run: Annotated[
+        str | None,
+        typer.Argument(metavar="[RUN]", help="Only this run, with each of its workers."),
+    ] = None,
+    url: UrlOption = None,
+    config: ConfigOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Check the server, its aggregators and its runs.
+
+    The exit status is 1 if anything is unhealthy.
+    """
+    with connected(url, config) as settings:
+        if run is not None:
+            require_run(settings, run)
+        report = _gather(settings, run)
+    found = findings(report)
+    is_healthy = not any(finding.is_problem for finding in found)
+    if as_json:
+        print_json({"healthy": is_healthy, **_report_json(settings, report, found)})
+    else:
+        out = console()
+        for section in _sections(settings, report, in_detail=run is not None):
+            print_block(section)
+            out.print()
+        for is_problem, text in found:
+            label = ("problem: ", ALARM) if is_problem else ("warning: ", WARNING)
+            out.print(Text.assemble(label, cell(text)), soft_wrap=True)
+        out.print(Text("healthy", GOOD) if is_healthy else Text("unhealthy", ALARM))
+    raise typer.Exit(0 if is_healthy else 1)
+
+
+def _gather(settings: Settings, only_run: str | None) -> Report:
+    most = _LETTERS_OF_ONE if only_run else _LETTERS_OF_EACH
+    with Server(settings) as server:
+        runs, unreadable = (
+            ([run_health(server, settings, only_run)], {})
+            if only_run
+            else read_runs(server, settings)
+        )
+        return Report(
+            runs=[
+                RunReport(
+                    run,
+                    backlog_age_s(server, settings, run.run) if run.backlog else 0.0,
+                    dead_letters(server, settings, run.run, most) if run.refused else [],
+                )
+                for run in runs
+            ],
+            aggregators=live_aggregators(server, settings),
+            memory=memory(server),
+            unsafe_settings=unsafe_settings(server),
+            unreadable=unreadable,
+            spools=[each for each in spools_left(settings) if only_run in (None, each.run)],
+        )
+
+
+def _report_json(settings: Settings, report: Report, found: Sequence[Finding]) -> dict[str, Any]:
+    return {
+        "problems": [text for is_problem, text in found if is_problem],
+        "warnings": [text for is_problem, text in found if not is_problem],
+        "server": str(settings.address),
+        "memory": [asdict(node) for node in report.memory],
+        "aggregators": list(report.aggregators),
+        "runs": [_run_json(run) for run in report.runs],
+        "spool_files": [asdict(spool) for spool in report.spools],
+    }
+
+
+def _run_json(run: RunReport) -> dict[str, Any]:
+    health = run.health
+    return {
+        "run": health.run,
+        "state": run_state(health),
+        "aggregator": health.aggregator,
+        "backlog": health.backlog,
+        "backlog_age_s": run.backlog_age_s,
+        "held_bytes": health.held_bytes,
+        "refused": health.refused,
+        "lost": health.lost,
+        "duplicates": health.duplicates,
+        "workers": [asdict(worker) for worker in health.workers],
+        "dead_letters": [asdict(letter) for letter in run.dead_letters],
+    }
+
+
+def _sections(settings: Settings, report: Report, in_detail: bool) -> list[RenderableType]:
+    shown = [run.health for run in report.runs if in_detail or _is_of_interest(run.health)]
+    summary = Table.grid(padding=(0, 2))
+    summary.add_column(style=QUIET)
+    summary.add_column(overflow="fold")
+    summary.add_row("server", server_name(settings))
+    summary.add_row("memory", "; ".join(map(_memory_text, report.memory)) or "not reported")
+    summary.add_row("aggregators", some_of(list(report.aggregators)) or "none")
+    if not in_detail:
+        at_rest = len(report.runs) - len(shown)
+        rest = f", {at_rest:,} of them at rest and not listed" if at_rest else ""
+        summary.add_row("runs", f"{len(report.runs) + len(report.unreadable):,}{rest}")
+    sections: list[RenderableType] = [summary]
+    if shown:
+        sections.append(_runs_table(shown))
+    if in_detail and shown[0].workers:
+        sections.append(_workers_table(shown[0]))
+    if any(run.dead_letters for run in report.runs):
+        sections.append(_letters_table(report.runs))
+    return sections
+
+
+def _is_of_interest(run: RunHealth) -> bool:
+    is_recent = run.active_s is not None and run.active_s < RECENT_S
+    return is_recent or any((run.backlog, run.unpublished, run.refused, run.lost))
+
+
+def _memory_text(node: Memory) -> str:
+    limit = f" of {size(node.limit_bytes)}" if node.limit_bytes else ", no limit"
+    return size(node.used_bytes) + limit
+
+
+def _runs_table(runs: Sequence[RunHealth]) -> Table:
+    numbers = ("backlog", "held", "refused", "lost")
+    rows = table("run", "state", *numbers, "workers", right=numbers)
+    for run in runs:
+        rows.add_row(
+            cell(run.run),
+            state_cell(run),
+            _count_cell(run.backlog, ""),
+            size(run.held_bytes),
+            _count_cell(run.refused, ALARM),
+            _count_cell(run.lost, ALARM),
+            workers_cell(run),
+        )
+    return rows
+
+
+def _workers_table(run: RunHealth) -> Table:
+    numbers = ("iteration", "last heard", "refused")
+    rows = table("worker", "state", *numbers, right=numbers)
+    for worker in run.workers:
+        rows.add_row(
+            cell(worker.worker),
+            Text(worker.state, WORKER_STYLES[worker.state]),
+            "" if worker.iteration is None else str(worker.iteration),
+            f"{duration(worker.silent_s)} ago",
+            _count_cell(worker.refused, ALARM),
+        )
+    return rows
+
+
+def _letters_table(runs: Sequence[RunReport]) -> Table:
+    rows = table("dead letter of", "worker", "when", "reason", right=("when",))
+    for run in runs:
+        for letter in run.dead_letters:
+            age = f"{duration(run.health.now - letter.time)} ago"
+            rows.add_row(cell(run.health.run), cell(letter.worker or "?"), age, cell(letter.reason))
+        if run.dead_letters and (earlier := run.health.refused - len(run.dead_letters)) > 0:
+            rows.add_row("", "", "", Text(f"and {counted(earlier, 'earlier one')}", QUIET))
+    return rows
+
+
+def _count_cell(count: int, style: str) -> Text:
+    return Text(f"{count:,}", style if count else QUIET)

@@ -1,0 +1,144 @@
+"""A run's results as they come, a line each, beside the output of the command that makes them."""
+
+import logging
+import math
+import time
+from functools import partial
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from runfold.cli.display.format import (
+    ALARM,
+    QUIET,
+    cell,
+    console,
+    print_aside,
+    print_json,
+    value_cell,
+)
+from runfold.cli.display.results import nonfinite_keys, troubles
+from runfold.cli.keys import shown_fields
+from runfold.config.redis.client import Server
+from runfold.config.settings import Settings
+from runfold.core.result import Result
+from runfold.reader.export.sink import as_row
+from runfold.reader.feed import Feed, Outages
+from runfold.reader.patterns import Patterns
+
+_LINE_EVERY_S = 0.5
+_TROUBLES_PER_LINE = 3  # So that a key that is NaN every other iteration can't flood the terminal.
+_PIPED_WIDTH = 200
+_DIGITS = 4
+
+log = logging.getLogger("runfold")
+
+
+class JsonLines:
+    """Every result, for programs."""
+
+    def __init__(self, patterns: Patterns) -> None:
+        self._patterns = patterns
+
+    def add(self, result: Result) -> None:
+        print_json(as_row(result, self._patterns.selects))
+
+    def tick(self, is_last: bool = False) -> None:
+        """Nothing is held back."""
+
+
+class Lines:
+    """The newest result twice a second, and at once any in which trouble starts."""
+
+    def __init__(self, patterns: Patterns) -> None:
+        self._patterns = patterns
+        self._out = console(stderr=True)
+        self._held: Result | None = None
+        self._troubles: list[str] = []
+        self._allowance = _TROUBLES_PER_LINE
+        self._shown_at = -math.inf
+        self._widths: dict[str, int] = {}
+
+    def add(self, result: Result) -> None:
+        before, self._troubles = self._troubles, troubles(result)
+        if self._troubles and self._troubles != before and self._allowance:
+            self._allowance -= 1
+            self._show(result)
+        elif self._held is None or _place(result) >= _place(self._held):
+            self._held = result
+
+    def tick(self, is_last: bool = False) -> None:
+        if is_last or time.monotonic() >= self._shown_at + _LINE_EVERY_S:
+            self._allowance = _TROUBLES_PER_LINE
+            if self._held is not None:
+                self._show(self._held)
+
+    def _show(self, result: Result) -> None:
+        if self._held is not None and _place(self._held) <= _place(result):
+            self._held = None
+        self._shown_at = time.monotonic()
+        print_aside(self._line(result))
+
+    def _line(self, result: Result) -> Text:
+        line = Text.assemble(("iteration ", QUIET), f"{result.iteration:<4}")
+        if result.revision:
+            line.append(" (revised)", QUIET)
+        room = self._out.width if self._out.is_terminal else _PIPED_WIDTH
+        keys, nonfinite = shown_fields(result, self._patterns), set(nonfinite_keys(result))
+        for count, key in enumerate(keys):
+            value = value_cell(result[key], _DIGITS, longest=20)
+            # Values keep the widest room that they have needed, so the lines come to form columns.
+            width = self._widths[key] = max(self._widths.get(key, 0), value.cell_len)
+            value.pad_right(width - value.cell_len)
+            part = Text.assemble("  ", cell(key, ALARM if key in nonfinite else QUIET), " ", value)
+            more = f"  +{len(keys) - count} more"
+            spare = 0 if count == len(keys) - 1 else cell_len(more)
+            if count and line.cell_len + part.cell_len + spare > room:
+                line.append(more, QUIET)
+                break
+            line += part
+        if found := troubles(result):
+            line.append("  " + "; ".join(found), ALARM)
+        line.rstrip()
+        return line
+
+
+class Display:
+    """Feeds a view with the run's results from now on. Nothing that goes wrong here is raised."""
+
+    def __init__(
+        self, server: Server, settings: Settings, run: str, view: Lines | JsonLines
+    ) -> None:
+        self._open_feed = partial(Feed, server, settings, run, back=0)
+        self._outages = Outages(server, warns=False)  # The aggregator beside it does.
+        self._feed: Feed | None = None  # Until Redis has answered.
+        self._view: Lines | JsonLines | None = view
+
+    def update(self, is_last: bool = False) -> None:
+        if self._view is None:
+            return
+        try:
+            while results := self._take():
+                for result in results:
+                    self._view.add(result)
+                if not is_last:
+                    break
+            self._view.tick(is_last)
+        except Exception as error:  # Such as a closed pipe, which must not end the training.
+            self._view = None
+            log.warning("results are no longer shown here (%s)", error)
+
+    def close(self) -> None:
+        if self._feed:
+            self._feed.release()
+
+    def _take(self) -> list[Result]:
+        results: list[Result] = []
+        with self._outages.tolerated():
+            self._feed = self._feed or self._open_feed()
+            results.extend(self._feed.poll())
+        return results
+
+
+def _place(result: Result) -> tuple[int, int]:
+    return result.attempt, result.iteration

@@ -1,0 +1,161 @@
+"""A connection to Redis, whatever its topology, that never repeats a command by itself.
+
+A repeated XREADGROUP skips entries, so every retry is left to the caller, who knows what is safe.
+"""
+
+import hashlib
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.resources import files
+from typing import Any
+
+import redis
+from redis import exceptions
+from redis.backoff import NoBackoff
+from redis.cluster import ClusterNode, RedisCluster
+from redis.retry import Retry
+
+from runfold.config.redis.address import Address
+from runfold.config.settings import Settings
+
+FAULTS = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
+
+# Errors from Sentinel quote each client's repr, which lists its arguments, passwords included.
+_CLIENT_REPR = re.compile(r"<redis\..*>\)> - ", re.DOTALL)
+_FILE_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
+_BAD_LOGIN = re.compile("invalid username-password|Authentication required")
+
+
+class Script:
+    """A Lua file from a package's `lua` folder."""
+
+    def __init__(self, package: str, name: str) -> None:
+        self.source = files(package).joinpath("lua", f"{name}.lua").read_bytes()
+        self.sha = hashlib.sha1(self.source, usedforsecurity=False).hexdigest()
+
+
+class Server:
+    """Connects on first use. After a fault, `close` makes the next use find the server anew."""
+
+    def __init__(self, settings: Settings, extra_timeout_s: float = 0.0) -> None:
+        self.address = settings.address
+        self._timeout_s = settings.timeout_s + extra_timeout_s
+        self._client: Any = None
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def client(self) -> Any:
+        """A redis-py client that speaks RESP2 and returns bytes."""
+        if self._client is None:
+            self._client = _connect(self.address, self._timeout_s)
+        return self._client
+
+    def close(self) -> None:
+        """Never raises. It leaves no socket to the garbage collector, which trainers turn off."""
+        client, self._client = self._client, None
+        if client is None:
+            return
+        is_watched = self.address.topology == "sentinel"
+        sentinels = client.connection_pool.sentinel_manager.sentinels if is_watched else []
+        for each in (client, *sentinels):
+            with suppress(*FAULTS):
+                each.close()
+
+    def explain(self, error: BaseException) -> str:
+        """One line with the server, the cause and the error's own words, and with no password."""
+        words = _CLIENT_REPR.sub("", str(error)).partition("\n")[0]
+        for name, value in self.address.options.items():
+            if name.endswith("password") and value:  # A server may quote the command it refuses.
+                words = words.replace(value, "***")
+            elif name in _FILE_OPTIONS and not os.path.exists(value):
+                words = f"{name} is {value}, which does not exist"
+        words = words[:200].rstrip(".") or type(error).__name__
+        return f"Redis at {self.address} {describe_fault(error)} ({words})"
+
+    def node(self, key: str) -> Any:
+        """A client of the one primary that holds `key`, for commands that name no key."""
+        client = self.client
+        if self.address.topology == "cluster":
+            return client.get_redis_connection(client.get_node_from_key(key))
+        return client
+
+    def primaries(self) -> list[Any]:
+        client = self.client
+        if self.address.topology == "cluster":
+            return [client.get_redis_connection(node) for node in client.get_primaries()]
+        return [client]
+
+    def time(self, key: str) -> float:
+        """The clock of the server that holds `key`."""
+        seconds, microseconds = self.node(key).time()
+        return float(seconds + microseconds / 1e6)
+
+    def call(self, script: Script, keys: Sequence[str], args: Sequence[Any]) -> Any:
+        try:
+            return self.client.execute_command("EVALSHA", script.sha, len(keys), *keys, *args)
+        except exceptions.NoScriptError:  # Scripts are neither replicated nor kept over a restart.
+            return self.client.execute_command("EVAL", script.source, len(keys), *keys, *args)
+
+    def payloads(self, stream: str, ids: Sequence[bytes]) -> list[bytes | None]:
+        """The `data` of each stream entry, or None where the entry is gone."""
+        pipe = self.client.pipeline(transaction=False)
+        for entry_id in ids:
+            pipe.xrange(stream, entry_id, entry_id)
+        return [found[0][1].get(b"data") if found else None for found in pipe.execute()]
+
+
+def describe_fault(error: BaseException) -> str:
+    """The cause in a few words, the same for every fault of its kind, to follow "Redis at URL"."""
+    text = str(error)
+    # Through Sentinel or a Cluster, the cause comes only as text inside another error.
+    if isinstance(error, exceptions.AuthenticationError) or _BAD_LOGIN.search(text):
+        return "refuses the user name or password"
+    if isinstance(error, exceptions.NoPermissionError) or "ACL" in text or "can't run this" in text:
+        return "denies this user a command or key"
+    if isinstance(error, exceptions.OutOfMemoryError) or "maxmemory" in text:
+        return "is out of memory"
+    if isinstance(error, exceptions.ReadOnlyError) or "read only replica" in text:
+        return "is read-only"
+    if "MISCONF" in text:
+        return "can't write to its disk"
+    if "DB index is out of range" in text:
+        return "has no such database"
+    if "[SSL" in text:
+        return "fails the TLS handshake"
+    if isinstance(error, exceptions.TimeoutError | TimeoutError):
+        return "does not answer"
+    if isinstance(error, exceptions.ResponseError):
+        return "refuses a command"
+    return "can't be reached"
+
+
+def _connect(address: Address, timeout_s: float) -> Any:
+    fixed: dict[str, Any] = {
+        "protocol": 2,
+        "retry": Retry(NoBackoff(), 0),
+        "socket_timeout": timeout_s,
+        "socket_connect_timeout": timeout_s,
+    }
+    own = {k: v for k, v in address.options.items() if not k.startswith("sentinel_")}
+    if address.topology == "cluster":
+        nodes = [ClusterNode(host, port) for host, port in address.hosts]  # type: ignore[no-untyped-call]
+        # Without full coverage, one shard that is down stalls only the runs that it holds.
+        return RedisCluster(startup_nodes=nodes, require_full_coverage=False, **fixed, **own)
+    if address.topology == "sentinel":
+        of_sentinels = {
+            name.removeprefix("sentinel_"): value
+            for name, value in address.options.items()
+            if name.startswith(("ssl", "sentinel_"))
+        }
+        sentinel = redis.Sentinel(address.hosts, sentinel_kwargs={**fixed, **of_sentinels})
+        return sentinel.master_for(address.service, **fixed, **own)
+    for host, port in address.hosts:
+        own.update(host=host, port=port)
+    return redis.Redis(**fixed, **own)

@@ -1,0 +1,1 @@
+"""Typed epoch reports."""

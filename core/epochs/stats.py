@@ -1,0 +1,175 @@
+"""Typed epoch reports, in the shape that Tianshou users know."""
+
+import dataclasses
+import math
+from collections import deque
+from collections.abc import Mapping, ValuesView
+from typing import Annotated, Any, Self
+
+import numpy as np
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
+
+from runfold.core.names import base_key
+from runfold.core.numbers import to_floats, without_torch
+from runfold.core.reducers.base import Floats
+from runfold.core.reducers.record import SUMMARY_FIELDS, join
+
+
+def fields_of(stats: Any) -> dict[Any, Any] | None:
+    """The fields of a mapping, named tuple, dataclass or pydantic model; None for all else."""
+    if isinstance(stats, Mapping):
+        return dict(stats)
+    if isinstance(stats, tuple) and hasattr(stats, "_fields"):
+        return dict(zip(stats._fields, stats, strict=True))
+    if isinstance(stats, BaseModel):
+        computed = {name: getattr(stats, name) for name in type(stats).model_computed_fields}
+        return dict(stats) | computed
+    if not dataclasses.is_dataclass(stats) or isinstance(stats, type):
+        return None
+    fields = {field.name: getattr(stats, field.name, None) for field in dataclasses.fields(stats)}
+    if hasattr(type(stats), "wrapped_stats"):  # Tianshou's wrappers declare none of their fields.
+        wrapper: Any = stats
+        fields = (fields_of(wrapper.wrapped_stats) or {}) | vars(stats) | fields
+    return {name: value for name, value in fields.items() if not name.startswith("_")}
+
+
+def flat_floats(values: Any) -> Floats:
+    """Numbers of any shape as one row. Tensors are read now, which waits for their device."""
+    if isinstance(values, np.ma.MaskedArray):
+        values = values.compressed()
+    elif isinstance(values, deque | ValuesView):
+        values = list(values)
+    if isinstance(values, list | tuple) and any(hasattr(each, "detach") for each in values):
+        return np.concatenate([flat_floats(each) for each in values])
+    return to_floats(without_torch(values)).reshape(-1)
+
+
+def _as_mapping(stats: Any) -> Any:
+    fields = fields_of(stats)
+    return stats if fields is None else fields
+
+
+_Section = Annotated[dict[str, Any] | None, BeforeValidator(_as_mapping)]
+
+
+class _Stats(BaseModel):
+    # from_attributes lets Tianshou's dataclasses stand wherever one of these models does.
+    model_config = ConfigDict(extra="forbid", from_attributes=True, ser_json_inf_nan="constants")
+
+
+class SequenceSummaryStats(_Stats):
+    """A sequence's moments. With `count` they pool exactly; without, workers weigh the same."""
+
+    mean: float
+    std: float  # Of the population.
+    min: float
+    max: float
+    count: int | None = Field(default=None, ge=0)
+
+    @classmethod
+    def from_sequence(cls, values: Any) -> Self:
+        """Of a sequence, array or tensor. An empty one has count 0, and is left out of a merge."""
+        floats = flat_floats(values if hasattr(values, "shape") else list(values))
+        if not len(floats):
+            return cls(mean=math.nan, std=math.nan, min=math.nan, max=math.nan, count=0)
+        with np.errstate(all="ignore"):
+            mean, std, low, high = floats.mean(), floats.std(), floats.min(), floats.max()
+        return cls(mean=mean, std=std, min=low, max=high, count=len(floats))
+
+
+class TimingStats(_Stats):
+    """Seconds since training began, each the longest of any worker. Speeds add up."""
+
+    total_time: float = 0.0
+    train_time: float = 0.0
+    train_time_collect: float = 0.0
+    train_time_update: float = 0.0
+    test_time: float = 0.0
+    update_speed: float = 0.0  # Environment steps for each second of `train_time`.
+
+
+class InfoStats(_Stats):
+    """Totals since training began. The three `best_` fields all come from one worker."""
+
+    gradient_step: int = Field(
+        default=0, validation_alias=AliasChoices("gradient_step", "update_step")
+    )
+    best_score: float | None = None
+    best_reward: float | None = None
+    best_reward_std: float | None = None
+    train_step: int = 0
+    train_episode: int = 0
+    test_step: int = 0
+    test_episode: int = 0
+    timing: TimingStats = Field(default_factory=TimingStats)
+
+    @property
+    def update_step(self) -> int:
+        """`gradient_step`, by its name in Tianshou 2."""
+        return self.gradient_step
+
+
+class EpochStats(_Stats):
+    """One epoch. In the mappings, `n_collected_*` add up, summaries pool, other numbers average."""
+
+    epoch: int
+    info_stat: InfoStats = Field(default_factory=InfoStats)
+    train_collect_stat: _Section = None
+    test_collect_stat: _Section = None
+    training_stat: _Section = None
+
+
+def is_summary(fields: Mapping[Any, Any]) -> bool:
+    return fields.keys() | {"count"} == set(SUMMARY_FIELDS)
+
+
+def has_epoch(fields: Mapping[str, Any], key: str = "") -> bool:
+    """Whether a result's fields hold an epoch report under `key`."""
+    return all(join(key, name) in fields for name in ("epoch", "info_stat/timing/total_time"))
+
+
+def epoch_from(fields: Mapping[str, Any], key: str = "") -> EpochStats | None:
+    """The report among a result's fields. Fields that the models lack stay in the result only."""
+    if not has_epoch(fields, key):
+        return None
+    report = _under(fields, key)
+    info = _under(report, "info_stat")
+    timing = _under(info, "timing")
+    info["timing"] = {name: timing[name] for name in TimingStats.model_fields if name in timing}
+    info.setdefault("gradient_step", info.get("update_step", 0))
+    sections = ("train_collect_stat", "test_collect_stat", "training_stat")
+    return EpochStats.model_validate(
+        {
+            "epoch": report["epoch"],
+            "info_stat": {name: info[name] for name in InfoStats.model_fields if name in info},
+            **{name: _nest(_under(report, name)) or None for name in sections},
+        }
+    )
+
+
+def _under(fields: Mapping[str, Any], path: str) -> dict[str, Any]:
+    """The fields below `path`, without derived ones such as `:nan`."""
+    prefix = join(path, "")
+    return {
+        name.removeprefix(prefix): value
+        for name, value in fields.items()
+        if name.startswith(prefix) and (base_key(name) == name or base_key(name) not in fields)
+    }
+
+
+def _nest(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Splits names at `/`, except below a name that has a value itself."""
+    nested: dict[str, Any] = {}
+    groups: dict[str, dict[str, Any]] = {}
+    for name, value in fields.items():
+        head, slash, rest = name.partition("/")
+        if slash and head not in fields:
+            groups.setdefault(head, {})[rest] = value
+        else:
+            nested[name] = value
+    for head, group in groups.items():
+        numeric = all(isinstance(value, int | float) for value in group.values())
+        nested[head] = (
+            SequenceSummaryStats(**group) if numeric and is_summary(group) else _nest(group)
+        )
+    return nested

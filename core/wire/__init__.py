@@ -1,0 +1,1 @@
+"""Snapshots as bytes: what workers send, and how it is checked."""

@@ -1,0 +1,1 @@
+"""What runs in the background: batches in, snapshots to Redis or the spool."""

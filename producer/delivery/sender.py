@@ -1,0 +1,186 @@
+"""The one thread of a Producer that touches the network."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+
+from redis.exceptions import ResponseError
+
+from runfold.config.redis.backoff import Backoff
+from runfold.config.redis.client import FAULTS, Server, describe_fault
+from runfold.config.settings import Settings
+from runfold.core.stored.keys import RunKeys
+from runfold.producer.delivery.link import Link, Origin, Reply
+from runfold.producer.delivery.outbox import Outbox
+from runfold.producer.delivery.packer import Packer
+from runfold.producer.delivery.spool import Parcel
+from runfold.producer.process.identity import Identity
+from runfold.producer.warner import Warner
+
+_UNSERVED_BEATS = 3  # Lets an aggregator that started with the job come up.
+_VERDICT_WAIT_S = 1.0  # How long a close waits to hear whether anything was refused.
+
+
+class Bell:
+    """Wakes one thread. Unlike `threading.Event`, it may be rung from a finaliser."""
+
+    def __init__(self) -> None:
+        self._rings: SimpleQueue[None] = SimpleQueue()
+
+    def ring(self) -> None:
+        if self._rings.empty():
+            self._rings.put(None)
+
+    def wait(self, timeout_s: float) -> None:
+        with suppress(Empty):
+            self._rings.get(timeout=max(timeout_s, 0.0))
+
+
+class Sender:
+    def __init__(
+        self,
+        settings: Settings,
+        keys: RunKeys,
+        identity: Identity,
+        packer: Packer,
+        outbox: Outbox,
+        warn: Warner,
+    ) -> None:
+        self.bell = Bell()  # There is something to send.
+        self.hurry = threading.Event()  # Someone is waiting: cut a back-off short.
+        self.stopped = False
+        self.fault_since: float | None = None
+        self.fault_at = -math.inf  # When the last failed attempt began.
+        self._settings = settings
+        self._identity = identity
+        self._packer = packer
+        self._outbox = outbox
+        self._warn = warn
+        self._server = Server(settings)
+        self._link = Link(settings, keys, identity.process, self._server)
+        self._introduced = False
+        self._beat_due = self._look_due = 0.0
+        self._unserved_beats = 0
+
+    def run(
+        self,
+        closed: Callable[[], bool],
+        before_sending: Callable[[], None],
+        on_progress: Callable[[], None],
+    ) -> None:
+        """Sends until `closed()` says that the close is packed and Redis has it, or `stopped`."""
+        backoff = Backoff()
+        with self._server:
+            while not self.stopped:
+                self._packer.pack_all()
+                last = closed()
+                needed, parcels = self._outbox.next_batch()
+                began = time.monotonic()
+                if not parcels and not last and began < self._beat_due:
+                    self.bell.wait(self._beat_due - began)
+                    continue
+                try:
+                    before_sending()
+                    if parcels or not last:
+                        self._exchange(needed, parcels, "closed" if last else "live")
+                    elif self._finish():
+                        return
+                # redis-py lets more than its own errors out when a connection breaks.
+                except Exception as error:
+                    self._note_fault(error, began)
+                    self.hurry.wait(backoff.next_s())
+                    self.hurry.clear()
+                else:
+                    self.fault_since = None
+                    backoff.reset()
+                on_progress()
+
+    def _exchange(self, needed: int, parcels: list[Parcel], origin: Origin) -> Reply:
+        if not self._introduced:
+            self._link.announce()
+            if self._identity.lone:
+                with suppress(ResponseError):  # A full server; the append below says so.
+                    self._link.report_deaths()
+            self._introduced = True
+        reply = self._link.append(needed, parcels, origin)
+        self._outbox.rewind(reply.before)
+        if reply.before >= needed:
+            self._outbox.acknowledge(reply.mark)
+        now = time.monotonic()
+        self._beat_due = now + self._settings.heartbeat_s
+        if now >= self._look_due:
+            self._look_due = self._beat_due
+            self._look_around(reply)
+        return reply
+
+    def _look_around(self, reply: Reply) -> None:
+        """Once a heartbeat: passes on what the aggregator says, and asks for one if need be."""
+        self._pass_on_warnings(reply)
+        if not reply.served:
+            self._link.announce()
+        self._unserved_beats = 0 if self._link.will_be_served(reply) else self._unserved_beats + 1
+        if self._unserved_beats > _UNSERVED_BEATS:
+            self._warn_unserved()
+
+    def _finish(self) -> bool:
+        """After the close is sent: makes sure that it stays. False if a replay is needed."""
+        self._link.announce()
+        give_up_at = time.monotonic() + _VERDICT_WAIT_S
+        reply = self._check()
+        if not self._link.will_be_served(reply):
+            self._warn_unserved()
+            give_up_at = 0.0
+        pause_s = 0.001
+        while time.monotonic() < give_up_at and not self.stopped:
+            record = reply.record()
+            if record and record.seq >= reply.mark:
+                break
+            time.sleep(pause_s := min(2 * pause_s, 0.05))
+            reply = self._check()
+        self._pass_on_warnings(reply)
+        self._link.wait_for_replica(_VERDICT_WAIT_S)
+        if self._settings.address.topology != "single":
+            # A primary that is being replaced goes on taking writes. Ask which is the primary now.
+            self._server.close()
+            self._check()
+        return not self._outbox.next_batch()[1]
+
+    def _check(self) -> Reply:
+        return self._exchange(self._outbox.next_batch()[0], [], "closed")
+
+    def _note_fault(self, error: Exception, began: float) -> None:
+        if self.stopped:  # The close has given up on this attempt, and has said what is left.
+            return
+        self.fault_at = began
+        self.fault_since = self.fault_since or began
+        cause = describe_fault(error)
+        self._warn(
+            cause,
+            f"{self._server.explain(error)}. Training goes on; snapshots "
+            f"wait in {self._settings.spool_dir} and are sent when it is back",
+        )
+        if cause == "is out of memory":
+            # A heartbeat still gets through: nobody gives us up, and the aggregator makes room.
+            with suppress(*FAULTS):
+                self._exchange(self._outbox.next_batch()[0], [], "full")
+        else:
+            self._introduced = False
+            self._server.close()
+
+    def _pass_on_warnings(self, reply: Reply) -> None:
+        record = reply.record()
+        if record and record.refused:
+            kind = record.reason.partition(":")[0]
+            self._warn(kind, f"{record.refused} of its snapshots were refused: {record.reason}")
+        if record and record.warning:
+            self._warn(record.warning, record.warning)
+
+    def _warn_unserved(self) -> None:
+        self._warn(
+            "unserved",
+            f"no aggregator is serving this run at {self._settings.address}. Snapshots wait in "
+            "Redis; start `runfold aggregate` to get results",
+        )

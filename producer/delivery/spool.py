@@ -1,0 +1,158 @@
+"""A file of snapshots that Redis has not taken yet. docs/format.md has the bytes.
+
+Its writer holds an exclusive lock on it, which is how `runfold sync` knows to leave it alone.
+"""
+
+import errno
+import fcntl
+import os
+import struct
+import zlib
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from pydantic import BaseModel
+
+from runfold.core.limits import MAX_SNAPSHOT_BYTES
+from runfold.core.wire.unpacking import is_cut_short
+
+SUFFIX = ".spool"
+
+_MAGIC = b"runfold spool 1\n"
+_FRAME = struct.Struct("<IQd?")  # Length, sequence number, time, counted. A CRC-32 comes first.
+_CRC = struct.Struct("<I")
+_LONGEST_LABEL = 8192
+
+
+class Parcel(NamedTuple):
+    """An encoded snapshot on its way."""
+
+    seq: int
+    time: float
+    counted: bool  # A flush, as opposed to a join or a close.
+    data: bytes
+
+
+class Label(BaseModel):
+    """Whose snapshots a file holds: its second line."""
+
+    prefix: str
+    run: str
+    process: str
+    server: str  # Where they were meant to go, without credentials.
+
+
+class Spool:
+    """Appends at the end and reads from the front."""
+
+    def __init__(self, path: Path, descriptor: int, label: Label, start: int) -> None:
+        self.path = path
+        self.label = label
+        self._descriptor = descriptor
+        self._cursor = start
+        self._end = os.fstat(descriptor).st_size
+
+    @classmethod
+    def create(cls, folder: Path, label: Label, parcels: Sequence[Parcel]) -> Self:
+        folder.mkdir(parents=True, exist_ok=True)
+        path = folder / f"{label.process}.{parcels[0].seq:016d}{SUFFIX}"
+        # Locked under another name first, so that `sync` never meets it unlocked.
+        draft = path.with_suffix(".new")
+        descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            head = _MAGIC + label.model_dump_json().encode() + b"\n"
+            _write(descriptor, head, 0)
+            spool = cls(path, descriptor, label, len(head))
+            spool.append(parcels)
+            draft.rename(path)
+        except OSError:
+            os.close(descriptor)
+            draft.unlink(missing_ok=True)
+            raise
+        return spool
+
+    @classmethod
+    def adopt(cls, path: Path) -> Self:
+        """Opens a file left behind. Raises BlockingIOError if its writer is still alive."""
+        descriptor = os.open(path, os.O_RDWR)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            head = os.pread(descriptor, _LONGEST_LABEL, 0)
+            if not head.startswith(_MAGIC):
+                raise ValueError("not a spool file of a version that this runfold knows")
+            line = head[len(_MAGIC) :].partition(b"\n")[0]
+            return cls(path, descriptor, Label.model_validate_json(line), len(_MAGIC + line) + 1)
+        except (OSError, ValueError):
+            os.close(descriptor)
+            raise
+
+    @property
+    def size(self) -> int:
+        return self._end
+
+    @property
+    def unread_bytes(self) -> int:
+        return self._end - self._cursor
+
+    def append(self, parcels: Sequence[Parcel]) -> None:
+        """Writes all the parcels or, raising OSError, none."""
+        pieces = []
+        for seq, time, counted, data in parcels:
+            frame = _FRAME.pack(len(data), seq, time, counted)
+            pieces += [_CRC.pack(zlib.crc32(data, zlib.crc32(frame))), frame, data]
+        block = b"".join(pieces)
+        try:
+            _write(self._descriptor, block, self._end)
+            os.fsync(self._descriptor)
+        except OSError:
+            os.ftruncate(self._descriptor, self._end)
+            raise
+        self._end += len(block)
+
+    def read(self) -> Parcel | None:
+        """The next parcel; None at the end, or at a record that is torn or damaged."""
+        head = os.pread(self._descriptor, _CRC.size + _FRAME.size, self._cursor)
+        if len(head) < _CRC.size + _FRAME.size:
+            return None
+        length, seq, time, counted = _FRAME.unpack_from(head, _CRC.size)
+        if len(head) + length > self.unread_bytes:
+            return None
+        data = os.pread(self._descriptor, length, self._cursor + len(head))
+        if _CRC.unpack_from(head) != (zlib.crc32(data, zlib.crc32(head[_CRC.size :])),):
+            return None
+        self._cursor += len(head) + length
+        return Parcel(seq, time, counted, data)
+
+    def ends_torn(self) -> bool:
+        """Whether all that is unread is the start of one record, as a kill mid-write leaves."""
+        head = os.pread(self._descriptor, _CRC.size + _FRAME.size, self._cursor)
+        if len(head) < _CRC.size + _FRAME.size:
+            return bool(head)
+        length, *_ = _FRAME.unpack_from(head, _CRC.size)
+        if not self.unread_bytes - len(head) < length <= MAX_SNAPSHOT_BYTES:
+            return False
+        # A damaged length can reach past the end, too. The snapshot after it is whole, though.
+        return is_cut_short(os.pread(self._descriptor, length, self._cursor + len(head)))
+
+    def peek_last(self, count: int) -> list[Parcel]:
+        start = self._cursor
+        parcels = deque(iter(self.read, None), maxlen=count)
+        self._cursor = start
+        return list(parcels)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def remove(self) -> None:
+        try:
+            self.path.unlink(missing_ok=True)
+        finally:
+            self.close()
+
+
+def _write(descriptor: int, data: bytes, offset: int) -> None:
+    if os.pwrite(descriptor, data, offset) < len(data):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

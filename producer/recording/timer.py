@@ -1,0 +1,67 @@
+"""`log_time`'s context manager and decorator."""
+
+import asyncio
+import functools
+import inspect
+from collections.abc import Callable
+from threading import get_ident
+from time import perf_counter
+from typing import Any, TypeVar, cast
+
+from runfold.producer.recording.tensors import DeviceTime
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Timer:
+    """Passes `record` the block's duration, also when the block raises."""
+
+    def __init__(self, record: Callable[[float | DeviceTime], None], device: Any = None) -> None:
+        self._record = record
+        self._device = device
+        # A timer that is kept in an attribute may be entered by several threads or tasks at once.
+        self._starts: list[tuple[object, float | DeviceTime]] = []
+
+    def __enter__(self) -> None:
+        caller = _caller()
+        self._starts.append((caller, DeviceTime(self._device) if self._device else perf_counter()))
+
+    def __exit__(self, *_: object) -> None:
+        now = perf_counter()
+        # A block in a generator may end on another thread than the one that began it.
+        caller, starts = _caller(), self._starts[::-1]
+        entry = next((each for each in starts if each[0] == caller), starts[0])
+        self._starts.remove(entry)
+        start = entry[1]
+        if isinstance(start, DeviceTime):
+            start.stop()
+            self._record(start)
+        else:
+            self._record(now - start)
+
+    def __call__(self, function: _Function) -> _Function:
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError(
+                f"log_time can't decorate the generator {function.__name__!r}: calling one does "
+                "none of its work. Use `with` inside it, or around the loop over it"
+            )
+
+        # Each call gets a timer of its own, since calls may overlap.
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            with Timer(self._record, self._device):
+                return function(*args, **kwargs)
+
+        async def timed_coroutine(*args: Any, **kwargs: Any) -> Any:
+            with Timer(self._record, self._device):
+                return await function(*args, **kwargs)
+
+        wrapper = timed_coroutine if inspect.iscoroutinefunction(function) else timed
+        return cast(_Function, functools.wraps(function)(wrapper))
+
+
+def _caller() -> object:
+    """The task that is running, or else the thread."""
+    try:
+        return asyncio.current_task()
+    except RuntimeError:
+        return get_ident()

@@ -1,0 +1,169 @@
+"""Which runs and aggregators a server has, and how each is doing."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+from redis.exceptions import ResponseError
+
+from runfold.config.redis.client import Server
+from runfold.config.settings import Settings
+from runfold.core.names import worker_order
+from runfold.core.stored.keys import RunKeys, aggregators_key, runs_key
+from runfold.core.stored.records import Presence, Process, stored_state
+
+
+@dataclass(frozen=True)
+class WorkerHealth:
+    worker: str
+    guest: bool
+    state: Literal["live", "silent", "closed"]
+    silent_s: float  # Since it was last heard from.
+    iteration: int | None  # The highest that it has flushed.
+    refused: int
+    reason: str  # For the last refusal.
+
+
+@dataclass(frozen=True)
+class RunHealth:
+    run: str
+    now: float  # The server's time.
+    attempt: int
+    resumed_from: list[int | None]  # Of each attempt.
+    iteration: int | None  # The highest published.
+    iterations: int
+    world_size: int | None
+    workers: list[WorkerHealth]  # Of the current attempt, then guests.
+    aggregator: str | None  # The one that holds the run.
+    backlog: int  # Entries that no aggregator has committed.
+    held_bytes: int
+    refused: int
+    lost: int
+    duplicates: int
+    unpublished: int = 0  # Iterations whose snapshots are committed, and wait for more.
+    heard_s: float | None = None  # Since the last heartbeat of any process that has not closed.
+    active_s: float | None = None  # Since anyone was last heard from, closed or not.
+
+
+@dataclass(frozen=True)
+class DeadLetter:
+    time: float  # The server's.
+    worker: str | None
+    reason: str
+
+
+@dataclass(frozen=True)
+class Memory:
+    used_bytes: int
+    limit_bytes: int | None
+
+
+def run_names(server: Server, settings: Settings) -> list[str]:
+    """The most recently active first."""
+    names = server.client.zrevrange(runs_key(settings.prefix), 0, -1)
+    return [name.decode(errors="replace") for name in names]
+
+
+def live_aggregators(server: Server, settings: Settings) -> dict[str, Presence]:
+    key = aggregators_key(settings.prefix)
+    now = server.time(key)
+    listed = {
+        name.decode(): Presence.unpack(data) for name, data in server.client.hgetall(key).items()
+    }
+    return {name: presence for name, presence in sorted(listed.items()) if presence.until > now}
+
+
+def run_health(server: Server, settings: Settings, run: str) -> RunHealth:
+    keys = RunKeys(settings.prefix, run)
+    pipe = server.client.pipeline(transaction=False)
+    pipe.xlen(keys.snapshots).hmget(keys.meta, "layout", "state")
+    pipe.hmget(keys.lease, "owner", "until").hgetall(keys.processes).hgetall(keys.beats)
+    pipe.scard(keys.waiting)
+    entries, meta, (owner, until_ms), processes, beats, unpublished = pipe.execute()
+    now, state = server.time(keys.meta), stored_state(*meta)
+    attempt = len(state.attempts) - 1
+    known = sorted(
+        ((name, Process.unpack(data)) for name, data in processes.items()),
+        key=lambda each: (worker_order(each[1].worker), each[1].started),
+    )
+    workers = {
+        process.worker: _worker_health(process, beats.get(name), now, settings.silence_s)
+        for name, process in known
+        if process.guest or process.attempt == attempt
+    }
+    # A process that no aggregator has met yet has a heartbeat and no record.
+    closed = {name for name, process in known if process.left is not None}
+    heard = max((int(ms) / 1000 for name, ms in beats.items() if name not in closed), default=0)
+    active = max([heard, *(max(p.seen, p.joined, p.left or 0) for _, p in known)])
+    return RunHealth(
+        run=run,
+        now=now,
+        attempt=attempt,
+        resumed_from=[each.resume_from for each in state.attempts],
+        iteration=state.highest if state.highest >= 0 else None,
+        iterations=state.published,
+        world_size=state.attempts[-1].world_size,
+        workers=list(workers.values()),
+        aggregator=owner.decode() if owner and int(until_ms) > 1000 * now else None,
+        backlog=max(0, entries - state.held_entries),
+        held_bytes=state.held_bytes,
+        refused=state.refused,
+        lost=state.lost,
+        duplicates=state.duplicates,
+        unpublished=unpublished,
+        heard_s=max(0.0, now - heard) if heard else None,
+        active_s=max(0.0, now - active) if active else None,
+    )
+
+
+def backlog_age_s(server: Server, settings: Settings, run: str) -> float:
+    """How long the oldest entry that no aggregator has committed has waited."""
+    keys = RunKeys(settings.prefix, run)
+    cursor = server.client.hget(keys.meta, "cursor")
+    oldest = server.client.xrange(keys.snapshots, b"(" + cursor if cursor else "-", count=1)
+    return max(0.0, server.time(keys.meta) - _entry_time(oldest[0][0])) if oldest else 0.0
+
+
+def dead_letters(server: Server, settings: Settings, run: str, most: int) -> list[DeadLetter]:
+    """The newest first."""
+    entries = server.client.xrevrange(RunKeys(settings.prefix, run).dead, count=most)
+    return [
+        DeadLetter(
+            time=_entry_time(entry_id),
+            worker=fields.get(b"worker", b"").decode(errors="replace") or None,
+            reason=fields.get(b"reason", b"").decode(errors="replace"),
+        )
+        for entry_id, fields in entries
+    ]
+
+
+def memory(server: Server) -> list[Memory]:
+    """Of each primary that will say."""
+    found = []
+    for node in server.primaries():
+        with suppress(ResponseError):  # Some servers and users have no INFO.
+            info = node.info("memory")
+            if "used_memory" in info:  # fakeredis leaves it out.
+                found.append(Memory(info["used_memory"], info.get("maxmemory") or None))
+    return found
+
+
+def _entry_time(entry_id: bytes) -> float:
+    return int(entry_id.partition(b"-")[0]) / 1000
+
+
+def _worker_health(
+    process: Process, beat_ms: bytes | None, now: float, silence_s: float
+) -> WorkerHealth:
+    silent_s = max(0.0, now - max(process.seen, process.joined, int(beat_ms or 0) / 1000))
+    has_died = beat_ms == b"0"
+    is_closed = process.left is not None and not has_died
+    return WorkerHealth(
+        worker=process.worker,
+        guest=process.guest,
+        state="closed" if is_closed else "silent" if has_died or silent_s >= silence_s else "live",
+        silent_s=silent_s,
+        iteration=process.iteration if process.iteration >= 0 else None,
+        refused=process.refused,
+        reason=process.reason,
+    )
