@@ -1,5 +1,6 @@
 import os
 import re
+from contextlib import ExitStack, closing
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -8,6 +9,7 @@ from runfold.producer.delivery.pipeline import OPEN
 from support.needs import need
 from support.rig import Rig
 from support.servers import RedisServer, default_binary, free_port
+from support.simulation import Simulation
 
 settings.register_profile(
     "seeded",
@@ -73,3 +75,17 @@ def own_rig(own_server, monkeypatch):
     rig = Rig(own_server.url, own_server.client)
     yield rig
     rig.close()
+
+
+@pytest.fixture
+def simulate(shared_server):
+    """Makes simulations, each with the settings given."""
+    with ExitStack() as stack:
+        yield lambda **settings: stack.enter_context(
+            closing(Simulation(shared_server.url, **settings))
+        )
+
+
+@pytest.fixture
+def sim(simulate):
+    return simulate()

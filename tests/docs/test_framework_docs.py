@@ -8,6 +8,6 @@ import pytest
 
 @pytest.mark.parametrize("page", ["epochs.md", "frameworks.md"])
 def test_the_example_runs(page):
-    text = (Path(__file__).parents[1] / "docs" / page).read_text(encoding="utf-8")
+    text = (Path(__file__).parents[2] / "docs" / page).read_text(encoding="utf-8")
     (example,) = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     exec(example, {})

@@ -1,6 +1,6 @@
 """Random histories of a run, drained and compared with a naive model.
 
-For a longer search: MODEL_EXAMPLES=2000 pytest tests/iterations/test_model.py
+For a longer search: MODEL_EXAMPLES=2000 pytest tests/aggregator/test_model.py
 """
 
 import math

@@ -11,7 +11,7 @@ from runfold.core.reducers.record import MAX_RECORD_LEAVES
 from runfold.core.wire.snapshot import Header
 from support.offline import Offline, fields_of
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 FORMAT = (DOCS / "format.md").read_text(encoding="utf-8")
 
 

@@ -16,7 +16,7 @@ from runfold.producer.delivery.sync import sync
 from support.offline import Offline, decoded, fields_of
 from support.stored import restore
 
-V1 = Path(__file__).parent / "fixtures" / "v1"
+V1 = Path(__file__).parents[1] / "fixtures" / "v1"
 SPOOL = V1 / "p1-1.0000000000000003.spool"
 NEVER_SEAL = {"seal_after_s": 1e9}  # The run was stored long ago.
 
