@@ -20,7 +20,7 @@ from runfold.cli.commands.tail import tail
 from runfold.cli.common import CommandError
 from runfold.cli.display.format import printable, without_credentials
 from runfold.config.extras import MissingExtraError
-from runfold.config.redis.client import FAULTS, describe_fault
+from runfold.config.redis.faults import FAULTS, fault_of
 from runfold.config.settings import SettingsError
 
 app = typer.Typer(
@@ -77,7 +77,7 @@ def _explained(error: Exception) -> CommandError | None:
         where = f"{error.filename}: " if error.filename else ""
         return CommandError(where + (error.strerror or str(error)))
     if isinstance(error, FAULTS):
-        return CommandError(f"Redis {describe_fault(error)}\ncheck --url or RUNFOLD_URL")
+        return CommandError(f"Redis {fault_of(error)}\ncheck --url or RUNFOLD_URL")
     # A usage error. Its class is click's, or in later versions private to typer.
     if hasattr(error, "format_message"):
         command = getattr(getattr(error, "ctx", None), "command_path", "runfold")

@@ -11,7 +11,8 @@ import typer
 
 from runfold.aggregator.local.server import has_local_server, local_server
 from runfold.cli.display.format import printable, tell
-from runfold.config.redis.client import FAULTS, Server, describe_fault
+from runfold.config.redis.client import Server
+from runfold.config.redis.faults import FAULTS, Fault, fault_of
 from runfold.config.settings import DEFAULT_URL, Settings, load_settings
 from runfold.core.names import run_name
 from runfold.core.stored.keys import RunKeys, runs_key
@@ -29,15 +30,15 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="The run's name.")]
 
 _REMEDIES = {
-    "can't be reached": "check --url or RUNFOLD_URL, or start a local server with `runfold up`",
-    "does not answer": "check --url or RUNFOLD_URL, or raise RUNFOLD_TIMEOUT_S",
-    "refuses the user name or password": "put them in the URL: redis://USER:PASSWORD@HOST:PORT",
-    "denies this user a command or key": "give the user the rights listed in docs/servers.md",
-    "is out of memory": "raise maxmemory, or delete a run with `runfold rm`",
-    "fails the TLS handshake": "name its CA at the end of the URL: ?ssl_ca_certs=FILE",
-    "has no such database": "check the number at the end of the URL",
-    "is read-only": "name the primary in --url or RUNFOLD_URL",
-    "can't write to its disk": "free some space on the server's disk",
+    Fault.UNREACHABLE: "check --url or RUNFOLD_URL, or start a local server with `runfold up`",
+    Fault.TIMEOUT: "check --url or RUNFOLD_URL, or raise RUNFOLD_TIMEOUT_S",
+    Fault.BAD_LOGIN: "put them in the URL: redis://USER:PASSWORD@HOST:PORT",
+    Fault.DENIED: "give the user the rights listed in docs/servers.md",
+    Fault.OUT_OF_MEMORY: "raise maxmemory, or delete a run with `runfold rm`",
+    Fault.TLS_HANDSHAKE: "name its CA at the end of the URL: ?ssl_ca_certs=FILE",
+    Fault.NO_SUCH_DATABASE: "check the number at the end of the URL",
+    Fault.READ_ONLY: "name the primary in --url or RUNFOLD_URL",
+    Fault.DISK_FAILING: "free some space on the server's disk",
 }
 
 # The URLs of the local servers in use. Their ports mean nothing to the user, but their folders do.
@@ -82,7 +83,7 @@ def explaining_faults(settings: Settings, but: type[Exception] | tuple[()] = ())
 
 
 def fault_message(settings: Settings, error: BaseException) -> str:
-    remedy = _REMEDIES.get(describe_fault(error), "check that it is Redis 7 or later, or Valkey")
+    remedy = _REMEDIES.get(fault_of(error), "check that it is Redis 7 or later, or Valkey")
     return f"{Server(settings).explain(error)}\n{remedy}"
 
 

@@ -8,7 +8,8 @@ from contextlib import contextmanager, suppress
 
 from redis.exceptions import AuthenticationError, NoPermissionError
 
-from runfold.config.redis.client import FAULTS, Server, describe_fault
+from runfold.config.redis.client import Server
+from runfold.config.redis.faults import FAULTS, fault_of
 from runfold.config.settings import Settings
 from runfold.core.result import Result
 from runfold.core.stored.keys import RunKeys
@@ -136,7 +137,7 @@ class Outages:
         except (AuthenticationError, NoPermissionError):
             raise  # Waiting won't mend these.
         except FAULTS as error:
-            fault = f"Redis at {self._server.address} {describe_fault(error)}"
+            fault = f"Redis at {self._server.address} {fault_of(error)}"
             if time.monotonic() >= self._quiet_until:
                 self._quiet_until = time.monotonic() + _WARN_EVERY_S
                 log.warning("runfold: %s; trying again", fault)

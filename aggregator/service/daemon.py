@@ -14,7 +14,8 @@ from typing import Self
 from runfold.aggregator.service.runner import Runner, drain_run
 from runfold.aggregator.store.run_store import Store
 from runfold.config.redis.backoff import Backoff
-from runfold.config.redis.client import FAULTS, Script, Server, describe_fault
+from runfold.config.redis.client import Script, Server
+from runfold.config.redis.faults import FAULTS, Fault, fault_of
 from runfold.config.redis.safety import unsafe_settings
 from runfold.config.settings import Settings
 from runfold.core.names import run_name
@@ -116,7 +117,8 @@ class Aggregator:
             self._counts.update(counts)
 
     def _supervise(self) -> None:
-        backoff, problem = Backoff(longest_s=1.0), ""
+        backoff = Backoff(longest_s=1.0)
+        problem: Fault | None = None
         with Server(self._settings) as server:
             while not self._stopping.is_set():
                 pause_s = _TICK_S
@@ -125,11 +127,11 @@ class Aggregator:
                     if problem or not self._counts["connections"]:
                         self._greet(server)
                     self._assign(self._recent_runs(server))
-                    problem = ""
+                    problem = None
                     backoff.reset()
                 # redis-py lets more than its own errors out when a connection breaks.
                 except Exception as error:
-                    if problem != (problem := describe_fault(error)):
+                    if problem != (problem := fault_of(error)):
                         log.error("%s; trying again", server.explain(error))
                     server.close()
                     self._assign(set())

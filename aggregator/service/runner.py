@@ -11,7 +11,8 @@ from runfold.aggregator.run.loop import Run
 from runfold.aggregator.run.passes import Pass, passes
 from runfold.aggregator.store.run_store import Entry, FencedError, Store, arrival
 from runfold.config.redis.backoff import Backoff
-from runfold.config.redis.client import FAULTS, Server, describe_fault
+from runfold.config.redis.client import Server
+from runfold.config.redis.faults import FAULTS, Fault, fault_of
 from runfold.config.settings import Settings
 from runfold.core.limits import MIB
 from runfold.core.stored.keys import RunKeys
@@ -88,7 +89,7 @@ class Runner(threading.Thread):
         self._server = Server(settings, extra_timeout_s=_IDLE_BLOCK_S)
         self._store = Store(self._server, RunKeys(settings.prefix, run), settings.lease_s)
         self._backoff = Backoff(longest_s=1.0)
-        self._last_problem = ""
+        self._last_problem: Fault | type[Exception] | None = None
 
     def run(self) -> None:
         with self._server:
@@ -138,7 +139,7 @@ class Runner(threading.Thread):
             return
         self._server.close()
         is_fault = isinstance(error, FAULTS)
-        problem = describe_fault(error) if is_fault else type(error).__name__
+        problem = fault_of(error) if is_fault else type(error)
         if problem == self._last_problem:
             return
         self._last_problem = problem
@@ -151,7 +152,7 @@ class Runner(threading.Thread):
     def _note_recovery(self) -> None:
         if self._last_problem:
             log.info("run %r: serving again", self._run)
-        self._last_problem = ""
+        self._last_problem = None
         self._backoff.reset()
 
 

@@ -27,7 +27,8 @@ from runfold.cli.display.format import WARNING, counted, tell
 from runfold.cli.display.progress import Display, JsonLines, Lines
 from runfold.cli.keys import KeysOption, tell_unmatched
 from runfold.cli.signals import forwarding_signals
-from runfold.config.redis.client import FAULTS, Server
+from runfold.config.redis.client import Server
+from runfold.config.redis.faults import FAULTS
 from runfold.config.settings import DEFAULT_FILE, Settings, load_settings
 from runfold.core.stored.keys import RunKeys
 from runfold.producer.delivery.link import Link

@@ -18,14 +18,12 @@ from redis.cluster import ClusterNode, RedisCluster
 from redis.retry import Retry
 
 from runfold.config.redis.address import Address
+from runfold.config.redis.faults import FAULTS, fault_of
 from runfold.config.settings import Settings
-
-FAULTS = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
 
 # Errors from Sentinel quote each client's repr, which lists its arguments, passwords included.
 _CLIENT_REPR = re.compile(r"<redis\..*>\)> - ", re.DOTALL)
 _FILE_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
-_BAD_LOGIN = re.compile("invalid username-password|Authentication required")
 
 
 class Script:
@@ -77,7 +75,7 @@ class Server:
             elif name in _FILE_OPTIONS and not os.path.exists(value):
                 words = f"{name} is {value}, which does not exist"
         words = words[:200].rstrip(".") or type(error).__name__
-        return f"Redis at {self.address} {describe_fault(error)} ({words})"
+        return f"Redis at {self.address} {fault_of(error)} ({words})"
 
     def node(self, key: str) -> Any:
         """A client of the one primary that holds `key`, for commands that name no key."""
@@ -109,31 +107,6 @@ class Server:
         for entry_id in ids:
             pipe.xrange(stream, entry_id, entry_id)
         return [found[0][1].get(b"data") if found else None for found in pipe.execute()]
-
-
-def describe_fault(error: BaseException) -> str:
-    """The cause in a few words, the same for every fault of its kind, to follow "Redis at URL"."""
-    text = str(error)
-    # Through Sentinel or a Cluster, the cause comes only as text inside another error.
-    if isinstance(error, exceptions.AuthenticationError) or _BAD_LOGIN.search(text):
-        return "refuses the user name or password"
-    if isinstance(error, exceptions.NoPermissionError) or "ACL" in text or "can't run this" in text:
-        return "denies this user a command or key"
-    if isinstance(error, exceptions.OutOfMemoryError) or "maxmemory" in text:
-        return "is out of memory"
-    if isinstance(error, exceptions.ReadOnlyError) or "read only replica" in text:
-        return "is read-only"
-    if "MISCONF" in text:
-        return "can't write to its disk"
-    if "DB index is out of range" in text:
-        return "has no such database"
-    if "[SSL" in text:
-        return "fails the TLS handshake"
-    if isinstance(error, exceptions.TimeoutError | TimeoutError):
-        return "does not answer"
-    if isinstance(error, exceptions.ResponseError):
-        return "refuses a command"
-    return "can't be reached"
 
 
 def _connect(address: Address, timeout_s: float) -> Any:

@@ -10,7 +10,8 @@ from queue import Empty, SimpleQueue
 from redis.exceptions import ResponseError
 
 from runfold.config.redis.backoff import Backoff
-from runfold.config.redis.client import FAULTS, Server, describe_fault
+from runfold.config.redis.client import Server
+from runfold.config.redis.faults import FAULTS, Fault, fault_of
 from runfold.config.settings import Settings
 from runfold.core.stored.keys import RunKeys
 from runfold.producer.delivery.link import Link, Origin, Reply
@@ -156,13 +157,13 @@ class Sender:
             return
         self.fault_at = began
         self.fault_since = self.fault_since or began
-        cause = describe_fault(error)
+        cause = fault_of(error)
         self._warn(
-            cause,
+            cause.name,
             f"{self._server.explain(error)}. Training goes on; snapshots "
             f"wait in {self._settings.spool_dir} and are sent when it is back",
         )
-        if cause == "is out of memory":
+        if cause is Fault.OUT_OF_MEMORY:
             # A heartbeat still gets through: nobody gives us up, and the aggregator makes room.
             with suppress(*FAULTS):
                 self._exchange(self._outbox.next_batch()[0], [], "full")

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from runfold.config.alerts import Nonfinite, Rule, Silent, Stalled, Straggler, Threshold
-from runfold.config.redis.client import FAULTS, Server
+from runfold.config.redis.client import Server
+from runfold.config.redis.faults import FAULTS
 from runfold.config.settings import Settings
 from runfold.reader.alerts.alarm import WHOLE, Alarm, Alert, rule_name
 from runfold.reader.alerts.conditions import condition_of, is_finished

@@ -17,7 +17,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from runfold.config.extras import MissingExtraError
-from runfold.config.redis.client import FAULTS, describe_fault
+from runfold.config.redis.faults import FAULTS, fault_of
 from runfold.config.settings import Settings
 from runfold.core.names import metric_key, run_name
 from runfold.core.stored.text import strict_json
@@ -117,7 +117,7 @@ class Dashboard:
         return Response(prometheus.exposition(latest), media_type=prometheus.MEDIA_TYPE)
 
     def _fault(self, error: BaseException) -> str:
-        return f"Redis at {self._address} {describe_fault(error)}"
+        return f"Redis at {self._address} {fault_of(error)}"
 
 
 def _parse(model: type[_Query], request: Request, **lists: list[str]) -> _Query:

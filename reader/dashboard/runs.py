@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from runfold.config.redis.client import FAULTS, Server
+from runfold.config.redis.client import Server
+from runfold.config.redis.faults import FAULTS
 from runfold.config.settings import Settings
 from runfold.core.limits import MIB
 from runfold.core.result import Result

@@ -11,7 +11,8 @@ from typing import Any, Self
 from redis.exceptions import AuthenticationError, NoPermissionError
 
 from runfold.config.redis.backoff import Backoff
-from runfold.config.redis.client import FAULTS, Server, describe_fault
+from runfold.config.redis.client import Server
+from runfold.config.redis.faults import FAULTS, fault_of
 from runfold.config.settings import Settings
 from runfold.core.stored.keys import RunKeys
 
@@ -64,7 +65,7 @@ class Changes:
         except (AuthenticationError, NoPermissionError):
             raise  # Waiting won't mend these.
         except FAULTS as error:
-            fault = f"Redis at {server.address} {describe_fault(error)}"
+            fault = f"Redis at {server.address} {fault_of(error)}"
             if fault != self.fault:
                 log.warning("runfold: %s; trying again", fault)
             self.fault, self._last = fault, None

@@ -10,7 +10,8 @@ from runfold.aggregator.run.passes import passes
 from runfold.aggregator.service.daemon import Aggregator, owner_of
 from runfold.aggregator.service.runner import Feed
 from runfold.aggregator.store.run_store import FencedError, Store
-from runfold.config.redis.client import FAULTS, Server
+from runfold.config.redis.client import Server
+from runfold.config.redis.faults import FAULTS
 from runfold.config.redis.safety import unsafe_settings
 from runfold.config.settings import load_settings
 from runfold.core.stored.keys import RunKeys, runs_key

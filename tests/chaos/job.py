@@ -8,7 +8,8 @@ from chaos import roles
 from chaos.audit import CountedTwiceError, Ledger, audit
 from runfold import Reader
 from runfold.aggregator.service.runner import drain_run
-from runfold.config.redis.client import FAULTS, Server
+from runfold.config.redis.client import Server
+from runfold.config.redis.faults import FAULTS
 from runfold.config.settings import load_settings
 from runfold.core.stored.keys import RunKeys
 from runfold.producer.delivery.sync import sync

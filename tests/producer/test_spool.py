@@ -8,7 +8,7 @@ import msgpack
 import pytest
 
 from runfold import Producer
-from runfold.config.redis.client import FAULTS
+from runfold.config.redis.faults import FAULTS
 from runfold.core.stored.keys import RunKeys
 from runfold.core.wire.snapshot import Body
 from runfold.producer.delivery.spool import Label, Parcel, Spool

@@ -6,7 +6,8 @@ from contextlib import suppress
 
 import pytest
 
-from runfold.config.redis.client import FAULTS, Server
+from runfold.config.redis.client import Server
+from runfold.config.redis.faults import FAULTS
 from runfold.config.settings import load_settings
 from runfold.core.stored.keys import RunKeys
 from support.delivery import flush_numbers, numbers

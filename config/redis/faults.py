@@ -1,0 +1,55 @@
+"""What can go wrong with a server, as values that code can tell apart.
+
+This is the only module that reads an error's text. It has to: through Sentinel, a Cluster or a
+script, redis-py hands over the cause only as words inside another error.
+"""
+
+import re
+from enum import Enum
+
+from redis import exceptions
+
+FAULTS = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
+
+
+class Fault(Enum):
+    """A kind of fault. As text, it is the words that follow "Redis at URL"."""
+
+    BAD_LOGIN = "refuses the user name or password"
+    DENIED = "denies this user a command or key"
+    OUT_OF_MEMORY = "is out of memory"
+    READ_ONLY = "is read-only"
+    DISK_FAILING = "can't write to its disk"
+    NO_SUCH_DATABASE = "has no such database"
+    TLS_HANDSHAKE = "fails the TLS handshake"
+    TIMEOUT = "does not answer"
+    COMMAND_REFUSED = "refuses a command"
+    UNREACHABLE = "can't be reached"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+# Each fault's error types, and the words that betray it inside another error. The first stands.
+_SIGNS: tuple[tuple[Fault, tuple[type[BaseException], ...], str | None], ...] = (
+    (
+        Fault.BAD_LOGIN,
+        (exceptions.AuthenticationError,),
+        "invalid username-password|Authentication required",
+    ),
+    (Fault.DENIED, (exceptions.NoPermissionError,), "ACL|can't run this"),
+    (Fault.OUT_OF_MEMORY, (exceptions.OutOfMemoryError,), "maxmemory"),
+    (Fault.READ_ONLY, (exceptions.ReadOnlyError,), "read only replica"),
+    (Fault.DISK_FAILING, (), "MISCONF"),
+    (Fault.NO_SUCH_DATABASE, (), "DB index is out of range"),
+    (Fault.TLS_HANDSHAKE, (), r"\[SSL"),
+    (Fault.TIMEOUT, (exceptions.TimeoutError, TimeoutError), None),
+    (Fault.COMMAND_REFUSED, (exceptions.ResponseError,), None),
+)
+
+
+def fault_of(error: BaseException) -> Fault:
+    for fault, types, words in _SIGNS:
+        if isinstance(error, types) or (words and re.search(words, str(error))):
+            return fault
+    return Fault.UNREACHABLE
