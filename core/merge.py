@@ -180,8 +180,8 @@ class _Merger:
         metrics = self._merged.metrics
         for key, row in zip(keys, zip(*fields.values(), strict=True), strict=True):
             metrics[key] = {s: v for s, v in zip(fields, row, strict=True) if v is not None}
-        if ":delta" in fields:
-            self._merged.deltas.update(zip(keys, fields[":delta"], strict=True))
+        if reducer.accumulates:
+            self._merged.deltas.update(zip(keys, fields[""], strict=True))
         for number, key in enumerate(keys if self._timed else ()):
             if key in self._timed:
                 span = slice(*bounds[number : number + 2])
@@ -193,8 +193,10 @@ class _Merger:
         self, key: str, reducer: Reducer[Any], spec: Spec, parts: Mapping[str, Any]
     ) -> None:
         fields = self._merged.metrics[key] = reducer.compute(list(parts.values()), spec)
+        if reducer.accumulates:
+            self._merged.deltas[key] = fields[""]
         if key in self._timed:
-            values = [reducer.compute([part], spec).get("") for part in parts.values()]
+            values = [reducer.own_value(part, spec) for part in parts.values()]
             fields.update(_straggler(list(parts), values))
 
     def _merge_records(self, parts: Mapping[str, Contents]) -> None:

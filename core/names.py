@@ -1,6 +1,5 @@
 """What may name a metric, a run or a worker, and how workers are ordered."""
 
-import re
 from collections.abc import Iterable
 from enum import Enum
 from numbers import Integral
@@ -10,11 +9,6 @@ from runfold.core.limits import MAX_KEY_CHARS, MAX_NAME_CHARS
 Key = str | tuple[object, ...]
 
 GUEST_PREFIX = "guest/"
-
-_DERIVED = re.compile(
-    r"(.+):(?:pooled|count|weight|per_s|delta|std|min|max|nan|inf|nonfinite_workers|slowest|skew"
-    r"|p\d[\d.e-]*)"
-)
 
 
 def metric_key(key: object) -> str:
@@ -71,9 +65,3 @@ def worker_order(worker: str) -> tuple[int, int, str]:
     if worker.isdecimal():
         return 0, int(worker), worker
     return 1 + worker.startswith(GUEST_PREFIX), 0, worker
-
-
-def base_key(field: str) -> str:
-    """The key that a field is derived from: `loss` for `loss:count`, and for `loss` itself."""
-    derived = _DERIVED.fullmatch(field)
-    return derived[1] if derived else field

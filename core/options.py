@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runfold.core.limits import MAX_PERCENTILES, MAX_WINDOW
-from runfold.core.reducers import CHOICES
+from runfold.core.reducers import CHOICES, DEFAULT_REDUCER
 from runfold.core.reducers.base import Spec, require
 
 Percents = Iterable[float] | bool | None
@@ -35,7 +35,7 @@ class Options(NamedTuple):
         if first and name != first.reduce:
             raise ValueError(f"it was first logged with reduce={first.reduce!r}, not {name!r}")
         reducer = CHOICES[name]
-        require(not self.weighted or name == "pooled_mean", f"{name!r} takes no weight=")
+        require(not self.weighted or reducer.takes_weights, f"{name!r} takes no weight=")
         for option, value in given.items():
             require(option in reducer.options, f"{name!r} takes no {option}=")
             if option == "percentiles" and value is True:
@@ -49,11 +49,9 @@ class Options(NamedTuple):
         return Spec(reducer.name, **{**reducer.options, **given})
 
     def _implied_reducer(self, given: dict[str, Any]) -> str:
-        if self.weighted:
-            return "pooled_mean"
-        if "ema_coeff" in given:
-            return "ema"
-        return "percentiles" if "percentiles" in given else "mean"
+        arguments = {*given, "weight"} if self.weighted else given
+        implied = (name for name, reducer in CHOICES.items() if reducer.implied_by in arguments)
+        return next(implied, DEFAULT_REDUCER)
 
     def _given(self) -> dict[str, Any]:
         given: dict[str, Any] = {}

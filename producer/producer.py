@@ -10,7 +10,7 @@ from runfold.config.settings import load_settings
 from runfold.core.epochs.stats_record import record_of
 from runfold.core.names import Key, metric_key, run_name
 from runfold.core.options import Options, Percents
-from runfold.core.reducers import CHOICES
+from runfold.core.reducers import CHOICES, DEFAULT_REDUCER
 from runfold.core.reducers.base import Spec, require
 from runfold.core.reducers.record import Record
 from runfold.producer.delivery.outbox import Counts
@@ -306,7 +306,7 @@ class Producer:
         try:
             if known := self._tracks.get(text):
                 _refuse_record(known)
-            elif (reducer := CHOICES.get(options[0] or "mean")) and not reducer.takes_items:
+            elif (named := CHOICES.get(options[0] or DEFAULT_REDUCER)) and not named.takes_items:
                 refuse_items(first)
             track = self._tracks[key] = self._pipeline.buffers.track(text, Options(*options), timed)
         except _MISUSE as error:

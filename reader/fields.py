@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from runfold.core.names import base_key
+from runfold.core.fields import base_key
 from runfold.core.result import Result
 
 

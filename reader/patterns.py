@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from fnmatch import translate
 
-from runfold.core.names import base_key
+from runfold.core.fields import base_key
 
 
 class Patterns:

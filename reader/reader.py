@@ -11,8 +11,9 @@ from runfold.config.extras import import_extra
 from runfold.config.redis.client import Server
 from runfold.config.settings import Settings, load_settings
 from runfold.core.epochs.stats import EpochStats, epoch_from
+from runfold.core.fields import base_key
 from runfold.core.merge import merge
-from runfold.core.names import Key, base_key, metric_key, run_name, worker_order
+from runfold.core.names import Key, metric_key, run_name, worker_order
 from runfold.core.result import ABOUT, Result
 from runfold.core.stored.keys import RunKeys
 from runfold.core.stored.records import RunState, stored_state

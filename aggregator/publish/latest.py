@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from runfold.aggregator.store.commit import Commit
 from runfold.aggregator.store.run_store import Store
-from runfold.core.names import base_key
+from runfold.core.fields import base_key
 from runfold.core.result import ABOUT
 from runfold.core.stored.records import Source
 

@@ -31,7 +31,7 @@ from runfold.cli.display.format import (
 from runfold.cli.display.results import heading, nonfinite_keys, troubles
 from runfold.config.redis.client import Server
 from runfold.config.settings import Settings
-from runfold.core.names import base_key
+from runfold.core.fields import base_key
 from runfold.core.result import Result
 from runfold.reader.export.sink import as_row
 from runfold.reader.fields import is_derived

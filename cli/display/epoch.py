@@ -9,7 +9,7 @@ from rich.text import Text
 
 from runfold.cli.display.format import ALARM, QUIET, cell, some_of, value_cell
 from runfold.core.epochs.stats import has_epoch
-from runfold.core.names import base_key
+from runfold.core.fields import base_key
 
 _INFO, _TIMING = "info_stat/", "info_stat/timing/"
 _SECTIONS = {

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
-from runfold.core.names import base_key
+from runfold.core.fields import base_key
 from runfold.core.numbers import to_floats, without_torch
 from runfold.core.reducers.base import Floats
 from runfold.core.reducers.record import SUMMARY_FIELDS, join

@@ -30,5 +30,6 @@ _ALL: list[Reducer[Any]] = [
     Rolling(),
 ]
 
+DEFAULT_REDUCER = Mean.name
 CHOICES = {reducer.name: reducer for reducer in _ALL}  # What `reduce=` may name.
 REDUCERS = {**CHOICES, Record.name: Record()}  # What a snapshot may hold.

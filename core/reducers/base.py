@@ -35,10 +35,24 @@ class Spec(NamedTuple):
 
 
 class Reducer(ABC, Generic[State]):
-    name: ClassVar[str]
-    options: ClassVar[dict[str, Any]] = {}  # The `Spec` options it takes, and their defaults.
-    carries_over: ClassVar[bool] = False  # Whether the state outlasts a flush.
-    takes_items: ClassVar[bool] = False  # Whether `push` gets rendered text instead of numbers.
+    """How a key's values become a result. All that other code knows of one is declared here."""
+
+    name: ClassVar[str]  # As in `reduce=`, and in snapshots.
+
+    # Its inputs. With neither of these, it takes plain numbers.
+    takes_items: ClassVar[bool] = False  # `push` gets any JSON-like values, each as text.
+    takes_weights: ClassVar[bool] = False  # A call may give `weight=`.
+
+    # Its options.
+    options: ClassVar[dict[str, Any]] = {}  # The fields of `Spec` that a call may set: defaults.
+    implied_by: ClassVar[str | None] = None  # The argument that chooses it if `reduce=` does not.
+
+    # Its fields. Each is a regular expression for a suffix that `compute` may give, besides "".
+    suffixes: ClassVar[tuple[str, ...]] = ()
+
+    # What it remembers.
+    carries_over: ClassVar[bool] = False  # The state outlasts a flush; `dump` must give floats.
+    accumulates: ClassVar[bool] = False  # The key is a total, which earlier iterations add to.
 
     @abstractmethod
     def push(self, state: State | None, values: Any, weights: Floats | None, spec: Spec) -> State:
@@ -55,6 +69,10 @@ class Reducer(ABC, Generic[State]):
     @abstractmethod
     def compute(self, parts: Sequence[State], spec: Spec) -> Fields:
         """The result, from each worker's part in worker order."""
+
+    def own_value(self, state: State, spec: Spec) -> Any:
+        """The key's value from one finished state alone."""
+        return self.compute([state], spec).get("")
 
     @abstractmethod
     def dump(self, state: State) -> Any:

@@ -11,6 +11,7 @@ class Ema(Columnar):
     name = "ema"
     columns = ("count", "value")
     options: ClassVar = {"ema_coeff": 0.01}
+    implied_by = "ema_coeff"
     carries_over = True
 
     def push(self, state: Floats | None, values: Any, weights: Floats | None, spec: Spec) -> Floats:

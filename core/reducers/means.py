@@ -11,6 +11,7 @@ class Mean(Columnar):
     name = "mean"
     columns = ("count", "total")
     options: ClassVar = {"window": None}
+    suffixes = (":pooled", ":count")
 
     def pool(self, states: Floats, starts: Indexes) -> Floats:
         return add_up(states, starts)
@@ -28,6 +29,9 @@ class Mean(Columnar):
 class PooledMean(Columnar):
     name = "pooled_mean"
     columns = ("count", "total", "weight")
+    takes_weights = True
+    implied_by = "weight"
+    suffixes = (":weight", ":count")
 
     def lift(self, values: Floats, weights: Floats | None) -> Floats:
         ones = np.ones(len(values))

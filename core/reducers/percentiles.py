@@ -15,7 +15,7 @@ from runfold.core.reducers.base import (
     load_floats,
     require,
 )
-from runfold.core.reducers.ranks import percentile_fields
+from runfold.core.reducers.ranks import ANY_PERCENTILE, percentile_fields
 
 DEFAULT_PERCENTILES = (0.0, 50.0, 75.0, 90.0, 95.0, 99.0, 100.0)
 
@@ -37,6 +37,8 @@ def median_first(fields: Fields, spec: Spec, count: float) -> Fields:
 class Percentiles(Reducer[Runs]):
     name = "percentiles"
     options: ClassVar = {"window": None, "percentiles": DEFAULT_PERCENTILES}
+    implied_by = "percentiles"
+    suffixes = (ANY_PERCENTILE, ":count")
 
     def push(self, state: Runs | None, values: Any, weights: Floats | None, spec: Spec) -> Runs:
         runs = state or []

@@ -14,6 +14,8 @@ _MIN_VALUES = 10_000
 # Copying many short runs into one array costs less than slicing each for each rank.
 _MANY_RUNS, _SHORT_RUN = 50, 4_000
 
+ANY_PERCENTILE = r":p\d[\d.e-]*"  # Matches whatever `percentile_suffix` gives.
+
 Pair = tuple[float, float]
 
 

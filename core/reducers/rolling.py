@@ -15,7 +15,7 @@ from runfold.core.reducers.base import (
     load_floats,
     require,
 )
-from runfold.core.reducers.ranks import percentile_fields
+from runfold.core.reducers.ranks import ANY_PERCENTILE, percentile_fields
 
 
 class Recent(NamedTuple):
@@ -26,6 +26,7 @@ class Recent(NamedTuple):
 class Rolling(Reducer[Recent]):
     name = "rolling"
     options: ClassVar = {"window": 100}
+    suffixes = (":std", ANY_PERCENTILE, ":count")
     carries_over = True
 
     def push(self, state: Recent | None, values: Any, weights: Floats | None, spec: Spec) -> Recent:

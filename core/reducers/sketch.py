@@ -21,7 +21,7 @@ from runfold.core.reducers.base import (
     require,
 )
 from runfold.core.reducers.percentiles import DEFAULT_PERCENTILES, median_first, with_median
-from runfold.core.reducers.ranks import percentile_suffix
+from runfold.core.reducers.ranks import ANY_PERCENTILE, percentile_suffix
 
 _ERROR = 0.0099  # A little under 1%, to leave room for rounding.
 _LOG_WIDTH = math.log((1 + _ERROR) / (1 - _ERROR))
@@ -38,6 +38,7 @@ class Buckets(NamedTuple):
 class Sketch(Reducer[Buckets]):
     name = "sketch"
     options: ClassVar = {"percentiles": DEFAULT_PERCENTILES}
+    suffixes = (ANY_PERCENTILE, ":count")
 
     def push(
         self, state: Buckets | None, values: Any, weights: Floats | None, spec: Spec

@@ -10,6 +10,7 @@ from runfold.core.reducers.base import Columnar, Floats, Indexes, add_up, length
 class Summary(Columnar):
     name = "summary"
     columns = ("count", "mean", "squares", "min", "max")  # Squares are of distances to the mean.
+    suffixes = (":std", ":min", ":max", ":count")
 
     def lift(self, values: Floats, weights: Floats | None) -> Floats:
         states = super().lift(values, weights)

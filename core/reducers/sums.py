@@ -13,6 +13,7 @@ class Sum(Columnar):
     name = "sum"
     columns = ("count", "total", "elapsed_s")  # An elapsed time of 0 means no throughput.
     options: ClassVar[dict[str, Any]] = {"window": None, "with_throughput": False}
+    suffixes: ClassVar[tuple[str, ...]] = (":per_s",)
 
     def finish(self, state: Floats, spec: Spec, time: float, elapsed_s: float) -> Floats:
         if not spec.with_throughput:
@@ -29,6 +30,9 @@ class Sum(Columnar):
         per_s = zip(add_up(rates, starts).tolist(), timed, strict=True)
         return {"": total, ":per_s": [rate if has_rate else None for rate, has_rate in per_s]}
 
+    def own_value(self, state: Floats, spec: Spec) -> float:
+        return state.item(1)  # Far cheaper than `compute`, and every flush asks.
+
     def possible(self, states: Floats) -> bool:
         return super().possible(states) and bool((states[2] >= 0).all())
 
@@ -38,6 +42,8 @@ class LifetimeSum(Sum):
 
     name = "lifetime_sum"
     options: ClassVar = {"with_throughput": False}
+    suffixes = (":per_s", ":delta")
+    accumulates = True
 
     def fields(self, states: Floats, starts: Indexes) -> dict[str, list[Any]]:
         fields = super().fields(states, starts)

@@ -134,8 +134,8 @@ class Packer:
             body.add(track.key, tally.spec, state, tally.nan, tally.inf)
             if state is not None:
                 track.flushed_at = batch.monotonic_time
-                if track.reduce == "lifetime_sum":
-                    track.lifetime += state.item(1)
+                if tally.reducer.accumulates:
+                    track.lifetime += tally.reducer.own_value(state, tally.spec)
             tally.clear()
         self.active = {track: False for track in self.active if track.tally.reducer.carries_over}
 

@@ -34,8 +34,8 @@ def own_value(pipeline: Pipeline, track: Track) -> Any:
     with _settled(pipeline, [track]):
         tally = track.tally
         state = tally.state()
-        value = NO_VALUE if state is None else tally.reducer.compute([state], tally.spec)[""]
-        if track.reduce == "lifetime_sum" and track.flushed_at is not None:
+        value = NO_VALUE if state is None else tally.reducer.own_value(state, tally.spec)
+        if tally.reducer.accumulates and track.flushed_at is not None:
             return track.lifetime + (0.0 if state is None else value)
         return math.nan if state is None and (tally.nan or tally.inf) else value
 

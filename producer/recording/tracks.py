@@ -65,14 +65,14 @@ class Track:
         self.mixed = False  # An entry may be something other than a float.
         self.has_promises = False
         self.flushed_at: float | None = None
-        self.lifetime = 0.0  # What a lifetime_sum has flushed.
+        self.lifetime = 0.0  # All that it has flushed, if its reducer accumulates.
         self.set_spec(spec)
 
     def set_spec(self, spec: Spec) -> None:
         self.tally.spec = spec
         reducer = self.tally.reducer
         plain = isinstance(reducer, Columnar) and not reducer.carries_over
-        has_memory = spec.window or spec.with_throughput or spec.reduce == "lifetime_sum"
+        has_memory = spec.window or spec.with_throughput or reducer.accumulates
         # Tracks with the same label are reduced together, as one array.
         self.bulk = f"{spec.reduce} {spec.timed}" if plain and not has_memory else None
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from runfold.core.names import base_key
+from runfold.core.fields import base_key
 from runfold.core.stored.text import render
 
 _ITEM_CHARS = 2_000

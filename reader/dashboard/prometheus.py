@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 
 from runfold.config.extras import import_extra
-from runfold.core.names import base_key
+from runfold.core.fields import base_key
 from runfold.core.result import Result
 from runfold.reader.dashboard.catalog import is_number
 

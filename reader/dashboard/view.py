@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from runfold.config.settings import Settings
+from runfold.core.fields import base_key
 from runfold.core.limits import MIB
-from runfold.core.names import base_key
 from runfold.reader.dashboard.catalog import Band, Catalog
 from runfold.reader.dashboard.curves import Axis, Floats, curve, resume_marks, within
 from runfold.reader.dashboard.history import NONFINITE, History

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runfold import Result
-from runfold.core.names import base_key
+from runfold.core.fields import base_key
 from runfold.core.stored.text import parse, render, strict_json
 
 TRICKY = st.sampled_from(["nan", "inf", "NaN", '"n\\u0061n"', "n\\u0061n", "1e999", "\udcff"])
