@@ -8,7 +8,7 @@ import numpy as np
 
 from runfold.config.extras import import_extra
 from runfold.core.names import Key, metric_key
-from runfold.producer.integrations.hookup import Hookup
+from runfold.producer.integrations.managed import Hookup
 from runfold.producer.producer import Producer
 
 _gymnasium = import_extra("gymnasium")

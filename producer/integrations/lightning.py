@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from runfold.config.extras import import_extra
-from runfold.producer.integrations.hookup import Hookup, Integration, place_in, shielded
+from runfold.producer.integrations.managed import Hookup, Integration, place_in, shielded
 from runfold.producer.process.identity import whole_number
 
 # Lightning is published under two names, and a Trainer refuses the other one's callbacks.

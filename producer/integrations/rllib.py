@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from runfold.config.extras import import_extra
-from runfold.producer.integrations.hookup import Hookup, Integration, leaves, shielded
+from runfold.producer.integrations.managed import Hookup, Integration, leaves, shielded
 
 _Callback: Any = import_extra("ray.rllib.callbacks.callbacks", package="'ray[rllib]'").RLlibCallback
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from runfold.config.extras import import_extra
 from runfold.producer.delivery.pipeline import CLOSE_TIMEOUT_S
-from runfold.producer.integrations.hookup import Hookup, Integration, shielded
+from runfold.producer.integrations.managed import Hookup, Integration, shielded
 from runfold.producer.process.identity import whole_number
 
 _BaseCallback: Any = import_extra(

@@ -15,7 +15,7 @@ from runfold.config.redis.client import Server
 from runfold.core.epochs.stats import is_summary
 from runfold.core.stored.keys import RunKeys
 from runfold.core.stored.text import parse
-from runfold.producer.integrations.hookup import Hookup, Integration, leaves, shielded
+from runfold.producer.integrations.managed import Hookup, Integration, leaves, shielded
 from runfold.producer.process.identity import whole_number
 from runfold.producer.warner import log
 

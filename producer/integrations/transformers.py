@@ -10,7 +10,7 @@ from numbers import Real
 from typing import Any
 
 from runfold.config.extras import import_extra
-from runfold.producer.integrations.hookup import Hookup, Integration, place_in, shielded
+from runfold.producer.integrations.managed import Hookup, Integration, place_in, shielded
 from runfold.producer.process.identity import whole_number
 
 _transformers = import_extra("transformers", package="'transformers[torch]'")
