@@ -287,6 +287,11 @@ class Producer:
         specs = {track.key: track.tally.spec for track in self._pipeline.buffers.tracks}
         return _copy, (self._pipeline.plan, specs)
 
+    @property
+    def _is_copy(self) -> bool:
+        """Whether it came from another Producer, by a fork or a pickle."""
+        return self._pipeline is not None and self._pipeline.plan.identity.parent is not None
+
     def _track(
         self, key: Any, options: tuple[Any, ...], timed: bool = False, first: Any = 0.0
     ) -> Track | None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from runfold.config.extras import import_extra
 from runfold.core.names import Key, metric_key
-from runfold.producer.integrations.managed import Hookup
+from runfold.producer.integrations.managed import LoadsOldPickles, ManagedProducer
 from runfold.producer.producer import Producer
 
 _gymnasium = import_extra("gymnasium")
@@ -31,9 +31,11 @@ def log_episodes(env: Any, metrics: Producer, *, key: Key = "episode") -> Any:
     raise TypeError(f"expected a gymnasium Env or VectorEnv, got {type(env).__name__}")
 
 
-class _Episodes:
+class _Episodes(LoadsOldPickles):
+    """Logs the episodes that a wrapper has counted."""
+
     def __init__(self, metrics: Producer, key: str) -> None:
-        self.hookup = Hookup(None, {})
+        self.managed = ManagedProducer(None, {})
         self._metrics = metrics
         self._key = key
         self._flush_due = math.inf
@@ -42,8 +44,7 @@ class _Episodes:
         self._metrics.log_value((self._key, "return"), total, reduce="percentiles")
         self._metrics.log_value((self._key, "length"), length, reduce="percentiles")
         # In an environment's own process, the Producer is a copy that no training loop flushes.
-        pipeline = self._metrics._pipeline
-        if pipeline and pipeline.plan.identity.parent and self._flush_due == math.inf:
+        if self._metrics._is_copy and self._flush_due == math.inf:
             self._flush_due = monotonic() + _COPY_FLUSHES_AFTER_S
 
     def flush_if_due(self) -> None:
@@ -53,6 +54,8 @@ class _Episodes:
 
 
 class EpisodeLogger(_Wrapper):  # type: ignore[misc]
+    """Counts the episodes of one environment."""
+
     def __init__(self, env: Any, episodes: _Episodes) -> None:
         super().__init__(env)
         self._episodes = episodes
@@ -68,7 +71,7 @@ class EpisodeLogger(_Wrapper):  # type: ignore[misc]
         try:  # Cheaper than the shield, which is for when it fails.
             self._count(*outcome[1:4])
         except Exception:
-            with self._episodes.hookup.shield("logging episodes"):
+            with self._episodes.managed.shield("logging episodes"):
                 raise
         return outcome
 
@@ -85,6 +88,8 @@ class EpisodeLogger(_Wrapper):  # type: ignore[misc]
 
 
 class VectorEpisodeLogger(_VectorWrapper):  # type: ignore[misc]
+    """Counts the episodes of each environment of a vector."""
+
     def __init__(self, env: Any, episodes: _Episodes) -> None:
         super().__init__(env)
         self._episodes = episodes
@@ -97,13 +102,13 @@ class VectorEpisodeLogger(_VectorWrapper):  # type: ignore[misc]
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         which = (options or {}).get("reset_mask", slice(None))  # The env takes it out of `options`.
         outcome = self.env.reset(seed=seed, options=options)
-        with self._episodes.hookup.shield("logging episodes"):
+        with self._episodes.managed.shield("logging episodes"):
             self._returns[which] = self._lengths[which] = self._resetting[which] = 0
         return outcome
 
     def step(self, actions: Any) -> Any:
         outcome = self.env.step(actions)
-        with self._episodes.hookup.shield("logging episodes"):
+        with self._episodes.managed.shield("logging episodes"):
             self._count(*map(np.asarray, outcome[1:4]))
         return outcome
 

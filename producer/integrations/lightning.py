@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from runfold.config.extras import import_extra
-from runfold.producer.integrations.managed import Hookup, Integration, place_in, shielded
+from runfold.producer.integrations.managed import Integration, ManagedProducer, place_in, shielded
 from runfold.producer.process.identity import whole_number
 
 # Lightning is published under two names, and a Trainer refuses the other one's callbacks.
@@ -41,7 +41,7 @@ class LightningCallback(Integration, _Callback):  # type: ignore[misc]
         weight: Callable[[Any], Any] | None = None,
         **options: Any,
     ) -> None:
-        self._hookup = Hookup(run, options).checked()
+        self._managed = ManagedProducer(run, options).checked()
         self._every = (
             None if every_n_steps is None else whole_number(every_n_steps, "every_n_steps", 1)
         )
@@ -59,7 +59,7 @@ class LightningCallback(Integration, _Callback):  # type: ignore[misc]
         self._flushed_step, self._epoch_weight = trainer.global_step, None
         self._seen, self._is_fitting = dict(trainer.logged_metrics), True  # The sanity check's.
         goes_on = trainer.ckpt_path or trainer.global_step  # The latter in a second `fit`.
-        self._hookup.open(
+        self._managed.open(
             **place_in(trainer.global_rank, trainer.world_size),
             resume_from=trainer.global_step if goes_on else None,
             config=pl_module.hparams,
@@ -68,27 +68,27 @@ class LightningCallback(Integration, _Callback):  # type: ignore[misc]
     @shielded
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._end_epoch(trainer)  # No hook comes after the module's own `on_train_epoch_end`.
-        self._hookup.start(_WAIT)
+        self._managed.start(_WAIT)
 
     @shielded
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
-        self._hookup.stop(_WAIT)
-        self._hookup.start(_STEP, pl_module.device)
-        self._hookup.start(_FORWARD, pl_module.device)
+        self._managed.stop(_WAIT)
+        self._managed.start(_STEP, pl_module.device)
+        self._managed.start(_FORWARD, pl_module.device)
 
     @shielded
     def on_before_backward(self, *_: Any) -> None:
-        self._hookup.stop(_FORWARD)
+        self._managed.stop(_FORWARD)
 
     @shielded
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._hookup.stop(_STEP)
+        self._managed.stop(_STEP)
         self._has_unflushed = True
         weight = self._weight_of(batch)
         self._epoch_weight = weight if self._epoch_weight is None else self._epoch_weight + weight
-        with self._hookup.shield("logging the loss"):
+        with self._managed.shield("logging the loss"):
             self.metrics.log_value(_SAMPLES, weight, reduce="lifetime_sum", with_throughput=True)
             loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
             if loss is not None:  # Lightning has divided it by the accumulation count.
@@ -98,14 +98,14 @@ class LightningCallback(Integration, _Callback):  # type: ignore[misc]
         every = self._every or max(trainer.log_every_n_steps, 1)
         if trainer.global_step // every > self._flushed_step // every:
             self._flush(trainer.global_step)
-        self._hookup.start(_WAIT)
+        self._managed.start(_WAIT)
 
     @shielded
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._loader_weights.clear()
         if not (self._is_fitting or trainer.sanity_checking):
             # `validate` or `test` on its own adds to an iteration, and must not start an attempt.
-            self._hookup.open(guest=True, worker=f"evaluation-{trainer.global_rank}")
+            self._managed.open(guest=True, worker=f"evaluation-{trainer.global_rank}")
 
     @shielded
     def on_validation_batch_end(
@@ -129,7 +129,7 @@ class LightningCallback(Integration, _Callback):  # type: ignore[misc]
         self._forward(trainer, self._evaluated_weight)
         if self._is_fitting:
             self._flush(trainer.global_step)
-            self._hookup.start(_WAIT)
+            self._managed.start(_WAIT)
         else:
             self._flush(trainer.global_step if self._loaded_step is None else self._loaded_step)
 
@@ -139,7 +139,7 @@ class LightningCallback(Integration, _Callback):  # type: ignore[misc]
 
     @shielded
     def on_save_checkpoint(self, trainer: Any, *_: Any) -> None:
-        self._hookup.cancel(_WAIT)  # The time to write it is no wait for data.
+        self._managed.cancel(_WAIT)  # The time to write it is no wait for data.
         if self._has_unflushed:  # So that a resume from it archives none of the steps before it.
             self._flush(trainer.global_step)
 
@@ -156,7 +156,7 @@ class LightningCallback(Integration, _Callback):  # type: ignore[misc]
         if self._has_unflushed:
             self._flush(trainer.global_step)
         self._is_fitting, self._loaded_step, self._seen = False, None, {}
-        self._hookup.close()
+        self._managed.close()
 
     on_exception = teardown
 
@@ -170,7 +170,7 @@ class LightningCallback(Integration, _Callback):  # type: ignore[misc]
         self.metrics.flush(step)
 
     def _weight_of(self, batch: Any) -> Any:
-        with self._hookup.shield("weighing a batch, which therefore counts as 1,"):
+        with self._managed.shield("weighing a batch, which therefore counts as 1,"):
             return self._weigh(batch)
         return 1
 
@@ -190,6 +190,6 @@ class LightningCallback(Integration, _Callback):  # type: ignore[misc]
         self._seen.update(fresh)
         for name, value in fresh.items():
             if name != _LOSS:
-                with self._hookup.shield(f"logging {name!r}"):
+                with self._managed.shield(f"logging {name!r}"):
                     self.metrics.log_value(name, value, weight=weight_of(name))
         return bool(fresh)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
@@ -16,9 +17,10 @@ from runfold.producer.warner import log
 _Hook = TypeVar("_Hook", bound=Callable[..., None])
 
 
-class Hookup:
-    """A user's arguments, kept until the framework knows the rank and where it resumes.
+class ManagedProducer:
+    """A Producer that an integration opens and closes on the user's behalf.
 
+    It keeps the user's arguments until the framework knows the rank and where it resumes.
     A copy, by `pickle` or `deepcopy`, has the arguments but no open Producer.
     """
 
@@ -31,13 +33,13 @@ class Hookup:
         self._warned: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Hookup, (self.run, self.options)
+        return ManagedProducer, (self.run, self.options)
 
     @property
     def enabled(self) -> bool:
         return bool(self.options.get("enabled", True))
 
-    def checked(self) -> "Hookup":
+    def checked(self) -> "ManagedProducer":
         """Raises for a missing run name or a bad URL now, before any training is at stake."""
         if self.enabled:
             self.target()
@@ -97,13 +99,28 @@ class Hookup:
                 log.debug("runfold: the traceback of that error", exc_info=True)
 
 
-class Integration:
-    _hookup: Hookup
+# The first release's pickles use these names for this module, that class, and attributes with one.
+sys.modules["runfold.producer.integrations.hookup"] = sys.modules[__name__]
+Hookup = ManagedProducer
+_RENAMED = {"_hookup": "_managed", "hookup": "managed"}
+
+
+class LoadsOldPickles:
+    """For an object that holds a `ManagedProducer`, and that may be in a checkpoint."""
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update({_RENAMED.get(name, name): value for name, value in state.items()})
+
+
+class Integration(LoadsOldPickles):
+    """The base of each framework's callback."""
+
+    _managed: ManagedProducer
 
     @property
     def metrics(self) -> Producer:
         """The Producer, for values of your own. Before training starts, it ignores them."""
-        return self._hookup.producer
+        return self._managed.producer
 
 
 def shielded(hook: _Hook) -> _Hook:
@@ -111,7 +128,7 @@ def shielded(hook: _Hook) -> _Hook:
 
     @functools.wraps(hook)
     def call(self: Integration, *args: Any, **kwargs: Any) -> None:
-        with self._hookup.shield(hook.__qualname__):
+        with self._managed.shield(hook.__qualname__):
             hook(self, *args, **kwargs)
 
     return cast(_Hook, call)

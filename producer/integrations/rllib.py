@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from runfold.config.extras import import_extra
-from runfold.producer.integrations.managed import Hookup, Integration, leaves, shielded
+from runfold.producer.integrations.managed import Integration, ManagedProducer, leaves, shielded
 
 _Callback: Any = import_extra("ray.rllib.callbacks.callbacks", package="'ray[rllib]'").RLlibCallback
 
@@ -30,7 +30,9 @@ class RLlibCallback(Integration, _Callback):  # type: ignore[misc]
 
     def __init__(self, run: str | None = None, **options: Any) -> None:
         super().__init__()
-        self._hookup = Hookup(run, options)  # Not checked: an env runner may lack the settings.
+        self._managed = ManagedProducer(
+            run, options
+        )  # Not checked: an env runner may lack the settings.
         self._run = run
         self._iteration: int | None = None
 
@@ -43,7 +45,7 @@ class RLlibCallback(Integration, _Callback):  # type: ignore[misc]
         metrics_logger: Any = None,
         **_: Any,
     ) -> None:
-        if metrics_logger is not None and self._hookup.enabled:
+        if metrics_logger is not None and self._managed.enabled:
             chunks = [*(prev_episode_chunks or ()), episode]  # One for each call of `sample`.
             values = {
                 "episode_return": float(sum(chunk.get_return() for chunk in chunks)),
@@ -54,7 +56,7 @@ class RLlibCallback(Integration, _Callback):  # type: ignore[misc]
 
     @shielded
     def on_train_result(self, *, algorithm: Any, result: dict[str, Any], **_: Any) -> None:
-        if not self._hookup.enabled:
+        if not self._managed.enabled:
             return
         iteration, last = int(result["training_iteration"]), self._iteration
         if last is None or iteration <= last:  # The first result, or one after a restore.
@@ -62,17 +64,17 @@ class RLlibCallback(Integration, _Callback):  # type: ignore[misc]
         self._iteration = iteration
         metrics = {name: value for name, value in result.items() if name not in _NOT_METRICS}
         for key, value in leaves(metrics):
-            with self._hookup.shield(f"logging {key!r}"):
+            with self._managed.shield(f"logging {key!r}"):
                 self._log(key, value)
         self.metrics.flush(iteration)
         _remove_episodes(result)
 
     def _open(self, algorithm: Any, iteration: int, config: Any) -> None:
-        hookup = self._hookup
-        hookup.run = self._run
+        managed = self._managed
+        managed.run = self._run
         if (trial := getattr(algorithm, "trial_id", _OUTSIDE_TUNE)) != _OUTSIDE_TUNE:
-            hookup.run = f"{hookup.target()[1]}-{trial}"
-        hookup.open(config, resume_from=iteration - 1 if iteration > 1 else None)
+            managed.run = f"{managed.target()[1]}-{trial}"
+        managed.open(config, resume_from=iteration - 1 if iteration > 1 else None)
 
     def _log(self, key: str, value: Any) -> None:
         if f"{_EPISODES}/" in key:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from runfold.config.extras import import_extra
 from runfold.producer.delivery.pipeline import CLOSE_TIMEOUT_S
-from runfold.producer.integrations.managed import Hookup, Integration, shielded
+from runfold.producer.integrations.managed import Integration, ManagedProducer, shielded
 from runfold.producer.process.identity import whole_number
 
 _BaseCallback: Any = import_extra(
@@ -20,7 +20,9 @@ _COLLECT, _UPDATE = "time/collect", "time/update"
 
 
 class _Paused(NamedTuple):
-    hookup: Hookup
+    """Where a call of `learn` stopped, with its Producer still open."""
+
+    managed: ManagedProducer
     model: "weakref.ref[Any]"
     timesteps: int
 
@@ -42,7 +44,7 @@ class SB3Callback(Integration, _BaseCallback):  # type: ignore[misc]
         self, run: str | None = None, *, every_n_steps: int = 2048, **options: Any
     ) -> None:
         super().__init__()
-        self._hookup = Hookup(run, options).checked()
+        self._managed = ManagedProducer(run, options).checked()
         self._every = whole_number(every_n_steps, "every_n_steps", 1)
         self._counted = 0  # The timestep up to which steps have been logged.
         self._stepped = 0  # The timestep of the last step seen.
@@ -52,19 +54,19 @@ class SB3Callback(Integration, _BaseCallback):  # type: ignore[misc]
     def _on_training_start(self) -> None:
         self._counted = self._stepped = steps = self.model.num_timesteps
         self._updates = self.model._n_updates
-        if not self._hookup.enabled:
+        if not self._managed.enabled:
             return
         if paused := _PAUSED.pop(self._name(), None):
             if paused.model() is self.model and paused.timesteps == steps:
-                self._hookup.producer = paused.hookup.producer
+                self._managed.producer = paused.managed.producer
                 return
-            paused.hookup.close()
-        self._hookup.open(resume_from=steps // self._every if steps else None)
+            paused.managed.close()
+        self._managed.open(resume_from=steps // self._every if steps else None)
 
     @shielded
     def _on_rollout_start(self) -> None:
         self._end_update()
-        self._hookup.start(_COLLECT)
+        self._managed.start(_COLLECT)
 
     def _on_step(self) -> bool:
         self._log_step()
@@ -72,15 +74,15 @@ class SB3Callback(Integration, _BaseCallback):  # type: ignore[misc]
 
     @shielded
     def _on_rollout_end(self) -> None:
-        self._hookup.stop(_COLLECT)
-        self._hookup.start(_UPDATE)
+        self._managed.stop(_COLLECT)
+        self._managed.start(_UPDATE)
 
     @shielded
     def _on_training_end(self) -> None:
         self._end_update()
         self._flush()
-        if self._hookup.enabled:
-            _PAUSED[self._name()] = _Paused(self._hookup, weakref.ref(self.model), self._stepped)
+        if self._managed.enabled:
+            _PAUSED[self._name()] = _Paused(self._managed, weakref.ref(self.model), self._stepped)
         self.metrics.drain(CLOSE_TIMEOUT_S)
 
     @shielded
@@ -100,9 +102,9 @@ class SB3Callback(Integration, _BaseCallback):  # type: ignore[misc]
         # Before `learning_starts` no update follows a rollout, and old values stay until a dump.
         updates, self._updates = self._updates, self.model._n_updates
         if updates == self._updates:
-            self._hookup.cancel(_UPDATE)
+            self._managed.cancel(_UPDATE)
             return
-        self._hookup.stop(_UPDATE)
+        self._managed.stop(_UPDATE)
         for key, value in self.model.logger.name_to_value.items():
             if key.startswith("train/") and isinstance(value, Real):
                 reduce = "max" if key == "train/n_updates" else "mean"
@@ -119,4 +121,4 @@ class SB3Callback(Integration, _BaseCallback):  # type: ignore[misc]
         return -(-timestep // self._every)
 
     def _name(self) -> tuple[str, object]:
-        return self._hookup.target()[1], self._hookup.options.get("worker")
+        return self._managed.target()[1], self._managed.options.get("worker")

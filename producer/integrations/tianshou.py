@@ -15,7 +15,7 @@ from runfold.config.redis.client import Server
 from runfold.core.epochs.stats import is_summary
 from runfold.core.stored.keys import RunKeys
 from runfold.core.stored.text import parse
-from runfold.producer.integrations.managed import Hookup, Integration, leaves, shielded
+from runfold.producer.integrations.managed import Integration, ManagedProducer, leaves, shielded
 from runfold.producer.process.identity import whole_number
 from runfold.producer.warner import log
 
@@ -39,7 +39,7 @@ class TianshouLogger(Integration, _BaseLogger):  # type: ignore[misc]
     def __init__(self, run: str | None = None, *, save_interval: int = 1, **options: Any) -> None:
         super().__init__()
         self.save_interval = whole_number(save_interval, "save_interval", 1)
-        self._hookup = Hookup(run, options).checked()
+        self._managed = ManagedProducer(run, options).checked()
         self._forget_training()
 
     def _forget_training(self) -> None:
@@ -57,7 +57,7 @@ class TianshouLogger(Integration, _BaseLogger):  # type: ignore[misc]
         steps = log_data["n_collected_steps"]
         self.metrics.log_value("train/steps", steps, reduce="lifetime_sum", with_throughput=True)
         if "collect_time" in log_data:  # An offline trainer collects nothing.
-            self._hookup.log_seconds("time/collect", log_data["collect_time"])
+            self._managed.log_seconds("time/collect", log_data["collect_time"])
 
     @shielded
     def log_test_data(self, log_data: Mapping[str, Any], step: int) -> None:
@@ -79,7 +79,7 @@ class TianshouLogger(Integration, _BaseLogger):  # type: ignore[misc]
             self.finalize()  # As above, for a trainer with no tests.
         self._open()
         self._last_update, self._update_step = log_data, step
-        self._hookup.log_seconds("time/update", log_data["train_time"])
+        self._managed.log_seconds("time/update", log_data["train_time"])
         own = {name: _mean_of(value) for name, value in log_data.items() if name not in _NOT_LOSSES}
         for key, value in leaves(own, "update"):
             if isinstance(value, Real):
@@ -90,7 +90,7 @@ class TianshouLogger(Integration, _BaseLogger):  # type: ignore[misc]
         self._open()
         collected, self._collected = self._collected, {"train": [], "test": []}
         update, self._last_update = self._last_update, None
-        with self._hookup.shield("logging the epoch's report"):
+        with self._managed.shield("logging the epoch's report"):
             sections = {f"{name}_collect_stat": _total(each) for name, each in collected.items()}
             report = {"epoch": step, "info_stat": log_data, "training_stat": update, **sections}
             self.metrics.log_stats(report)
@@ -108,14 +108,14 @@ class TianshouLogger(Integration, _BaseLogger):  # type: ignore[misc]
             return
         save_checkpoint_fn(epoch, env_step, update_step)
         self._saved_epoch = epoch
-        with self._hookup.shield("noting the checkpoint"):
+        with self._managed.shield("noting the checkpoint"):
             for key, value in zip(_CHECKPOINT, (epoch, env_step, update_step), strict=True):
                 self.metrics.log_value(key, value, reduce="max")
             self.metrics.flush(epoch)  # Now, since the job may be killed in the test that follows.
 
     def restore_data(self) -> tuple[int, int, int]:
         """The counters of the run's last checkpoint, for `resume_from_log=True`."""
-        with self._hookup.shield("reading the last checkpoint's counters, so they start at 0,"):
+        with self._managed.shield("reading the last checkpoint's counters, so they start at 0,"):
             if counters := self._stored_counters():
                 self.finalize()
                 self._resume_from = self._saved_epoch = counters[0]
@@ -125,7 +125,7 @@ class TianshouLogger(Integration, _BaseLogger):  # type: ignore[misc]
     @shielded
     def finalize(self) -> None:
         self._forget_training()
-        self._hookup.close()
+        self._managed.close()
 
     @shielded
     def write(self, step_type: str, step: int, data: Mapping[str, Any]) -> None:
@@ -143,7 +143,7 @@ class TianshouLogger(Integration, _BaseLogger):  # type: ignore[misc]
     def _open(self) -> None:
         if not self._is_open:
             self._is_open = True
-            self._hookup.open(resume_from=self._resume_from)
+            self._managed.open(resume_from=self._resume_from)
 
     def _log_episodes(self, phase: str, collected: Mapping[str, Any]) -> dict[str, Any]:
         """Returns what the epoch's report needs, without the large arrays that come along."""
@@ -153,9 +153,9 @@ class TianshouLogger(Integration, _BaseLogger):  # type: ignore[misc]
         return raw | {name: collected.get(name, 0) for name in _TOTALS}
 
     def _stored_counters(self) -> tuple[int, int, int] | None:
-        if not self._hookup.enabled:
+        if not self._managed.enabled:
             return None
-        settings, run = self._hookup.target()
+        settings, run = self._managed.target()
         with closing(Server(settings)) as server:
             stored = server.client.hmget(RunKeys(settings.prefix, run).current.latest, _CHECKPOINT)
         if not all(stored):

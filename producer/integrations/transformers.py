@@ -10,7 +10,7 @@ from numbers import Real
 from typing import Any
 
 from runfold.config.extras import import_extra
-from runfold.producer.integrations.managed import Hookup, Integration, place_in, shielded
+from runfold.producer.integrations.managed import Integration, ManagedProducer, place_in, shielded
 from runfold.producer.process.identity import whole_number
 
 _transformers = import_extra("transformers", package="'transformers[torch]'")
@@ -34,7 +34,7 @@ class TransformersCallback(Integration, _Callback):  # type: ignore[misc]
     def __init__(
         self, run: str | None = None, *, every_n_steps: int | None = None, **options: Any
     ) -> None:
-        self._hookup = Hookup(run, options).checked()
+        self._managed = ManagedProducer(run, options).checked()
         self._every = (
             None if every_n_steps is None else whole_number(every_n_steps, "every_n_steps", 1)
         )
@@ -48,15 +48,15 @@ class TransformersCallback(Integration, _Callback):  # type: ignore[misc]
     @shielded
     def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **_: Any) -> None:
         self._detach()  # No hook tells of a `train` that raised.
-        if not self._hookup.enabled:
+        if not self._managed.enabled:
             return
         self._is_training = True
-        self._hookup.open(
+        self._managed.open(
             **place_in(args.process_index, args.world_size),
             resume_from=state.global_step or None,
             config=args.to_dict(),
         )
-        probe = _Probe(self._hookup, model, args.device)
+        probe = _Probe(self._managed, model, args.device)
         self._undo += [
             model.register_forward_pre_hook(probe.before_forward).remove,
             model.register_forward_hook(probe.after_forward, with_kwargs=True).remove,
@@ -65,11 +65,11 @@ class TransformersCallback(Integration, _Callback):  # type: ignore[misc]
 
     @shielded
     def on_step_begin(self, args: Any, *_: Any, **__: Any) -> None:
-        self._hookup.start(_STEP, args.device)
+        self._managed.start(_STEP, args.device)
 
     @shielded
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._hookup.stop(_STEP)
+        self._managed.stop(_STEP)
         self._has_unflushed = True
         if self._every and state.global_step % self._every == 0 and not control.should_log:
             self._flush(state)
@@ -78,15 +78,15 @@ class TransformersCallback(Integration, _Callback):  # type: ignore[misc]
     def on_log(self, args: Any, state: Any, control: Any, *, logs: Any, **_: Any) -> None:
         is_first = state.is_world_process_zero  # The others have the same values.
         if is_first and not self._is_training:  # `evaluate` on its own must not start an attempt.
-            self._hookup.open(guest=True, worker="evaluation")
+            self._managed.open(guest=True, worker="evaluation")
         for name, value in logs.items() if is_first else ():
             if isinstance(value, Real):
                 key = name.replace("_", "/", 1) if name.startswith("eval_") else f"trainer/{name}"
-                with self._hookup.shield(f"logging {key!r}"):
+                with self._managed.shield(f"logging {key!r}"):
                     self.metrics.log_value(key, value)
         self._flush(state)
         if not self._is_training:
-            self._hookup.close()
+            self._managed.close()
 
     @shielded
     def on_save(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
@@ -96,7 +96,7 @@ class TransformersCallback(Integration, _Callback):  # type: ignore[misc]
     @shielded
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._detach()  # The Trainer has just logged its totals, which flushed the last steps.
-        self._hookup.close()
+        self._managed.close()
 
     def _flush(self, state: Any) -> None:
         self._has_unflushed = False
@@ -104,14 +104,14 @@ class TransformersCallback(Integration, _Callback):  # type: ignore[misc]
 
     def _time_batches(self, trainer: Any) -> None:
         """The gap between steps won't do: it includes a gather, at which all ranks wait alike."""
-        hookup, get_batch_samples = self._hookup, trainer.get_batch_samples
+        managed, get_batch_samples = self._managed, trainer.get_batch_samples
 
         def timed(batches: Iterator[Any]) -> Iterator[Any]:
-            hookup.start(_WAIT)
+            managed.start(_WAIT)
             for batch in batches:
-                hookup.stop(_WAIT)
+                managed.stop(_WAIT)
                 yield batch
-                hookup.start(_WAIT)
+                managed.start(_WAIT)
 
         def get_timed_samples(batches: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
             return get_batch_samples(timed(batches), *args, **kwargs)
@@ -131,8 +131,8 @@ class TransformersCallback(Integration, _Callback):  # type: ignore[misc]
 class _Probe(Integration):
     """The hooks on the model. They are copied along with it, and a copy's log nothing."""
 
-    def __init__(self, hookup: Hookup, model: Any, device: Any) -> None:
-        self._hookup = hookup
+    def __init__(self, managed: ManagedProducer, model: Any, device: Any) -> None:
+        self._managed = managed
         self._device = device
         generates = hasattr(model, "can_generate") and model.can_generate()
         self._is_causal = generates and not model.config.is_encoder_decoder
@@ -141,14 +141,14 @@ class _Probe(Integration):
     @shielded
     def before_forward(self, model: Any, args: Any) -> None:
         if model.training:
-            self._hookup.start(_FORWARD, self._device)
+            self._managed.start(_FORWARD, self._device)
 
     @_torch.compiler.disable  # type: ignore[untyped-decorator]
     @shielded
     def after_forward(self, model: Any, args: Any, inputs: Mapping[str, Any], output: Any) -> None:
         if not (model.training and _torch.is_grad_enabled()):
             return
-        self._hookup.stop(_FORWARD)
+        self._managed.stop(_FORWARD)
         loss = output.get("loss") if isinstance(output, Mapping) else output[0]
         if loss is None or loss.ndim:
             raise ValueError("the model's output has no loss, so there is only trainer/loss")
