@@ -4,7 +4,9 @@ The names below are the whole public interface; every submodule is private. Each
 first use, so a worker never pays for the libraries of a reader, nor for a framework it doesn't use.
 """
 
+import sys
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -62,3 +64,33 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *_HOMES})
+
+
+# Where the pickles of earlier releases look for a class, and where it is now. A class that is only
+# baggage, since its owner's `__setstate__` makes it anew, loads as a plain namespace.
+_BAGGAGE = "types.SimpleNamespace"
+_STATS = ("EpochStats", "InfoStats", "SequenceSummaryStats", "TimingStats")
+_MOVED = {
+    "runfold.config.address": {"Address": _BAGGAGE},
+    "runfold.config.server": {"Server": _BAGGAGE},
+    "runfold.core.keys": {"ResultKeys": _BAGGAGE, "RunKeys": _BAGGAGE},
+    "runfold.core.stats": {name: f"runfold.{name}" for name in _STATS},
+    "runfold.producer.identity": {"Identity": "runfold.producer.process.identity.Identity"},
+    "runfold.producer.integrations.hookup": {
+        "Hookup": "runfold.producer.integrations.managed.ManagedProducer"
+    },
+    "runfold.producer.pipeline": {"Plan": "runfold.producer.delivery.pipeline.Plan"},
+}
+
+
+class _FormerModule(ModuleType):
+    """Stands where a module was, and imports nothing until a pickle asks it for a class."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _MOVED[self.__name__]:
+            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        home, _, current_name = _MOVED[self.__name__][name].rpartition(".")
+        return getattr(import_module(home), current_name)
+
+
+sys.modules.update({name: _FormerModule(name) for name in _MOVED})

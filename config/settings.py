@@ -107,6 +107,11 @@ class Settings(BaseSettings):
 
     _no_bools = field_validator("*", mode="before")(not_a_bool)
 
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """A pickle of an earlier release lacks the settings added since, which get defaults."""
+        values = vars(self.model_construct()) | state["__dict__"]
+        super().__setstate__(state | {"__dict__": values})
+
     @property
     def address(self) -> Address:
         return Address.parse(self.url.get_secret_value() if self.url else DEFAULT_URL)

@@ -58,6 +58,10 @@ class Reader:
         self._server = Server(settings)
         self._knows_layout = False
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Only what names the run is taken from a pickle, which may be an earlier release's."""
+        self._open(state["_settings"], state["_keys"].run, state["_attempt"])
+
     def get(self, iteration: int) -> Result | None:
         """An iteration's result, or None if it has not been published."""
         return _result(self._hashes([operator.index(iteration)])[0])

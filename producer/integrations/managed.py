@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
@@ -99,9 +98,7 @@ class ManagedProducer:
                 log.debug("runfold: the traceback of that error", exc_info=True)
 
 
-# The first release's pickles use these names for this module, that class, and attributes with one.
-sys.modules["runfold.producer.integrations.hookup"] = sys.modules[__name__]
-Hookup = ManagedProducer
+# Attributes, by their names in the pickles of the first release.
 _RENAMED = {"_hookup": "_managed", "hookup": "managed"}
 
 

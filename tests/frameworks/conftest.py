@@ -9,6 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from runfold.core.stored.keys import RunKeys
+from support.pickles import RUN
+
 os.environ |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
@@ -46,3 +49,11 @@ def two_ranks():
         return [json.loads(Path(f"ledger-{rank}.json").read_text()) for rank in range(2)]
 
     return run
+
+
+@pytest.fixture
+def pickled(rig, failures):
+    """The run that the first release's pickled callbacks name."""
+    rig.run, rig.keys = RUN, RunKeys(rig.keys.prefix, RUN)
+    yield rig
+    assert failures() == []

@@ -9,6 +9,7 @@ import torch
 from pytest import approx
 
 import runfold
+from support.pickles import unpickled
 from support.servers import free_port
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -208,3 +209,8 @@ def test_validating_within_an_epoch_repeats_no_value(rig, failures):
     }
     assert results[-1]["mean"] == approx(55 / 15)
     assert failures() == []
+
+
+def test_a_callback_pickled_by_the_first_release_works(pickled):
+    trainer_with(unpickled("lightning")).fit(Model(), batches(1, 2, 3))
+    assert {r.iteration: r["train/samples"] for r in pickled.drain().history()} == {2: 3, 3: 6}

@@ -12,6 +12,7 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
 import runfold
+from support.pickles import unpickled
 
 
 @pytest.fixture(autouse=True)
@@ -95,6 +96,12 @@ def test_an_error_in_the_callback_warns_once_and_the_rest_is_logged(rig, failure
     callback.metrics.close()
     assert rig.drain().get(2)["loss"] == 3
     assert len(failures()) == 1
+
+
+def test_a_callback_pickled_by_the_first_release_works(pickled):
+    report(callback := unpickled("rllib"), MetricsLogger(root=True), 1, loss=3)
+    callback.metrics.close()
+    assert pickled.drain().get(1)["loss"] == 3
 
 
 def both(rig, iterations, **options):

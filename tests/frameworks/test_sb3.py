@@ -5,6 +5,7 @@ from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.env_util import make_vec_env
 
 import runfold
+from support.pickles import unpickled
 
 
 def ppo(seed=0, n_envs=1):
@@ -81,3 +82,8 @@ def test_an_error_in_the_callback_warns_once_and_training_goes_on(rig, failures)
     assert model.learn(128, used := callback(), log_interval=None).num_timesteps == 128
     assert finish(rig, used).get(1)["steps"] == 128
     assert len(failures()) == 1
+
+
+def test_a_callback_pickled_by_the_first_release_works(pickled):
+    ppo().learn(64, used := unpickled("sb3"))
+    assert {r.iteration: r["steps"] for r in finish(pickled, used).history()} == {1: 32, 2: 32}

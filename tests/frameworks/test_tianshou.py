@@ -15,6 +15,7 @@ from tianshou.trainer import OffPolicyTrainerParams
 from tianshou.utils.net.common import Net
 
 import runfold
+from support.pickles import unpickled
 
 
 class Job:
@@ -158,3 +159,9 @@ def test_a_value_written_before_training_leaves_the_first_test_in_iteration_0(ri
     assert [r["test/return:count"] for r in reader.history()] == [3, 3]
     assert reader.get(0)["parameters"] == 58
     assert failures() == []
+
+
+def test_a_logger_pickled_by_the_first_release_works(pickled):
+    saved = []
+    Job(unpickled("tianshou"), max_epochs=2, save_checkpoint_fn=lambda *each: saved.append(each))
+    assert (saved, pickled.drain().get(2)["train/steps"]) == ([(2, 400, 20)], 400)

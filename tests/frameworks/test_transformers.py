@@ -9,6 +9,7 @@ import transformers
 from pytest import approx
 
 import runfold
+from support.pickles import unpickled
 from support.servers import free_port
 
 TINY = {
@@ -233,3 +234,8 @@ def test_the_callback_and_the_model_can_be_copied_while_training(rig, failures):
     result = rig.drain().get(2)
     assert result["train/loss:count"] == result["time/data_wait:count"] == 2
     assert failures() == []
+
+
+def test_a_callback_pickled_by_the_first_release_works(pickled):
+    trainer_for(llama(), callback=unpickled("transformers"), max_steps=3, logging_steps=9).train()
+    assert {r.iteration: r["train/loss:count"] for r in pickled.drain().history()} == {2: 2, 3: 1}
