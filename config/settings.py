@@ -109,8 +109,9 @@ class Settings(BaseSettings):
 
     def __setstate__(self, state: dict[Any, Any]) -> None:
         """A pickle of an earlier release lacks the settings added since, which get defaults."""
-        values = vars(self.model_construct()) | state["__dict__"]
-        super().__setstate__(state | {"__dict__": values})
+        fields = Settings.model_fields.items()
+        defaults = {name: field.get_default(call_default_factory=True) for name, field in fields}
+        super().__setstate__(state | {"__dict__": defaults | state["__dict__"]})
 
     @property
     def address(self) -> Address:
