@@ -52,7 +52,8 @@ class Reducer(ABC, Generic[State]):
 
     # What it remembers.
     carries_over: ClassVar[bool] = False  # The state outlasts a flush; `dump` must give floats.
-    accumulates: ClassVar[bool] = False  # The key is a total, which earlier iterations add to.
+    # The aggregator adds all earlier iterations to the key, so `:delta` must repeat its value.
+    accumulates: ClassVar[bool] = False
 
     @abstractmethod
     def push(self, state: State | None, values: Any, weights: Floats | None, spec: Spec) -> State:

@@ -203,7 +203,7 @@ def test_a_timed_block_ignores_the_wall_clock(rig, monkeypatch):
 def test_the_whole_path_agrees_with_numpy_on_random_data(rig):
     random = np.random.default_rng(7)
     ranks = rig.ranks(5)
-    logged = [[random.normal(3, 10, random.integers(1, 6000)) for _ in ranks] for _ in range(3)]
+    logged = [[random.normal(3, 10, random.integers(1, 12_000)) for _ in ranks] for _ in range(3)]
     for iteration, parts in enumerate(logged):
         for producer, values in zip(ranks, parts, strict=True):
             for name in ("mean", "sum", "min", "max", "lifetime_sum", "summary", "percentiles"):

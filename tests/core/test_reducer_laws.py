@@ -1,6 +1,8 @@
 """The laws that every reducer keeps. A new reducer needs one line in `CASES`."""
 
+import json
 import math
+import re
 import statistics
 from collections import Counter
 from collections.abc import Callable
@@ -16,10 +18,12 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from runfold import Metric
+from runfold.core.fields import COMMON_SUFFIXES, base_key
 from runfold.core.reducers import CHOICES, REDUCERS
 from runfold.core.reducers.base import Spec
 from runfold.core.reducers.record import Record
 from runfold.core.stored.text import parse, render
+from runfold.producer.recording.tracks import FOLD_AT
 from support.offline import Offline, fields_of, texts_of
 
 # An oracle takes each worker's finite values, and knows nothing of flushes.
@@ -117,6 +121,7 @@ CASES = {
 }
 
 every_reducer = pytest.mark.parametrize("name", CASES)
+WINDOWED = [name for name, r in CHOICES.items() if "window" in r.options and not r.carries_over]
 examples = settings(max_examples=20)
 
 
@@ -128,7 +133,7 @@ def nested(values, *most):
 
 
 def weights(name, values):
-    return {"weight": [*map(weight_of, values)]} if name == "pooled_mean" else {}
+    return {"weight": [*map(weight_of, values)]} if REDUCERS[name].takes_weights else {}
 
 
 def plain(name, values, **options):
@@ -209,6 +214,35 @@ def test_any_grouping_into_flushes_and_any_order_of_arrival_give_the_same_result
 
 
 @every_reducer
+def test_a_reducer_gives_the_fields_that_it_declares_and_no_others(name):
+    reducer = REDUCERS[name]
+    options = {"with_throughput": True} if "with_throughput" in reducer.options else {}
+    fields = fields_of(snapshots(name, [[[[1.0, 2.0]]], [[[4.0]]]], **options))
+    assert {base_key(field) for field in fields} == {"x"}
+    suffixes = by_suffix(fields).keys() - {""}
+    matches = [{s for s in suffixes if re.fullmatch(declared, s)} for declared in reducer.suffixes]
+    assert all(matches) and set().union(*matches) == suffixes
+    assert suffixes.isdisjoint(COMMON_SUFFIXES)
+    assert not reducer.accumulates or fields["x:delta"] == fields["x"]
+
+
+@every_reducer
+def test_a_workers_own_value_is_the_result_that_it_would_give_alone(name):
+    producer, values = Offline(), [3.0, -1.0, 7.5]
+    producer.log_values("x", values, reduce=name, **CASES[name].options, **weights(name, values))
+    assert producer.peek("x") == producer.result()["x"]
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if REDUCERS[name].carries_over])
+def test_a_state_that_carries_over_survives_a_producers_checkpoint(name):
+    before, after = Offline(), Offline()
+    before.log_values("x", [3.0, -1.0], reduce=name, **CASES[name].options)
+    after.load_state_dict(json.loads(json.dumps(before.state_dict())))
+    after.log_value("x", 7.5)
+    assert_agree(name, by_suffix(after.result()), expected(name, [[3.0, -1.0, 7.5]]))
+
+
+@every_reducer
 @examples
 @given(data=st.data())
 def test_a_state_survives_msgpack_and_an_empty_metric_changes_nothing(name, data):
@@ -246,7 +280,7 @@ def test_many_keys_reduced_in_bulk_equal_each_reduced_alone(name, data):
     assert all(field.endswith(":nonfinite_workers") for field in fields)
 
 
-@pytest.mark.parametrize("name", ["mean", "sum", "min", "max", "percentiles", "item_series"])
+@pytest.mark.parametrize("name", WINDOWED)
 @settings(max_examples=10)
 @given(data=st.data())
 def test_a_window_keeps_each_workers_last_finite_values(name, data):
@@ -263,7 +297,7 @@ def test_a_window_keeps_each_workers_last_finite_values(name, data):
 
 @every_reducer
 def test_folding_a_full_buffer_before_the_flush_loses_nothing(name):
-    values = np.random.default_rng(1).normal(5, 3, 5000).tolist()
+    values = np.random.default_rng(1).normal(5, 3, 2 * FOLD_AT + 100).tolist()
     payloads = snapshots(name, [[[[value] for value in values]]])
     assert_agree(name, by_suffix(fields_of(payloads)), expected(name, [values]))
 
