@@ -15,7 +15,7 @@ from runfold.core.reducers.base import (
     load_floats,
     require,
 )
-from runfold.core.reducers.ranks import ANY_PERCENTILE, percentile_fields
+from runfold.core.reducers.order_statistics import ANY_PERCENTILE, percentile_fields
 
 
 class Recent(NamedTuple):

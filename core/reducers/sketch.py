@@ -20,8 +20,8 @@ from runfold.core.reducers.base import (
     load_floats,
     require,
 )
+from runfold.core.reducers.order_statistics import ANY_PERCENTILE, percentile_suffix
 from runfold.core.reducers.percentiles import DEFAULT_PERCENTILES, median_first, with_median
-from runfold.core.reducers.ranks import ANY_PERCENTILE, percentile_suffix
 
 _ERROR = 0.0099  # A little under 1%, to leave room for rounding.
 _LOG_WIDTH = math.log((1 + _ERROR) / (1 - _ERROR))

@@ -9,7 +9,7 @@ from pytest import approx
 
 from runfold import Metric
 from runfold.core.merge import merge
-from runfold.core.reducers import ranks
+from runfold.core.reducers import order_statistics
 from support.offline import Offline, decoded, fields_of, texts_of
 
 PERCENTS = (0, 0.01, 1, 25, 33.3, 50, 99, 99.99, 100)
@@ -37,9 +37,9 @@ def holding(values, *arguments, **options):
 
 @every_shape
 def test_percentiles_equal_numpys_to_the_bit(shape, monkeypatch):
-    by_brackets, calls = ranks._by_brackets, []
+    by_brackets, calls = order_statistics._by_brackets, []
     monkeypatch.setattr(
-        ranks, "_by_brackets", lambda *a: calls.append(by_brackets(*a)) or calls[-1]
+        order_statistics, "_by_brackets", lambda *a: calls.append(by_brackets(*a)) or calls[-1]
     )
     rng = np.random.default_rng(0)
     for lengths in RUN_LENGTHS:
@@ -58,18 +58,25 @@ def test_brackets_are_right_or_say_that_they_missed_at_any_stride_and_margin(sha
             runs = [np.sort(shape(rng, n)) for n in rng.integers(1, longest, count)]
             values = np.sort(np.concatenate(runs)).tolist()
             pairs = list(zip(values, [*values[1:], values[-1]], strict=True))
-            assert ranks._by_brackets(runs, range(len(values)), stride, count + 1) == pairs
+            assert (
+                order_statistics._by_brackets(runs, range(len(values)), stride, count + 1) == pairs
+            )
             for rank in range(0, len(values), 7):
                 for margin in (0, 1):
-                    assert ranks._by_brackets(runs, [rank], stride, margin) in ([pairs[rank]], None)
+                    assert order_statistics._by_brackets(runs, [rank], stride, margin) in (
+                        [pairs[rank]],
+                        None,
+                    )
 
 
 def test_percentiles_stay_exact_when_a_bracket_misses(monkeypatch):
     runs = [np.sort(np.random.default_rng(n).normal(size=3000)) for n in range(100)]
     values = np.sort(np.concatenate(runs))
-    monkeypatch.setattr(ranks, "hash", lambda _: 0, raising=False)  # Now the sample is biased.
-    assert ranks._by_brackets(runs, [150_000], 86, 20) is None
-    assert ranks.neighbours(runs, [150_000]) == [(values[150_000], values[150_001])]
+    monkeypatch.setattr(
+        order_statistics, "hash", lambda _: 0, raising=False
+    )  # Now the sample is biased.
+    assert order_statistics._by_brackets(runs, [150_000], 86, 20) is None
+    assert order_statistics.neighbours(runs, [150_000]) == [(values[150_000], values[150_001])]
 
 
 @every_shape
