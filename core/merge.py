@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from runfold.core.names import worker_order
 from runfold.core.reducers.base import WIRE_FLOAT, Columnar, Fields, Floats, Indexes, Reducer, Spec
-from runfold.core.reducers.record import Contents, Record, merge_records
+from runfold.core.reducers.record import RecordState, Record, merge_records
 from runfold.core.wire.snapshot import Snapshot
 from runfold.core.wire.table import KeyTable
 
@@ -26,6 +26,8 @@ _Numbers = NDArray[np.int32]
 
 @dataclass
 class Merged:
+    """One iteration's metrics, before anything from other iterations is added."""
+
     metrics: dict[str, Fields] = field(default_factory=dict)
     deltas: dict[str, float] = field(default_factory=dict)  # Of the lifetime sums.
     valueless: set[str] = field(default_factory=set)  # Keys of which nothing finite was left.
@@ -113,12 +115,16 @@ def _note_nonfinite(
 
 @dataclass
 class _Stack:
-    """The states of one block, from all snapshots with its table: by column, key, snapshot."""
+    """One columnar reducer's states, from all the snapshots that share a key table.
+
+    `states` has a row for each of the reducer's columns. Along a row come all snapshots' states for
+    the first key, then those for the second, and so on.
+    """
 
     keys: Sequence[str]
     states: Floats
-    places: Sequence[int]  # Of those snapshots among all.
-    workers: _Numbers  # Of those snapshots, numbered in worker order.
+    places: Sequence[int]  # The position of each of those snapshots among all snapshots.
+    workers: _Numbers  # The sender of each, as its position in worker order.
 
 
 class _Merger:
@@ -137,6 +143,7 @@ class _Merger:
         self._timed = frozenset[str]().union(*(table.timed for table in self._places))
 
     def run(self) -> None:
+        """Records come last, because their fields give way to keys logged in any other way."""
         for columnar, stacks in self._stacks().items():
             self._merge_columns(columnar, stacks)
         sent: dict[tuple[str, Reducer[Any]], list[tuple[str, Any]]] = defaultdict(list)
@@ -171,6 +178,7 @@ class _Merger:
     def _merge_columns(self, reducer: Columnar, stacks: Sequence[_Stack]) -> None:
         keys, states, workers, bounds = _by_key(stacks)
         if len(self._names) < len(self._ordered):  # Some worker flushed more than once.
+            # Pool each worker's flushes first. A part begins where the worker or the key changes.
             begins = np.concatenate(([True], workers[1:] != workers[:-1]))
             begins[bounds[:-1]] = True
             parts = np.flatnonzero(begins)
@@ -199,7 +207,7 @@ class _Merger:
             values = [reducer.own_value(part, spec) for part in parts.values()]
             fields.update(_straggler(list(parts), values))
 
-    def _merge_records(self, parts: Mapping[str, Contents]) -> None:
+    def _merge_records(self, parts: Mapping[str, RecordState]) -> None:
         """Gives each of a record's fields a key, unless that key was logged in another way."""
         merged = self._merged
         values, conflicts = merge_records(list(parts.values()))

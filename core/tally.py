@@ -19,7 +19,7 @@ class Tally:
         self.reducer = REDUCERS[spec.reduce]
         self.nan = self.inf = 0
         self._state = state
-        self._recent: Any = ()
+        self._recent: Any = ()  # With a `window`, the last values, which the reducer has not seen.
 
     def push_numbers(self, values: Floats, weights: Floats | None = None) -> None:
         if weights is not None:

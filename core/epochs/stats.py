@@ -53,6 +53,8 @@ _Section = Annotated[dict[str, Any] | None, BeforeValidator(_as_mapping)]
 
 
 class _Stats(BaseModel):
+    """What the stats models share: no unknown fields, and NaN allowed in JSON."""
+
     # from_attributes lets Tianshou's dataclasses stand wherever one of these models does.
     model_config = ConfigDict(extra="forbid", from_attributes=True, ser_json_inf_nan="constants")
 

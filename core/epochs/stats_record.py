@@ -18,7 +18,7 @@ from runfold.core.epochs.stats import SequenceSummaryStats, fields_of, flat_floa
 from runfold.core.limits import MAX_ITEM_DEPTH
 from runfold.core.names import Key, metric_key
 from runfold.core.reducers.base import Floats, require
-from runfold.core.reducers.record import BEST_FIELDS, Contents, Leaf, Record, join
+from runfold.core.reducers.record import BEST_FIELDS, RecordState, Leaf, Record, join
 from runfold.core.stored.text import render
 
 _LONGEST = ("total_time", "train_time", "train_time_collect", "train_time_update", "test_time")
@@ -50,11 +50,11 @@ def record_of(stats: Any, key: Key | None = None) -> tuple[str, str]:
         )
     path = metric_key(key) if key else ""
     name = metric_key(join(path, f"<{_shape(fields)[0] or type(stats).__name__}>"))
-    walk, reducer = _Walk(), Record()
+    collector, reducer = _LeafCollector(), Record()
     try:
         with np.errstate(all="ignore"):
-            walk.add_fields(path, fields, depth=0)
-        data = reducer.dump(Contents(walk.leaves, walk.nonfinite))
+            collector.add_fields(path, fields, depth=0)
+        data = reducer.dump(RecordState(collector.leaves, collector.nonfinite))
         reducer.load(data)  # The aggregator's check, made where the caller can hear of it.
     except (TypeError, ValueError, OverflowError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
@@ -67,7 +67,9 @@ def _shape(fields: Mapping[Any, Any]) -> tuple[str | None, Mapping[str, str]]:
     return next(shapes, (None, {}))
 
 
-class _Walk:
+class _LeafCollector:
+    """Goes through a stats object, and makes a leaf of each field that has a usable value."""
+
     def __init__(self) -> None:
         self.leaves: list[Leaf] = []
         self.nonfinite: dict[str, list[int]] = {}

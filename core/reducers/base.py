@@ -1,6 +1,9 @@
 """What a reducer is.
 
-A reducer's state sums up at least one finite value; having none is the caller's to track. Only
+On a worker, `push` folds values into a state, and at a flush `finish` and `dump` make it data. The
+aggregator calls `load` on each, `combine` on one worker's flushes, and `compute` across workers.
+
+A state always stands for at least one finite value: where there is none, callers use None. Only
 `push` may change a state in place; a reducer whose `push` does so gives a copy from `finish`.
 """
 
@@ -20,7 +23,7 @@ Fields = dict[str, Any]  # Suffix → value: "" is the key itself, ":count" a de
 State = TypeVar("State")
 
 WIRE_FLOAT = np.dtype("<f8")
-_ONE_SEGMENT = np.zeros(1, dtype=np.intp)
+_ONE_GROUP = np.zeros(1, dtype=np.intp)
 
 
 class Spec(NamedTuple):
@@ -88,18 +91,19 @@ class Columnar(Reducer[Floats]):
     """A reducer whose state is a few floats, so that many keys and workers merge as one array.
 
     `states` has one row per name in `columns`, the first a count, and one column per state.
-    `starts` gives the first index of each run of states that belong together.
+    States that belong together lie side by side, and `starts` gives the index at which each such
+    group begins: of five states, `starts = [0, 2]` makes one group of two and one of three.
     """
 
     columns: ClassVar[tuple[str, ...]]
 
     @abstractmethod
     def pool(self, states: Floats, starts: Indexes) -> Floats:
-        """One state for each run of one worker's states."""
+        """One state for each group of one worker's states."""
 
     @abstractmethod
     def fields(self, states: Floats, starts: Indexes) -> dict[str, list[Any]]:
-        """Suffix → a value for each run of workers' states, or None where it has none."""
+        """Suffix → a value for each group of workers' states, or None where it has none."""
 
     def lift(self, values: Floats, weights: Floats | None) -> Floats:
         """One state for each value."""
@@ -112,14 +116,14 @@ class Columnar(Reducer[Floats]):
         return are_counts(states[0])
 
     def push(self, state: Floats | None, values: Any, weights: Floats | None, spec: Spec) -> Floats:
-        pushed = self.pool(self.lift(values, weights), _ONE_SEGMENT)[:, 0]
+        pushed = self.pool(self.lift(values, weights), _ONE_GROUP)[:, 0]
         return pushed if state is None else self.combine([state, pushed])
 
     def combine(self, flushes: Sequence[Floats]) -> Floats:
-        return self.pool(np.array(flushes).T, _ONE_SEGMENT)[:, 0]
+        return self.pool(np.array(flushes).T, _ONE_GROUP)[:, 0]
 
     def compute(self, parts: Sequence[Floats], spec: Spec) -> Fields:
-        fields = self.fields(np.array(parts).T, _ONE_SEGMENT)
+        fields = self.fields(np.array(parts).T, _ONE_GROUP)
         return {suffix: value for suffix, (value,) in fields.items() if value is not None}
 
     def dump(self, state: Floats) -> bytes:
@@ -132,11 +136,12 @@ class Columnar(Reducer[Floats]):
 
 
 def add_up(values: Floats, starts: Indexes) -> Floats:
+    """The sum of each group."""
     return np.add.reduceat(values, starts, axis=-1)
 
 
 def lengths(starts: Indexes, total: int) -> Indexes:
-    """How many states each run has."""
+    """How many states each group has."""
     return np.concatenate((starts[1:], (total,))) - starts
 
 

@@ -8,6 +8,8 @@ from runfold.core.reducers.base import Columnar, Floats, Indexes, Spec, add_up, 
 
 
 class Ema(Columnar):
+    """A worker's average outlasts its flushes, so its last flush stands for an iteration."""
+
     name = "ema"
     columns = ("count", "value")
     options: ClassVar = {"ema_coeff": 0.01}

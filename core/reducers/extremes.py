@@ -8,6 +8,8 @@ from runfold.core.reducers.base import Columnar, Floats, Indexes, add_up
 
 
 class _Extreme(Columnar):
+    """Keeps whichever value `pick` prefers."""
+
     columns = ("count", "value")
     options: ClassVar = {"window": None}
     pick: ClassVar[np.ufunc]
@@ -23,10 +25,14 @@ class _Extreme(Columnar):
 
 
 class Min(_Extreme):
+    """The lowest value."""
+
     name = "min"
     pick = np.minimum
 
 
 class Max(_Extreme):
+    """The highest value."""
+
     name = "max"
     pick = np.maximum

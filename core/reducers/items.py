@@ -33,11 +33,15 @@ def _check_depth(text: str) -> None:
 
 
 class Stamped(NamedTuple):
+    """An item's text, and the wall-clock time of its flush."""
+
     time: float
     text: str
 
 
 class Item(Reducer[Stamped]):
+    """The item flushed last. On a tie, that of the last worker in worker order."""
+
     name = "item"
     takes_items = True
 
@@ -63,6 +67,8 @@ class Item(Reducer[Stamped]):
 
 
 class ItemSeries(Reducer[list[str]]):
+    """Every item, worker by worker, in the order in which each logged them."""
+
     name = "item_series"
     options: ClassVar = {"window": None}
     takes_items = True

@@ -8,6 +8,8 @@ from runfold.core.reducers.base import Columnar, Floats, Indexes, add_up, length
 
 
 class Mean(Columnar):
+    """The mean of the workers' means, with the mean of all values as `:pooled`."""
+
     name = "mean"
     columns = ("count", "total")
     options: ClassVar = {"window": None}
@@ -27,6 +29,8 @@ class Mean(Columnar):
 
 
 class PooledMean(Columnar):
+    """The weighted mean of all values. `total` is the sum of each value × its weight."""
+
     name = "pooled_mean"
     columns = ("count", "total", "weight")
     takes_weights = True

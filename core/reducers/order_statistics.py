@@ -1,4 +1,7 @@
-"""Exact order statistics of several sorted runs, without merging them."""
+"""Exact percentiles of several sorted arrays ("runs"), without merging them.
+
+A rank here is a position among all the values in sorted order, from 0.
+"""
 
 import math
 from collections.abc import Callable, Sequence

@@ -35,6 +35,8 @@ def median_first(fields: Fields, spec: Spec, count: float) -> Fields:
 
 
 class Percentiles(Reducer[Runs]):
+    """Keeps every value. Workers do the sorting, so that the aggregator only has to search."""
+
     name = "percentiles"
     options: ClassVar = {"window": None, "percentiles": DEFAULT_PERCENTILES}
     implied_by = "percentiles"
@@ -63,7 +65,8 @@ class Percentiles(Reducer[Runs]):
 
     def load(self, data: Any) -> Runs:
         run = load_floats(data)
-        # A NaN fails its comparisons, and in a sorted run only an end can be infinite.
+        # Searching the comparisons as bytes is faster than `.all()`. A NaN fails its comparisons,
+        # and in a sorted run only the two ends can be infinite.
         require(0 not in (run[1:] >= run[:-1]).tobytes(), "unsorted samples")
         require(-math.inf < run.item(0) <= run.item(-1) < math.inf, "samples that are not finite")
         return [run]

@@ -26,35 +26,42 @@ BEST_FIELDS = ("best_reward", "best_reward_std", "best_score")
 
 
 class Leaf(NamedTuple):
-    """`summary` and `best` hold a list, and give their fields under `path`, which may be empty."""
+    """One field of a stats object, and the name of the rule by which workers' values merge.
+
+    For the rules `summary` and `best` the value is a list, which gives several fields under `path`.
+    """
 
     path: str
     rule: str
     value: Any
 
 
-class Contents(NamedTuple):
+class RecordState(NamedTuple):
+    """One stats object, flattened."""
+
     leaves: Sequence[Leaf]  # Every number in them is finite.
     nonfinite: Mapping[str, Sequence[int]]  # Field → how many NaNs and infinities were left out.
 
 
-class Record(Reducer[Contents]):
+class Record(Reducer[RecordState]):
+    """Keeps each worker's last stats object, and merges them leaf by leaf."""
+
     name = "record"
     takes_items = True  # Each is the JSON of what `dump` gives.
 
     def push(
-        self, state: Contents | None, values: Any, weights: Floats | None, spec: Spec
-    ) -> Contents:
+        self, state: RecordState | None, values: Any, weights: Floats | None, spec: Spec
+    ) -> RecordState:
         return self.load(json.loads(values[-1]))
 
-    def compute(self, parts: Sequence[Contents], spec: Spec) -> Fields:
+    def compute(self, parts: Sequence[RecordState], spec: Spec) -> Fields:
         return {"": merge_records(parts)[0]}
 
-    def dump(self, state: Contents) -> list[Any]:
+    def dump(self, state: RecordState) -> list[Any]:
         nonfinite = {name: list(counts) for name, counts in state.nonfinite.items()}
         return [[list(leaf) for leaf in state.leaves], nonfinite]
 
-    def load(self, data: Any) -> Contents:
+    def load(self, data: Any) -> RecordState:
         require(type(data) is list and [*map(type, data)] == [list, dict], "not a record")
         leaves, nonfinite = data
         size = len(leaves) + len(nonfinite)
@@ -63,19 +70,19 @@ class Record(Reducer[Contents]):
             whole = type(counts) is list and [*map(type, counts)] == [int, int]
             possible = whole and min(counts) >= 0 and 0 < max(counts) <= MAX_WHOLE
             require(possible, f"field {metric_key(name)[:100]!r}: impossible non-finite counts")
-        contents = Contents([_load_leaf(leaf) for leaf in leaves], nonfinite)
+        state = RecordState([_load_leaf(leaf) for leaf in leaves], nonfinite)
         seen = set()
-        for name in (name for leaf in contents.leaves for name in _names(leaf)):
+        for name in (name for leaf in state.leaves for name in _names(leaf)):
             require(metric_key(name) not in seen, f"field {name[:100]!r} appears twice")
             seen.add(name)
-        return contents
+        return state
 
 
 def join(path: str, name: str) -> str:
     return f"{path}/{name}" if path else name
 
 
-def merge_records(parts: Sequence[Contents]) -> tuple[dict[str, Any], set[str]]:
+def merge_records(parts: Sequence[RecordState]) -> tuple[dict[str, Any], set[str]]:
     """Each field's value, and the fields on whose rule workers differ; the first one's stands."""
     sent: dict[tuple[str, str], list[Leaf]] = defaultdict(list)
     for part in parts:
@@ -155,17 +162,19 @@ def _best(candidates: Sequence[Sequence[Any]]) -> Sequence[Any]:
     return max(candidates, key=lambda candidate: candidate[2 if scored else 0])
 
 
-class _Rule(NamedTuple):
+class _LeafRule(NamedTuple):
+    """How one kind of leaf is checked, and merged across workers."""
+
     possible: Callable[[Any], bool]
     merge: Callable[[Sequence[Any]], Any]  # Gets the values in worker order.
     fields: tuple[str, ...] = ()  # For a value that is a list.
 
 
 _RULES = {
-    "mean": _Rule(_is_number, _average),
-    "sum": _Rule(_is_number, sum),
-    "max": _Rule(_is_number, max),
-    "item": _Rule(_is_text, lambda texts: parse(texts[0])),
-    "summary": _Rule(_is_summary, _pool, SUMMARY_FIELDS),
-    "best": _Rule(_is_best, _best, BEST_FIELDS),
+    "mean": _LeafRule(_is_number, _average),
+    "sum": _LeafRule(_is_number, sum),
+    "max": _LeafRule(_is_number, max),
+    "item": _LeafRule(_is_text, lambda texts: parse(texts[0])),
+    "summary": _LeafRule(_is_summary, _pool, SUMMARY_FIELDS),
+    "best": _LeafRule(_is_best, _best, BEST_FIELDS),
 }

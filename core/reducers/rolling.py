@@ -19,11 +19,15 @@ from runfold.core.reducers.order_statistics import ANY_PERCENTILE, percentile_fi
 
 
 class Recent(NamedTuple):
+    """One worker's window."""
+
     ever: float  # How many values were ever logged.
     values: Floats  # Oldest first.
 
 
 class Rolling(Reducer[Recent]):
+    """Describes the values in all workers' windows together."""
+
     name = "rolling"
     options: ClassVar = {"window": 100}
     suffixes = (":std", ANY_PERCENTILE, ":count")

@@ -29,6 +29,8 @@ _OFFSET = 40_000  # Makes the bucket of any magnitude positive, so that its sign
 
 
 class Buckets(NamedTuple):
+    """The exact extremes, and how many values fell into each bucket that has any."""
+
     low: float
     high: float
     numbers: Floats  # Ascending. Bucket 0 holds the zeros.
@@ -36,6 +38,8 @@ class Buckets(NamedTuple):
 
 
 class Sketch(Reducer[Buckets]):
+    """Answers with a point of the bucket that holds a rank, within 1% of all that it holds."""
+
     name = "sketch"
     options: ClassVar = {"percentiles": DEFAULT_PERCENTILES}
     suffixes = (ANY_PERCENTILE, ":count")

@@ -8,6 +8,8 @@ from runfold.core.reducers.base import Columnar, Floats, Indexes, add_up, length
 
 
 class Summary(Columnar):
+    """Keeps moments about the mean, so that a large offset costs no precision."""
+
     name = "summary"
     columns = ("count", "mean", "squares", "min", "max")  # Squares are of distances to the mean.
     suffixes = (":std", ":min", ":max", ":count")

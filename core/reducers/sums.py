@@ -10,6 +10,8 @@ _CLOCK_TICK_S = 1e-9
 
 
 class Sum(Columnar):
+    """The total of all values, and with throughput the sum of the workers' rates."""
+
     name = "sum"
     columns = ("count", "total", "elapsed_s")  # An elapsed time of 0 means no throughput.
     options: ClassVar[dict[str, Any]] = {"window": None, "with_throughput": False}

@@ -23,6 +23,8 @@ _validate_header = TypeAdapter(Header).validator.validate_python
 
 
 class Invalid(NamedTuple):
+    """What the decoder gives in place of a snapshot that it refuses."""
+
     reason: str
     header: Header | None  # If that much could be read, the sender can be told.
 

@@ -43,6 +43,8 @@ class Header:
 
 @dataclass(slots=True)
 class Snapshot:
+    """A decoded snapshot, all of whose parts have been checked."""
+
     header: Header
     table: KeyTable
     columns: bytes  # The states of `table.blocks`.

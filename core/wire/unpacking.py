@@ -20,6 +20,8 @@ _TEXTS = frozenset([*range(0xA0, 0xC0), 0xD9, 0xDA, 0xDB])
 
 
 class Size(NamedTuple):
+    """Three measures of a msgpack document, or a limit on each."""
+
     total_bytes: int
     values: int  # A `bin` is one, however many samples it holds.
     text_bytes: int
