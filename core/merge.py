@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from runfold.core.names import worker_order
 from runfold.core.reducers.base import WIRE_FLOAT, Columnar, Fields, Floats, Indexes, Reducer, Spec
-from runfold.core.reducers.record import RecordState, Record, merge_records
+from runfold.core.reducers.record import Record, RecordState, merge_records
 from runfold.core.wire.snapshot import Snapshot
 from runfold.core.wire.table import KeyTable
 

@@ -18,7 +18,7 @@ from runfold.core.epochs.stats import SequenceSummaryStats, fields_of, flat_floa
 from runfold.core.limits import MAX_ITEM_DEPTH
 from runfold.core.names import Key, metric_key
 from runfold.core.reducers.base import Floats, require
-from runfold.core.reducers.record import BEST_FIELDS, RecordState, Leaf, Record, join
+from runfold.core.reducers.record import BEST_FIELDS, Leaf, Record, RecordState, join
 from runfold.core.stored.text import render
 
 _LONGEST = ("total_time", "train_time", "train_time_collect", "train_time_update", "test_time")
