@@ -14,10 +14,10 @@ from runfold.cli.commands.run import run
 from runfold.cli.commands.runs import rm, runs
 from runfold.cli.commands.serve import aggregate, up
 from runfold.cli.commands.show import show
-from runfold.cli.commands.spools import sync
 from runfold.cli.commands.status import status
+from runfold.cli.commands.sync import sync
 from runfold.cli.commands.tail import tail
-from runfold.cli.common import CommandError
+from runfold.cli.connection import CommandError
 from runfold.cli.display.format import printable, without_credentials
 from runfold.config.extras import MissingExtraError
 from runfold.config.redis.faults import FAULTS, fault_of

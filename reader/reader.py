@@ -20,8 +20,8 @@ from runfold.core.stored.records import RunState, stored_state
 from runfold.core.stored.text import parse
 from runfold.core.wire.decoder import Decoder
 from runfold.core.wire.snapshot import Snapshot
-from runfold.reader.sources.changes import Changes
-from runfold.reader.sources.timeline import Stretch, stretches
+from runfold.reader.sources.redis.notices import Changes
+from runfold.reader.sources.redis.timeline import Stretch, stretches
 
 if TYPE_CHECKING:
     import pandas

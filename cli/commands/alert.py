@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from runfold.cli.common import (
+from runfold.cli.connection import (
     CommandError,
     ConfigOption,
     JsonOption,
@@ -26,7 +26,7 @@ from runfold.reader.alerts.alarm import Alert, rule_name
 from runfold.reader.alerts.monitor import Monitor
 from runfold.reader.alerts.webhook import Webhook, post
 from runfold.reader.patterns import Patterns
-from runfold.reader.sources.overview import run_names
+from runfold.reader.sources.redis.health import run_names
 
 _CHECK_EVERY_S = 1.0
 _LAST_DELIVERY_S = 5.0

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from runfold.cli.common import (
+from runfold.cli.connection import (
     CommandError,
     ConfigOption,
     JsonOption,

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from runfold.cli.common import (
+from runfold.cli.connection import (
     CommandError,
     ConfigOption,
     RunArgument,
@@ -21,14 +21,14 @@ from runfold.cli.common import (
     require_run,
 )
 from runfold.cli.display.format import console, counted, some_of, tell, without_credentials
-from runfold.cli.keys import KeysOption, tell_unmatched
+from runfold.cli.options import KeysOption, tell_unmatched
 from runfold.cli.signals import Stop, stoppable
-from runfold.reader.export import tables
-from runfold.reader.export.mlflow import MLflow
+from runfold.reader.export.formats import tables
+from runfold.reader.export.formats.mlflow import MLflow
+from runfold.reader.export.formats.tensorboard import TensorBoard
+from runfold.reader.export.formats.wandb import WandB
 from runfold.reader.export.rows import Follower, count_results, rows_so_far
 from runfold.reader.export.sink import ExportError, Row, Sink
-from runfold.reader.export.tensorboard import TensorBoard
-from runfold.reader.export.wandb import WandB
 from runfold.reader.patterns import Patterns
 from runfold.reader.reader import Reader
 

@@ -16,8 +16,8 @@ import typer
 
 from runfold.aggregator.local.server import IN_MEMORY, LocalServer, local_server
 from runfold.aggregator.service.daemon import Aggregator
-from runfold.cli.commands.spools import spools_left
-from runfold.cli.common import (
+from runfold.cli.commands.sync import spools_left
+from runfold.cli.connection import (
     CommandError,
     ConfigOption,
     UrlOption,
@@ -25,7 +25,7 @@ from runfold.cli.common import (
 )
 from runfold.cli.display.format import WARNING, counted, tell
 from runfold.cli.display.progress import Display, JsonLines, Lines
-from runfold.cli.keys import KeysOption, tell_unmatched
+from runfold.cli.options import KeysOption, tell_unmatched
 from runfold.cli.signals import forwarding_signals
 from runfold.config.redis.client import Server
 from runfold.config.redis.faults import FAULTS
@@ -33,7 +33,7 @@ from runfold.config.settings import DEFAULT_FILE, Settings, load_settings
 from runfold.core.stored.keys import RunKeys
 from runfold.producer.delivery.link import Link
 from runfold.reader.patterns import Patterns
-from runfold.reader.sources.overview import RunHealth, run_health
+from runfold.reader.sources.redis.health import RunHealth, run_health
 
 _LOOK_EVERY_S = 0.1
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126  # As a shell has them.

@@ -8,7 +8,7 @@ import typer
 from rich.text import Text
 
 from runfold.aggregator.store.removal import remove_run
-from runfold.cli.common import (
+from runfold.cli.connection import (
     CommandError,
     ConfigOption,
     JsonOption,
@@ -33,7 +33,7 @@ from runfold.cli.display.format import (
 )
 from runfold.config.redis.client import Server
 from runfold.config.settings import Settings
-from runfold.reader.sources.overview import RunHealth, run_health, run_names
+from runfold.reader.sources.redis.health import RunHealth, run_health, run_names
 
 WORKER_STYLES = {"live": GOOD, "silent": ALARM, "closed": ""}
 

@@ -10,7 +10,7 @@ import typer
 from runfold.aggregator.local.server import IN_MEMORY, LocalServer, local_server
 from runfold.aggregator.service.daemon import Aggregator
 from runfold.aggregator.service.monitoring import serve_monitoring
-from runfold.cli.common import (
+from runfold.cli.connection import (
     CommandError,
     ConfigOption,
     JsonOption,

@@ -7,7 +7,7 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
-from runfold.cli.common import (
+from runfold.cli.connection import (
     CommandError,
     ConfigOption,
     JsonOption,
@@ -36,7 +36,7 @@ from runfold.core.result import Result
 from runfold.reader.export.sink import as_row
 from runfold.reader.fields import is_derived
 from runfold.reader.reader import Reader
-from runfold.reader.sources.overview import run_health
+from runfold.reader.sources.redis.health import run_health
 
 # Percentiles come between these two.
 _FIRST = ("nan", "inf", "nonfinite_workers", "pooled", "delta", "per_s", "std", "min", "max")

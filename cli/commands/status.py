@@ -10,8 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 from runfold.cli.commands.runs import WORKER_STYLES, read_runs, run_state, state_cell, workers_cell
-from runfold.cli.commands.spools import spools_left
-from runfold.cli.common import (
+from runfold.cli.commands.sync import spools_left
+from runfold.cli.connection import (
     ConfigOption,
     JsonOption,
     UrlOption,
@@ -34,11 +34,11 @@ from runfold.cli.display.format import (
     some_of,
     table,
 )
-from runfold.cli.health import RECENT_S, Finding, Report, RunReport, findings
 from runfold.config.redis.client import Server
 from runfold.config.redis.safety import unsafe_settings
 from runfold.config.settings import Settings
-from runfold.reader.sources.overview import (
+from runfold.reader.findings.checkup import RECENT_S, Finding, Report, RunReport, findings
+from runfold.reader.sources.redis.health import (
     Memory,
     RunHealth,
     backlog_age_s,

@@ -10,7 +10,7 @@ import typer
 from rich.console import Console
 from rich.live import Live
 
-from runfold.cli.common import (
+from runfold.cli.connection import (
     ConfigOption,
     JsonOption,
     RunArgument,
@@ -22,15 +22,15 @@ from runfold.cli.common import (
 from runfold.cli.display.board import board
 from runfold.cli.display.format import console, literal, print_json, printable
 from runfold.cli.display.results import troubles
-from runfold.cli.keys import KeysOption, shown_fields, tell_unmatched
+from runfold.cli.options import KeysOption, shown_fields, tell_unmatched
 from runfold.cli.signals import stopping_on_signals
 from runfold.config.redis.client import Server
 from runfold.config.settings import Settings
 from runfold.core.result import Result
 from runfold.reader.export.sink import as_row
-from runfold.reader.feed import Feed, Outages, Recent
+from runfold.reader.following.feed import Feed, Outages, Recent
 from runfold.reader.patterns import Patterns
-from runfold.reader.sources.overview import run_health
+from runfold.reader.sources.redis.health import run_health
 
 _TREND = 40  # Iterations in a sparkline.
 _REDRAW_EVERY_S = 0.5

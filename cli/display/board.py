@@ -18,12 +18,12 @@ from runfold.cli.display.format import (
     value_cell,
 )
 from runfold.cli.display.results import heading, troubles
-from runfold.cli.keys import shown_fields
+from runfold.cli.options import shown_fields
 from runfold.core.result import Result
-from runfold.reader.feed import Recent
 from runfold.reader.fields import as_number, nonfinite
+from runfold.reader.following.feed import Recent
 from runfold.reader.patterns import Patterns
-from runfold.reader.sources.overview import RunHealth
+from runfold.reader.sources.redis.health import RunHealth
 
 _BARS = "▁▂▃▄▅▆▇█"
 _NOTABLE_SKEW = 1.5

@@ -18,12 +18,12 @@ from runfold.cli.display.format import (
     value_cell,
 )
 from runfold.cli.display.results import nonfinite_keys, troubles
-from runfold.cli.keys import shown_fields
+from runfold.cli.options import shown_fields
 from runfold.config.redis.client import Server
 from runfold.config.settings import Settings
 from runfold.core.result import Result
 from runfold.reader.export.sink import as_row
-from runfold.reader.feed import Feed, Outages
+from runfold.reader.following.feed import Feed, Outages
 from runfold.reader.patterns import Patterns
 
 _LINE_EVERY_S = 0.5

@@ -9,7 +9,7 @@ from runfold.core.result import Result
 from runfold.reader.alerts.alarm import WHOLE
 from runfold.reader.fields import is_derived, nonfinite, workers_named
 from runfold.reader.patterns import Patterns
-from runfold.reader.sources.overview import RunHealth
+from runfold.reader.sources.redis.health import RunHealth
 
 _REMEMBERED = 10_000  # Breaches, so that revising an iteration doesn't report them again.
 

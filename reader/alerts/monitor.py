@@ -12,9 +12,9 @@ from runfold.config.redis.faults import FAULTS
 from runfold.config.settings import Settings
 from runfold.reader.alerts.alarm import WHOLE, Alarm, Alert, rule_name
 from runfold.reader.alerts.conditions import condition_of, is_finished
-from runfold.reader.feed import Feed, Outages
+from runfold.reader.following.feed import Feed, Outages
 from runfold.reader.patterns import Patterns
-from runfold.reader.sources.overview import RunHealth, run_health, run_names
+from runfold.reader.sources.redis.health import RunHealth, run_health, run_names
 
 DEFAULT_RULES = (Nonfinite(), Silent(), Straggler(), Stalled())
 

@@ -15,10 +15,10 @@ from runfold.core.limits import MIB
 from runfold.core.result import Result
 from runfold.core.stored.keys import RunKeys
 from runfold.core.stored.text import parse
-from runfold.reader.dashboard.history import NONFINITE
+from runfold.reader.dashboard.columns import NONFINITE
 from runfold.reader.dashboard.view import RunView
 from runfold.reader.reader import _result
-from runfold.reader.sources.overview import run_health, run_names
+from runfold.reader.sources.redis.health import run_health, run_names
 
 _LISTED = 100
 _VIEWS = 16

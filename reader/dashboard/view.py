@@ -11,11 +11,11 @@ from runfold.config.settings import Settings
 from runfold.core.fields import base_key
 from runfold.core.limits import MIB
 from runfold.reader.dashboard.catalog import Band, Catalog
+from runfold.reader.dashboard.columns import NONFINITE, History
 from runfold.reader.dashboard.curves import Axis, Floats, curve, resume_marks, within
-from runfold.reader.dashboard.history import NONFINITE, History
 from runfold.reader.findings.workers import Evidence, diagnose, finite, most_telling
 from runfold.reader.reader import Reader
-from runfold.reader.sources.overview import run_health
+from runfold.reader.sources.redis.health import run_health
 
 _HISTORY_BYTES = 256 * MIB
 _CHART_BUDGET_S = 1.0  # For reading, in one request. The page asks again for the rest.

@@ -10,7 +10,7 @@ from runfold.reader.export.settling import Digests, Settling
 from runfold.reader.export.sink import Row, as_row
 from runfold.reader.patterns import Patterns
 from runfold.reader.reader import Reader
-from runfold.reader.sources.changes import Changes
+from runfold.reader.sources.redis.notices import Changes
 
 _TICK_S = 0.1
 

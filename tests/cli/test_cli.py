@@ -8,7 +8,7 @@ from importlib.metadata import version
 import pytest
 
 from runfold import EpochStats, InfoStats, Producer, Reader, TimingStats
-from runfold.cli.common import expect_run
+from runfold.cli.connection import expect_run
 from runfold.cli.display.format import number
 from runfold.core.stored.keys import RunKeys, runs_key
 from support.commands import in_process

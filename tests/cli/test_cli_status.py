@@ -6,9 +6,9 @@ import pytest
 
 from runfold import Producer
 from runfold.aggregator.local.server import local_server
-from runfold.cli.health import RECENT_S, Report, RunReport, findings
 from runfold.core.stored.records import Presence
-from runfold.reader.sources.overview import DeadLetter, Memory, RunHealth, WorkerHealth
+from runfold.reader.findings.checkup import RECENT_S, Report, RunReport, findings
+from runfold.reader.sources.redis.health import DeadLetter, Memory, RunHealth, WorkerHealth
 from support.commands import in_process
 from support.servers import poll
 

@@ -12,7 +12,7 @@ from rich.console import Console
 from runfold.cli.commands.tail import line
 from runfold.cli.display.board import board, sparkline
 from runfold.config.redis.client import Server
-from runfold.reader.feed import Feed, Recent
+from runfold.reader.following.feed import Feed, Recent
 from runfold.reader.patterns import Patterns
 from runfold.reader.reader import Reader
 from support.watchers import Running, health, log_items, result, worker

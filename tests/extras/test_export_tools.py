@@ -14,9 +14,9 @@ from pathlib import Path
 import pytest
 
 from runfold.cli.main import execute
-from runfold.reader.export import tables
+from runfold.reader.export.formats import tables
+from runfold.reader.export.formats.tensorboard import TensorBoard
 from runfold.reader.export.sink import as_row
-from runfold.reader.export.tensorboard import TensorBoard
 from support.needs import need
 from support.watchers import Running, log_items, result
 

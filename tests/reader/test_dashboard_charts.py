@@ -13,11 +13,11 @@ from runfold.config.redis.client import Server
 from runfold.config.settings import load_settings
 from runfold.core.stored.keys import RunKeys
 from runfold.reader.dashboard.catalog import Catalog
+from runfold.reader.dashboard.columns import History
 from runfold.reader.dashboard.curves import Axis, curve, resume_marks, within
-from runfold.reader.dashboard.history import History
 from runfold.reader.dashboard.view import ChartQuery, RunView
 from runfold.reader.findings.workers import Evidence, diagnose, most_telling
-from runfold.reader.sources.overview import WorkerHealth
+from runfold.reader.sources.redis.health import WorkerHealth
 from support.long_history import command_counts, store_results
 
 

@@ -13,10 +13,10 @@ import pytest
 
 from runfold.cli.main import execute
 from runfold.core.result import ABOUT
+from runfold.reader.export.formats.tables import Csv, JsonLines
 from runfold.reader.export.rows import Follower
 from runfold.reader.export.settling import Settling
 from runfold.reader.export.sink import Names, as_row
-from runfold.reader.export.tables import Csv, JsonLines
 from runfold.reader.patterns import Patterns
 from support.servers import poll
 from support.watchers import Running, log_items, result

@@ -8,7 +8,7 @@ import pytest
 from runfold import Producer, Reader
 from runfold.config.redis.client import Server
 from runfold.core.stored.keys import RunKeys
-from runfold.reader.sources.overview import live_aggregators
+from runfold.reader.sources.redis.health import live_aggregators
 from support.delivery import flush_numbers, numbers, python
 from support.servers import poll
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from runfold.cli.commands.spools import SpoolFile
+from runfold.cli.commands.sync import SpoolFile
 from runfold.cli.display.format import counted, duration, size, some_of
 from runfold.core.stored.records import Presence
-from runfold.reader.sources.overview import DeadLetter, Memory, RunHealth
+from runfold.reader.sources.redis.health import DeadLetter, Memory, RunHealth
 
 # What happened longer ago is still shown, but a server can't be unhealthy for ever because of it.
 RECENT_S = 600.0

@@ -14,7 +14,7 @@ from runfold.config.settings import Settings
 from runfold.core.result import Result
 from runfold.core.stored.keys import RunKeys
 from runfold.reader.reader import Reader
-from runfold.reader.sources.changes import EVERYTHING, Changes, Span
+from runfold.reader.sources.redis.notices import EVERYTHING, Changes, Span
 
 _REMEMBERED = 2_000  # Iterations. After an outage, revisions of older ones go unseen.
 _WARN_EVERY_S = 60.0

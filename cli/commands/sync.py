@@ -7,7 +7,7 @@ from pathlib import Path
 from rich.text import Text
 
 from runfold.aggregator.service.daemon import Aggregator
-from runfold.cli.common import CommandError, ConfigOption, JsonOption, UrlOption, connected
+from runfold.cli.connection import CommandError, ConfigOption, JsonOption, UrlOption, connected
 from runfold.cli.display.format import (
     ALARM,
     GOOD,

@@ -17,7 +17,7 @@ from runfold.config.settings import DEFAULT_URL, Settings, load_settings
 from runfold.core.names import run_name
 from runfold.core.stored.keys import RunKeys, runs_key
 from runfold.core.stored.records import stored_state
-from runfold.reader.sources.overview import run_names
+from runfold.reader.sources.redis.health import run_names
 
 UrlOption = Annotated[
     str | None, typer.Option("--url", metavar="URL", help="The Redis server.", show_default=False)

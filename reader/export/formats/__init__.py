@@ -1,0 +1,1 @@
+"""One `Sink` for each thing that `runfold export --to` can write."""

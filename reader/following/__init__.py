@@ -1,0 +1,1 @@
+"""Keeping up with a run as it goes on, through outages."""
