@@ -10,18 +10,20 @@ from runfold.aggregator.local.server import LocalServerError
 from runfold.cli.commands.alert import alert
 from runfold.cli.commands.dashboard import dashboard
 from runfold.cli.commands.export import export
+from runfold.cli.commands.rm import rm
 from runfold.cli.commands.run import run
-from runfold.cli.commands.runs import rm, runs
+from runfold.cli.commands.runs import runs
 from runfold.cli.commands.serve import aggregate, up
 from runfold.cli.commands.show import show
 from runfold.cli.commands.status import status
 from runfold.cli.commands.sync import sync
 from runfold.cli.commands.tail import tail
-from runfold.cli.connection import CommandError
-from runfold.cli.display.format import printable, without_credentials
+from runfold.cli.display.format import without_credentials
+from runfold.cli.errors import CommandError
 from runfold.config.extras import MissingExtraError
 from runfold.config.redis.faults import FAULTS, fault_of
 from runfold.config.settings import SettingsError
+from runfold.reader.wording import printable
 
 app = typer.Typer(
     add_completion=False,

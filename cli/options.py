@@ -1,14 +1,19 @@
-"""`--key`, which `run`, `tail` and `export` share."""
+"""The arguments and options that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from runfold.cli.display.format import WARNING, some_of, tell
-from runfold.core.result import Result
-from runfold.reader.fields import is_derived
-from runfold.reader.patterns import Patterns
-
+UrlOption = Annotated[
+    str | None, typer.Option("--url", metavar="URL", help="The Redis server.", show_default=False)
+]
+ConfigOption = Annotated[
+    Path | None,
+    typer.Option("--config", metavar="FILE", help="Settings, instead of ./runfold.toml."),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="The run's name.")]
 KeysOption = Annotated[
     list[str] | None,
     typer.Option(
@@ -18,20 +23,3 @@ KeysOption = Annotated[
         help="Only this key, field or group; * and ? are wildcards. Repeat for more.",
     ),
 ]
-
-
-def shown_fields(result: Result, keys: Patterns) -> list[str]:
-    """For people: the chosen keys, and those derived fields that a pattern with a `:` asks for."""
-    return [
-        field
-        for field in result
-        if keys.selects(field) and (keys.names_field(field) or not is_derived(field, result))
-    ]
-
-
-def tell_unmatched(keys: Patterns) -> None:
-    """For a command's end. Before that, the key may be yet to come."""
-    if unmatched := keys.unmatched():
-        is_list = any("," in pattern for pattern in unmatched)
-        remedy = "; for several, repeat --key" if is_list else ""
-        tell(f"no key matches {some_of(unmatched)}{remedy}", WARNING)

@@ -1,10 +1,10 @@
 """What a result's fields say, as numbers and in words."""
 
 import math
-from collections.abc import Sequence
 
 from runfold.core.fields import base_key
 from runfold.core.result import Result
+from runfold.reader.wording import workers_named
 
 
 def is_derived(field: str, result: Result) -> bool:
@@ -28,12 +28,3 @@ def nonfinite(key: str, result: Result) -> str:
         return f"{found} from {workers_named(list(map(str, senders)))}"
     value = result[key]  # An item is kept as it is, and a total may overflow.
     return f"the value {value}" if isinstance(value, float) and not math.isfinite(value) else ""
-
-
-def workers_named(names: Sequence[str]) -> str:
-    return f"worker{'s' if len(names) > 1 else ''} {some_of(names, most=8, joint=', ')}"
-
-
-def some_of(texts: Sequence[str], most: int, joint: str) -> str:
-    more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
-    return joint.join(texts[:most]) + more

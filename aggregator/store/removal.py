@@ -11,8 +11,13 @@ from runfold.core.stored.keys import RunKeys, runs_key
 _PAGE = 1_000
 
 
-def remove_run(server: Server, settings: Settings, run: str) -> int:
+def remove_run(settings: Settings, run: str) -> int:
     """Deletes every key of a run, archives included, and returns how many there were."""
+    with Server(settings) as server:
+        return _remove(server, settings, run)
+
+
+def _remove(server: Server, settings: Settings, run: str) -> int:
     keys = RunKeys(settings.prefix, run)
     # Taking the lease fences the run's aggregator, and without the stream none can take it back.
     Store(server, keys, settings.lease_s).claim(f"rm-{os.getpid()}", steal=True)

@@ -1,1 +1,1 @@
-"""One module for each command, or pair of them."""
+"""One module for each command, or pair of them. `cli/app.py` lists them."""

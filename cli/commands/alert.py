@@ -8,25 +8,18 @@ from typing import Annotated
 
 import typer
 
-from runfold.cli.connection import (
-    CommandError,
-    ConfigOption,
-    JsonOption,
-    UrlOption,
-    connected,
-    did_you_mean,
-    log_to_stderr,
-    server_name,
-)
-from runfold.cli.display.format import WARNING, counted, print_json, printable, some_of, tell
+from runfold.cli.connection import connected, server_name
+from runfold.cli.display.format import WARNING, log_to_stderr, print_json, tell
+from runfold.cli.errors import CommandError
+from runfold.cli.options import ConfigOption, JsonOption, UrlOption
 from runfold.cli.signals import Stop, stoppable
-from runfold.config.redis.client import Server
 from runfold.config.settings import Settings, load_settings
 from runfold.reader.alerts.alarm import Alert, rule_name
 from runfold.reader.alerts.monitor import Monitor
 from runfold.reader.alerts.webhook import Webhook, post
 from runfold.reader.patterns import Patterns
-from runfold.reader.sources.redis.health import run_names
+from runfold.reader.sources.opening import open_source
+from runfold.reader.wording import counted, did_you_mean, printable, some_of
 
 _CHECK_EVERY_S = 1.0
 _LAST_DELIVERY_S = 5.0
@@ -62,9 +55,8 @@ def alert(
 def _watch(
     settings: Settings, runs: list[str], webhook: Webhook | None, as_json: bool, stop: Stop
 ) -> None:
-    with Server(settings) as server:
-        names = run_names(server, settings)
-    with closing(Monitor(settings, Patterns(runs))) as monitor:
+    with closing(open_source(settings)) as source:
+        names, monitor = source.run_names(), Monitor(source, settings.alerts, Patterns(runs))
         alerts = monitor.check()
         rules = some_of([rule_name(rule) for rule in monitor.rules], most=20)
         target = "posting to the webhook" if webhook else "no alert_webhook is set"

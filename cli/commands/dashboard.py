@@ -9,15 +9,10 @@ from typing import Annotated
 
 import typer
 
-from runfold.cli.connection import (
-    CommandError,
-    ConfigOption,
-    JsonOption,
-    UrlOption,
-    connected,
-    log_to_stderr,
-    server_name,
-)
+from runfold.cli.connection import connected, server_name
+from runfold.cli.display.format import log_to_stderr
+from runfold.cli.errors import CommandError
+from runfold.cli.options import ConfigOption, JsonOption, UrlOption
 from runfold.cli.signals import stopping_on_signals
 from runfold.core.stored.text import strict_json
 from runfold.reader.dashboard import DEFAULT_PORT, ListenError, serve

@@ -10,30 +10,27 @@ from typing import Annotated
 
 import typer
 
-from runfold.cli.connection import (
-    CommandError,
-    ConfigOption,
-    RunArgument,
-    UrlOption,
-    connected,
-    expect_run,
-    log_to_stderr,
-    require_run,
-)
-from runfold.cli.display.format import console, counted, some_of, tell, without_credentials
-from runfold.cli.options import KeysOption, tell_unmatched
+from runfold.cli.connection import connected, expect_run, require_run
+from runfold.cli.display.format import console, log_to_stderr, tell, without_credentials
+from runfold.cli.display.keys import tell_unmatched
+from runfold.cli.errors import CommandError
+from runfold.cli.options import ConfigOption, KeysOption, RunArgument, UrlOption
 from runfold.cli.signals import Stop, stoppable
 from runfold.reader.export.formats import tables
 from runfold.reader.export.formats.mlflow import MLflow
 from runfold.reader.export.formats.tensorboard import TensorBoard
 from runfold.reader.export.formats.wandb import WandB
-from runfold.reader.export.rows import Follower, count_results, rows_so_far
+from runfold.reader.export.rows import Follower, rows_so_far
 from runfold.reader.export.sink import ExportError, Row, Sink
 from runfold.reader.patterns import Patterns
-from runfold.reader.reader import Reader
+from runfold.reader.sources.interface import StoredRun
+from runfold.reader.sources.opening import open_source
+from runfold.reader.wording import counted, some_of
 
 
 class Format(StrEnum):
+    """The choices of `--to`. Each has its sink in reader/export/formats/."""
+
     csv = "csv"
     jsonl = "jsonl"
     parquet = "parquet"
@@ -74,33 +71,32 @@ def export(
     if not math.isfinite(settle):
         raise CommandError("--settle must be a number of seconds")
     log_to_stderr(logging.WARNING, "%(message)s")
-    with connected(url, config) as settings:
+    with connected(url, config) as settings, closing(open_source(settings)) as source:
         (expect_run if follow else require_run)(settings, run)
-        with Reader._with(settings, run) as current:
-            last = len(current._state().attempts) - 1
+        last = source.run(run).outline().last_attempt
         if attempt is not None and attempt > last:
             raise CommandError(f"run {run!r} has no attempt {attempt}; its latest is {last}")
         if attempt is None and not follow:
             attempt = last  # So that a resume in mid-export can't mix two attempts.
-        with Reader._with(settings, run, attempt) as reader, stoppable() as stop:
+        stored = source.run(run, attempt)
+        with stoppable() as stop:
             with _blaming(out, ()):
                 sink = _open(to, out, run, follow)
             patterns = Patterns(keys or ())
-            follower = Follower(reader, patterns, settle)
-            rows = follower.rows(stop.is_asked) if follow else rows_so_far(reader, patterns)
-            copy = _Copy(reader, sink, stop, follow)
+            follower = Follower(stored, patterns, settle)
+            rows = follower.rows(stop.is_asked) if follow else rows_so_far(stored, patterns)
+            transfer = _Transfer(stored, sink, stop, follow)
             try:
                 with _blaming(out, sink.faults), closing(sink):
-                    copy.run(rows, shows_progress=out != tables.STANDARD_OUTPUT)
+                    transfer.write_all(rows, shows_progress=out != tables.STANDARD_OUTPUT)
             except BaseException:
-                if copy.count and not isinstance(sys.exception(), BrokenPipeError):
-                    tell(
-                        f"the export is incomplete: it ended after {counted(copy.count, 'result')}"
-                    )
+                if transfer.count and not isinstance(sys.exception(), BrokenPipeError):
+                    written = counted(transfer.count, "result")
+                    tell(f"the export is incomplete: it ended after {written}")
                 raise
-    _report(copy, sink, out, follower.late)
+    _report(transfer, sink, out, follower.late)
     tell_unmatched(patterns)
-    if not copy.is_whole:
+    if not transfer.is_whole:
         tell("it was stopped early, so later results are missing")
         raise typer.Exit(128 + stop.signals[0])
 
@@ -140,13 +136,15 @@ def _blaming(out: str, faults: tuple[type[Exception], ...]) -> Iterator[None]:
         raise CommandError(without_credentials(f"can't write {out}: {why}")) from None
 
 
-class _Copy:
-    def __init__(self, reader: Reader, sink: Sink, stop: Stop, follow: bool) -> None:
+class _Transfer:
+    """Moves rows into a sink, with a progress bar, and counts how far it came."""
+
+    def __init__(self, run: StoredRun, sink: Sink, stop: Stop, follow: bool) -> None:
         self.count = 0
         self.is_whole = False
-        self._reader, self._sink, self._stop, self._follow = reader, sink, stop, follow
+        self._run, self._sink, self._stop, self._follow = run, sink, stop, follow
 
-    def run(self, rows: Iterator[Row | None], shows_progress: bool) -> None:
+    def write_all(self, rows: Iterator[Row | None], shows_progress: bool) -> None:
         from rich import progress
 
         screen = console(stderr=True)
@@ -159,7 +157,7 @@ class _Copy:
             transient=True,
             disable=not (shows_progress and screen.is_terminal),
         )
-        task = bar.add_task("", total=None if self._follow else count_results(self._reader))
+        task = bar.add_task("", total=None if self._follow else self._run.count())
         with bar:
             for row in rows:
                 # The first signal only ends the following, and what is left is still written.
@@ -169,16 +167,16 @@ class _Copy:
                     self._sink.flush()
                     continue
                 if not self.count:
-                    self._sink.describe(self._reader.config(), row[":time"])
+                    self._sink.describe(self._run.config(), row[":time"])
                 self._sink.write(row)
                 self.count += 1
                 bar.advance(task)
         self.is_whole = True
 
 
-def _report(copy: _Copy, sink: Sink, out: str, late: int) -> None:
+def _report(transfer: _Transfer, sink: Sink, out: str, late: int) -> None:
     place = "standard output" if out == tables.STANDARD_OUTPUT else out
-    tell(f"exported {counted(copy.count, 'result')} to {place}")
+    tell(f"exported {counted(transfer.count, 'result')} to {place}")
     if late:
         tell(
             f"{late:,} of them came out of order, through late data or a resume; "

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Annotated
 
@@ -16,24 +16,21 @@ import typer
 
 from runfold.aggregator.local.server import IN_MEMORY, LocalServer, local_server
 from runfold.aggregator.service.daemon import Aggregator
-from runfold.cli.commands.sync import spools_left
-from runfold.cli.connection import (
-    CommandError,
-    ConfigOption,
-    UrlOption,
-    fault_message,
-)
-from runfold.cli.display.format import WARNING, counted, tell
-from runfold.cli.display.progress import Display, JsonLines, Lines
-from runfold.cli.options import KeysOption, tell_unmatched
+from runfold.cli.display.format import WARNING, tell
+from runfold.cli.display.keys import tell_unmatched
+from runfold.cli.display.progress import JsonView, LinesView, LiveResults
+from runfold.cli.errors import CommandError, fault_message
+from runfold.cli.options import ConfigOption, KeysOption, UrlOption
 from runfold.cli.signals import forwarding_signals
-from runfold.config.redis.client import Server
+from runfold.cli.spools import spools_left
 from runfold.config.redis.faults import FAULTS
 from runfold.config.settings import DEFAULT_FILE, Settings, load_settings
-from runfold.core.stored.keys import RunKeys
-from runfold.producer.delivery.link import Link
+from runfold.producer.delivery.deaths import report_deaths
 from runfold.reader.patterns import Patterns
-from runfold.reader.sources.redis.health import RunHealth, run_health
+from runfold.reader.sources.health import RunHealth
+from runfold.reader.sources.interface import StoredRun
+from runfold.reader.sources.opening import open_source
+from runfold.reader.wording import counted
 
 _LOOK_EVERY_S = 0.1
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126  # As a shell has them.
@@ -73,13 +70,13 @@ def run(
         environment = _environment(settings, name, config)
         aggregator = Aggregator(settings, only_run=name)
         patterns = Patterns(keys or ())
-        view = JsonLines(patterns) if as_json else Lines(patterns)
-        display = Display(stack.enter_context(Server(settings)), settings, name, view)
-        stack.callback(display.close)
+        view = JsonView(patterns) if as_json else LinesView(patterns)
+        stored = stack.enter_context(closing(open_source(settings))).run(name)
+        display = LiveResults(stored, view)
         display.update()  # Marks where this launch's results begin.
         with aggregator:
             status = _supervise(command, environment, as_json, display)
-        health = _drain(aggregator, settings, name)
+        health = _drain(aggregator, settings, stored)
         display.update(is_last=True)
         tell_unmatched(patterns)
         if health:
@@ -97,7 +94,7 @@ class _Teller(logging.Handler):
 
 
 def _supervise(
-    command: Sequence[str], environment: dict[str, str], as_json: bool, display: Display
+    command: Sequence[str], environment: dict[str, str], as_json: bool, display: LiveResults
 ) -> int:
     def start() -> subprocess.Popen[bytes]:
         try:
@@ -149,13 +146,12 @@ def _environment(settings: Settings, name: str, config: Path | None) -> dict[str
     return environment
 
 
-def _drain(aggregator: Aggregator, settings: Settings, name: str) -> RunHealth | None:
+def _drain(aggregator: Aggregator, settings: Settings, run: StoredRun) -> RunHealth | None:
     try:
         aggregator.drain()
-        with Server(settings) as server:
-            # Workers that crashed would otherwise count as live until their silence was noticed.
-            Link(settings, RunKeys(settings.prefix, name), "", server).report_deaths()
-            return run_health(server, settings, name)
+        # Workers that crashed would otherwise count as live until their silence was noticed.
+        report_deaths(settings, run.name)
+        return run.health()
     except Exception as error:  # Whatever it is, the exit status stays the command's.
         why = fault_message(settings, error) if isinstance(error, FAULTS) else str(error)
         tell(why.partition("\n")[0], WARNING)

@@ -10,16 +10,10 @@ import typer
 from runfold.aggregator.local.server import IN_MEMORY, LocalServer, local_server
 from runfold.aggregator.service.daemon import Aggregator
 from runfold.aggregator.service.monitoring import serve_monitoring
-from runfold.cli.connection import (
-    CommandError,
-    ConfigOption,
-    JsonOption,
-    UrlOption,
-    connected,
-    explaining_faults,
-    log_to_stderr,
-)
-from runfold.cli.display.format import print_json
+from runfold.cli.connection import connected
+from runfold.cli.display.format import log_to_stderr, print_json
+from runfold.cli.errors import CommandError, explaining_faults
+from runfold.cli.options import ConfigOption, JsonOption, UrlOption
 from runfold.cli.signals import stopping_on_signals
 from runfold.config.extras import MissingExtraError
 from runfold.config.redis.address import Address

@@ -1,21 +1,14 @@
 """`runfold show`: one result."""
 
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Annotated, Any
 
 import typer
 from rich.table import Table
 from rich.text import Text
 
-from runfold.cli.connection import (
-    CommandError,
-    ConfigOption,
-    JsonOption,
-    RunArgument,
-    UrlOption,
-    connected,
-    require_run,
-)
+from runfold.cli.connection import connected, require_run
 from runfold.cli.display.epoch import epoch_report, is_epoch_field
 from runfold.cli.display.format import (
     ALARM,
@@ -24,19 +17,19 @@ from runfold.cli.display.format import (
     console,
     print_block,
     print_json,
-    some_of,
     table,
     value_cell,
 )
 from runfold.cli.display.results import heading, nonfinite_keys, troubles
-from runfold.config.redis.client import Server
-from runfold.config.settings import Settings
+from runfold.cli.errors import CommandError
+from runfold.cli.options import ConfigOption, JsonOption, RunArgument, UrlOption
 from runfold.core.fields import base_key
 from runfold.core.result import Result
 from runfold.reader.export.sink import as_row
 from runfold.reader.fields import is_derived
-from runfold.reader.reader import Reader
-from runfold.reader.sources.redis.health import run_health
+from runfold.reader.sources.interface import StoredRun
+from runfold.reader.sources.opening import open_source
+from runfold.reader.wording import some_of
 
 # Percentiles come between these two.
 _FIRST = ("nan", "inf", "nonfinite_workers", "pooled", "delta", "per_s", "std", "min", "max")
@@ -62,13 +55,14 @@ def show(
     """Print one result of a run."""
     with connected(url, config) as settings:
         require_run(settings, run)
-        with Reader._with(settings, run, attempt) as reader:
+        with closing(open_source(settings)) as source:
+            stored = source.run(run, attempt)
             try:
-                result = reader.latest() if iteration is None else reader.get(iteration)
+                result = stored.latest() if iteration is None else stored.result(iteration)
             except LookupError as error:
                 raise CommandError(str(error)) from None
             if result is None:
-                raise CommandError(_no_result(settings, reader, run, iteration))
+                raise CommandError(_no_result(stored, iteration))
     if as_json:
         print_json(as_row(result, lambda _: True))
         return
@@ -86,18 +80,17 @@ def show(
         print_block(_metrics_table(result, metrics))
 
 
-def _no_result(settings: Settings, reader: Reader, run: str, iteration: int | None) -> str:
-    first, last = next(reader.history(), None), reader.latest()
+def _no_result(run: StoredRun, iteration: int | None) -> str:
+    first, last = next(run.results(), None), run.latest()
     if first is not None and last is not None:
         span = f"its results go from {first.iteration} to {last.iteration}"
-        return f"run {run!r} has no result for iteration {iteration}\n{span}"
-    with Server(settings) as server:
-        health = run_health(server, settings, run)
+        return f"run {run.name!r} has no result for iteration {iteration}\n{span}"
+    health = run.health()
     if (health.backlog or health.unpublished) and not health.aggregator:
         remedy = "snapshots are waiting for an aggregator: `runfold aggregate`"
     else:
         remedy = "the first comes when its workers have flushed an iteration"
-    return f"run {run!r} has no results yet\n{remedy}"
+    return f"run {run.name!r} has no results yet\n{remedy}"
 
 
 def _by_metric(result: Result) -> dict[str, dict[str, Any]]:

@@ -1,6 +1,7 @@
 """`runfold status`: whether all is well, and if not, what to do."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -9,16 +10,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from runfold.cli.commands.runs import WORKER_STYLES, read_runs, run_state, state_cell, workers_cell
-from runfold.cli.commands.sync import spools_left
-from runfold.cli.connection import (
-    ConfigOption,
-    JsonOption,
-    UrlOption,
-    connected,
-    require_run,
-    server_name,
-)
+from runfold.cli.connection import connected, require_run, server_name
 from runfold.cli.display.format import (
     ALARM,
     GOOD,
@@ -26,27 +18,20 @@ from runfold.cli.display.format import (
     WARNING,
     cell,
     console,
-    counted,
-    duration,
     print_block,
     print_json,
-    size,
-    some_of,
     table,
 )
-from runfold.config.redis.client import Server
-from runfold.config.redis.safety import unsafe_settings
+from runfold.cli.display.runs import WORKER_STYLES, state_cell, workers_cell
+from runfold.cli.options import ConfigOption, JsonOption, UrlOption
+from runfold.cli.spools import spools_left
 from runfold.config.settings import Settings
 from runfold.reader.findings.checkup import RECENT_S, Finding, Report, RunReport, findings
-from runfold.reader.sources.redis.health import (
-    Memory,
-    RunHealth,
-    backlog_age_s,
-    dead_letters,
-    live_aggregators,
-    memory,
-    run_health,
-)
+from runfold.reader.findings.state import run_state
+from runfold.reader.listing import read_runs
+from runfold.reader.sources.health import Memory, RunHealth
+from runfold.reader.sources.opening import open_source
+from runfold.reader.wording import counted, duration, size, some_of
 
 _LETTERS_OF_EACH, _LETTERS_OF_ONE = 3, 20
 
@@ -86,24 +71,18 @@ def status(
 
 def _gather(settings: Settings, only_run: str | None) -> Report:
     most = _LETTERS_OF_ONE if only_run else _LETTERS_OF_EACH
-    with Server(settings) as server:
-        runs, unreadable = (
-            ([run_health(server, settings, only_run)], {})
-            if only_run
-            else read_runs(server, settings)
-        )
+    with closing(open_source(settings)) as source:
+        runs, unreadable = ([source.run(only_run).health()], {}) if only_run else read_runs(source)
         return Report(
             runs=[
                 RunReport(
                     run,
-                    backlog_age_s(server, settings, run.run) if run.backlog else 0.0,
-                    dead_letters(server, settings, run.run, most) if run.refused else [],
+                    source.run(run.run).backlog_age_s() if run.backlog else 0.0,
+                    source.run(run.run).dead_letters(most) if run.refused else [],
                 )
                 for run in runs
             ],
-            aggregators=live_aggregators(server, settings),
-            memory=memory(server),
-            unsafe_settings=unsafe_settings(server),
+            service=source.service_health(),
             unreadable=unreadable,
             spools=[each for each in spools_left(settings) if only_run in (None, each.run)],
         )
@@ -114,8 +93,8 @@ def _report_json(settings: Settings, report: Report, found: Sequence[Finding]) -
         "problems": [text for is_problem, text in found if is_problem],
         "warnings": [text for is_problem, text in found if not is_problem],
         "server": str(settings.address),
-        "memory": [asdict(node) for node in report.memory],
-        "aggregators": list(report.aggregators),
+        "memory": [asdict(node) for node in report.service.memory],
+        "aggregators": list(report.service.aggregators),
         "runs": [_run_json(run) for run in report.runs],
         "spool_files": [asdict(spool) for spool in report.spools],
     }
@@ -144,8 +123,8 @@ def _sections(settings: Settings, report: Report, in_detail: bool) -> list[Rende
     summary.add_column(style=QUIET)
     summary.add_column(overflow="fold")
     summary.add_row("server", server_name(settings))
-    summary.add_row("memory", "; ".join(map(_memory_text, report.memory)) or "not reported")
-    summary.add_row("aggregators", some_of(list(report.aggregators)) or "none")
+    summary.add_row("memory", "; ".join(map(_memory_text, report.service.memory)) or "not reported")
+    summary.add_row("aggregators", some_of(list(report.service.aggregators)) or "none")
     if not in_detail:
         at_rest = len(report.runs) - len(shown)
         rest = f", {at_rest:,} of them at rest and not listed" if at_rest else ""

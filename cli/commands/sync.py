@@ -1,56 +1,31 @@
-"""Spool files on this machine: which are left, and `runfold sync`."""
+"""`runfold sync`."""
 
 import resource
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from dataclasses import asdict
 
 from rich.text import Text
 
 from runfold.aggregator.service.daemon import Aggregator
-from runfold.cli.connection import CommandError, ConfigOption, JsonOption, UrlOption, connected
+from runfold.cli.connection import connected
 from runfold.cli.display.format import (
     ALARM,
     GOOD,
     QUIET,
     cell,
     console,
-    counted,
     print_block,
     print_json,
     table,
 )
-from runfold.config.settings import Settings, load_settings
-from runfold.producer.delivery.spool import SUFFIX, Spool
+from runfold.cli.errors import CommandError
+from runfold.cli.options import ConfigOption, JsonOption, UrlOption
+from runfold.cli.spools import spool_paths
+from runfold.config.settings import load_settings
 from runfold.producer.delivery.sync import Synced
 from runfold.producer.delivery.sync import sync as send_spools
+from runfold.reader.wording import counted
 
 _OTHER_FILES = 64
-
-
-@dataclass(frozen=True)
-class SpoolFile:
-    path: str
-    run: str | None  # None if the file is unreadable.
-
-
-def spools_left(settings: Settings) -> list[SpoolFile]:
-    """Those whose process is gone."""
-    left = []
-    for path in _spool_paths(settings):
-        try:
-            spool = Spool.adopt(path)
-        except (BlockingIOError, FileNotFoundError):
-            continue
-        except (OSError, ValueError):
-            left.append(SpoolFile(str(path), None))
-        else:
-            left.append(SpoolFile(str(path), spool.label.run))
-            spool.close()
-    return left
-
-
-def _spool_paths(settings: Settings) -> list[Path]:
-    return sorted(settings.spool_dir.glob(f"*{SUFFIX}"))
 
 
 def sync(url: UrlOption = None, config: ConfigOption = None, as_json: JsonOption = False) -> None:
@@ -59,7 +34,7 @@ def sync(url: UrlOption = None, config: ConfigOption = None, as_json: JsonOption
     A file whose snapshots were not all taken is kept, and the exit status is then 1.
     """
     settings, outcomes = load_settings(config, url=url), []
-    if paths := _spool_paths(settings):  # Otherwise no server is needed, as after most jobs.
+    if paths := spool_paths(settings):  # Otherwise no server is needed, as after most jobs.
         _allow_open_files(len(paths))
         with connected(url, config) as settings:
 

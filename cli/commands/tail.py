@@ -4,33 +4,28 @@ import json
 import logging
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from typing import Annotated, NoReturn
 
 import typer
 from rich.console import Console
 from rich.live import Live
 
-from runfold.cli.connection import (
-    ConfigOption,
-    JsonOption,
-    RunArgument,
-    UrlOption,
-    connected,
-    expect_run,
-    log_to_stderr,
-)
+from runfold.cli.connection import connected, expect_run
 from runfold.cli.display.board import board
-from runfold.cli.display.format import console, literal, print_json, printable
+from runfold.cli.display.format import console, literal, log_to_stderr, print_json
+from runfold.cli.display.keys import shown_fields, tell_unmatched
 from runfold.cli.display.results import troubles
-from runfold.cli.options import KeysOption, shown_fields, tell_unmatched
+from runfold.cli.options import ConfigOption, JsonOption, KeysOption, RunArgument, UrlOption
 from runfold.cli.signals import stopping_on_signals
-from runfold.config.redis.client import Server
-from runfold.config.settings import Settings
 from runfold.core.result import Result
 from runfold.reader.export.sink import as_row
-from runfold.reader.following.feed import Feed, Outages, Recent
+from runfold.reader.following.feed import NewestResults, ResultFeed
+from runfold.reader.following.outages import Outages
 from runfold.reader.patterns import Patterns
-from runfold.reader.sources.redis.health import run_health
+from runfold.reader.sources.interface import StoredRun
+from runfold.reader.sources.opening import open_source
+from runfold.reader.wording import printable
 
 _TREND = 40  # Iterations in a sparkline.
 _REDRAW_EVERY_S = 0.5
@@ -54,11 +49,15 @@ def tail(
     out, patterns = console(), Patterns(keys or ())
     is_table = out.is_terminal and not out.is_dumb_terminal and not as_json
     log_to_stderr(logging.ERROR if is_table else logging.WARNING, "%(message)s")
-    with stopping_on_signals(), connected(url, config) as settings, Server(settings) as server:
+    with (
+        stopping_on_signals(),
+        connected(url, config) as settings,
+        closing(open_source(settings)) as source,
+    ):
         expect_run(settings, run)
         if is_table:
-            _draw(out, server, settings, run, patterns)
-        for result in _results(server, settings, run, lines):
+            _draw(out, source.run(run), patterns)
+        for result in _results(source.run(run), lines):
             if as_json:
                 print_json(as_row(result, patterns.selects))
             else:
@@ -66,20 +65,20 @@ def tail(
     tell_unmatched(patterns)
 
 
-def _draw(out: Console, server: Server, settings: Settings, run: str, keys: Patterns) -> NoReturn:
-    recent, outages = Recent(server, settings, run, _TREND), Outages(server)
-    health = run_health(server, settings, run)
+def _draw(out: Console, run: StoredRun, keys: Patterns) -> NoReturn:
+    recent, outages = NewestResults(run, _TREND), Outages(run.source)
+    health = run.health()
     with Live(console=out, auto_refresh=False, vertical_overflow="crop") as live:
         while True:
             with outages.tolerated():
                 recent.refresh()
-                health = run_health(server, settings, run)
+                health = run.health()
             live.update(board(recent, health, outages.fault, keys, out.size), refresh=True)
             time.sleep(_REDRAW_EVERY_S)
 
 
-def _results(server: Server, settings: Settings, run: str, back: int) -> Iterator[Result]:
-    feed, outages = Feed(server, settings, run, back), Outages(server)
+def _results(run: StoredRun, back: int) -> Iterator[Result]:
+    feed, outages = ResultFeed(run, back), Outages(run.source)
     while True:
         with outages.tolerated():
             yield from feed.poll()

@@ -7,23 +7,15 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from runfold.cli.display.format import (
-    ALARM,
-    QUIET,
-    WARNING,
-    cell,
-    duration,
-    some_of,
-    table,
-    value_cell,
-)
+from runfold.cli.display.format import ALARM, QUIET, WARNING, cell, table, value_cell
+from runfold.cli.display.keys import shown_fields
 from runfold.cli.display.results import heading, troubles
-from runfold.cli.options import shown_fields
 from runfold.core.result import Result
 from runfold.reader.fields import as_number, nonfinite
-from runfold.reader.following.feed import Recent
+from runfold.reader.following.feed import NewestResults
 from runfold.reader.patterns import Patterns
-from runfold.reader.sources.redis.health import RunHealth
+from runfold.reader.sources.health import RunHealth
+from runfold.reader.wording import duration, some_of
 
 _BARS = "▁▂▃▄▅▆▇█"
 _NOTABLE_SKEW = 1.5
@@ -32,7 +24,11 @@ _GAP = 3  # Between two columns.
 
 
 def board(
-    recent: Recent, health: RunHealth, fault: str | None, keys: Patterns, size: tuple[int, int]
+    recent: NewestResults,
+    health: RunHealth,
+    fault: str | None,
+    keys: Patterns,
+    size: tuple[int, int],
 ) -> Group:
     latest, (width, height) = recent.latest, size
     head = [_heading(latest, health), *_warnings(recent, health, fault)]
@@ -62,7 +58,7 @@ def _heading(latest: Result | None, health: RunHealth) -> Text:
     return Text(", ").join([heading(health.run, latest), when])
 
 
-def _warnings(recent: Recent, health: RunHealth, fault: str | None) -> list[Text]:
+def _warnings(recent: NewestResults, health: RunHealth, fault: str | None) -> list[Text]:
     found = [f"{fault}; trying again"] if fault else []
     if recent.latest is not None:
         found += troubles(recent.latest)

@@ -7,9 +7,10 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from runfold.cli.display.format import ALARM, QUIET, cell, some_of, value_cell
+from runfold.cli.display.format import ALARM, QUIET, cell, value_cell
 from runfold.core.epochs.stats import has_epoch
 from runfold.core.fields import base_key
+from runfold.reader.wording import some_of
 
 _INFO, _TIMING = "info_stat/", "info_stat/timing/"
 _SECTIONS = {

@@ -4,6 +4,7 @@ Anything that a user wrote goes to rich as a `Text`, never as a `str`, which ric
 """
 
 import json
+import logging
 import math
 import re
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from runfold.core.stored.text import render, strict_json
-from runfold.reader import fields
+from runfold.reader.wording import printable
 
 ALARM, WARNING, GOOD, QUIET = "bold red", "yellow", "green", "dim"
 
@@ -71,13 +72,6 @@ def print_json(value: object) -> None:
     print(strict_json(value), flush=True)
 
 
-def printable(text: str) -> str:
-    """`text` with control characters spelled out, so that none reaches the terminal."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
 def cell(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
 
@@ -103,28 +97,6 @@ def value_cell(value: object, digits: int = 6, longest: int = 60) -> Text:
     return cell(text if len(text) <= longest else text[: longest - 1] + "…")
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def some_of(names: Sequence[str], most: int = 8) -> str:
-    return printable(fields.some_of(names, most, ", "))
-
-
-def duration(seconds: float) -> str:
-    for unit, length_s in (("d", 86_400), ("h", 3_600), ("min", 60)):
-        if seconds >= 2 * length_s:
-            return f"{seconds // length_s:.0f} {unit}"
-    return f"{max(seconds, 0):.0f} s"
-
-
-def size(count_bytes: int) -> str:
-    for unit, length in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if count_bytes >= length:
-            return f"{count_bytes / length:.1f} {unit}"
-    return f"{count_bytes} B"
-
-
 def table(*headers: str, right: Sequence[str] = ()) -> Table:
     """The commands' plain table. The columns named in `right` hold numbers."""
     made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="bold")
@@ -133,3 +105,8 @@ def table(*headers: str, right: Sequence[str] = ()) -> Table:
             cell(header), justify="right" if header in right else "left", overflow="fold"
         )
     return made
+
+
+def log_to_stderr(level: int, pattern: str = "%(asctime)s %(levelname)-7s %(message)s") -> None:
+    logging.basicConfig(format=pattern, datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("runfold").setLevel(level)

@@ -3,7 +3,6 @@
 import logging
 import math
 import time
-from functools import partial
 
 from rich.cells import cell_len
 from rich.text import Text
@@ -17,14 +16,14 @@ from runfold.cli.display.format import (
     print_json,
     value_cell,
 )
+from runfold.cli.display.keys import shown_fields
 from runfold.cli.display.results import nonfinite_keys, troubles
-from runfold.cli.options import shown_fields
-from runfold.config.redis.client import Server
-from runfold.config.settings import Settings
 from runfold.core.result import Result
 from runfold.reader.export.sink import as_row
-from runfold.reader.following.feed import Feed, Outages
+from runfold.reader.following.feed import ResultFeed
+from runfold.reader.following.outages import Outages
 from runfold.reader.patterns import Patterns
+from runfold.reader.sources.interface import StoredRun
 
 _LINE_EVERY_S = 0.5
 _TROUBLES_PER_LINE = 3  # So that a key that is NaN every other iteration can't flood the terminal.
@@ -34,7 +33,7 @@ _DIGITS = 4
 log = logging.getLogger("runfold")
 
 
-class JsonLines:
+class JsonView:
     """Every result, for programs."""
 
     def __init__(self, patterns: Patterns) -> None:
@@ -47,7 +46,7 @@ class JsonLines:
         """Nothing is held back."""
 
 
-class Lines:
+class LinesView:
     """The newest result twice a second, and at once any in which trouble starts."""
 
     def __init__(self, patterns: Patterns) -> None:
@@ -103,16 +102,14 @@ class Lines:
         return line
 
 
-class Display:
+class LiveResults:
     """Feeds a view with the run's results from now on. Nothing that goes wrong here is raised."""
 
-    def __init__(
-        self, server: Server, settings: Settings, run: str, view: Lines | JsonLines
-    ) -> None:
-        self._open_feed = partial(Feed, server, settings, run, back=0)
-        self._outages = Outages(server, warns=False)  # The aggregator beside it does.
-        self._feed: Feed | None = None  # Until Redis has answered.
-        self._view: Lines | JsonLines | None = view
+    def __init__(self, run: StoredRun, view: LinesView | JsonView) -> None:
+        self._run = run
+        self._outages = Outages(run.source, warns=False)  # The aggregator beside it does.
+        self._feed: ResultFeed | None = None  # Until Redis has answered.
+        self._view: LinesView | JsonView | None = view
 
     def update(self, is_last: bool = False) -> None:
         if self._view is None:
@@ -128,14 +125,10 @@ class Display:
             self._view = None
             log.warning("results are no longer shown here (%s)", error)
 
-    def close(self) -> None:
-        if self._feed:
-            self._feed.release()
-
     def _take(self) -> list[Result]:
         results: list[Result] = []
         with self._outages.tolerated():
-            self._feed = self._feed or self._open_feed()
+            self._feed = self._feed or ResultFeed(self._run, back=0)
             results.extend(self._feed.poll())
         return results
 

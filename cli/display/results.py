@@ -2,9 +2,10 @@
 
 from rich.text import Text
 
-from runfold.cli.display.format import GOOD, WARNING, cell, counted, some_of
+from runfold.cli.display.format import GOOD, WARNING, cell
 from runfold.core.result import Result
 from runfold.reader.fields import is_derived, nonfinite
+from runfold.reader.wording import counted, some_of
 
 
 def heading(run: str, result: Result) -> Text:

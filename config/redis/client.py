@@ -4,8 +4,6 @@ A repeated XREADGROUP skips entries, so every retry is left to the caller, who k
 """
 
 import hashlib
-import os
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.resources import files
@@ -18,12 +16,8 @@ from redis.cluster import ClusterNode, RedisCluster
 from redis.retry import Retry
 
 from runfold.config.redis.address import Address
-from runfold.config.redis.faults import FAULTS, fault_of
+from runfold.config.redis.faults import FAULTS, explain
 from runfold.config.settings import Settings
-
-# Errors from Sentinel quote each client's repr, which lists its arguments, passwords included.
-_CLIENT_REPR = re.compile(r"<redis\..*>\)> - ", re.DOTALL)
-_FILE_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 
 
 class Script:
@@ -67,15 +61,7 @@ class Server:
                 each.close()
 
     def explain(self, error: BaseException) -> str:
-        """One line with the server, the cause and the error's own words, and with no password."""
-        words = _CLIENT_REPR.sub("", str(error)).partition("\n")[0]
-        for name, value in self.address.options.items():
-            if name.endswith("password") and value:  # A server may quote the command it refuses.
-                words = words.replace(value, "***")
-            elif name in _FILE_OPTIONS and not os.path.exists(value):
-                words = f"{name} is {value}, which does not exist"
-        words = words[:200].rstrip(".") or type(error).__name__
-        return f"Redis at {self.address} {fault_of(error)} ({words})"
+        return explain(self.address, error)
 
     def node(self, key: str) -> Any:
         """A client of the one primary that holds `key`, for commands that name no key."""

@@ -4,12 +4,19 @@ This is the only module that reads an error's text. It has to: through Sentinel,
 script, redis-py hands over the cause only as words inside another error.
 """
 
+import os
 import re
 from enum import Enum
 
 from redis import exceptions
 
+from runfold.config.redis.address import Address
+
 FAULTS = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
+
+# Errors from Sentinel quote each client's repr, which lists its arguments, passwords included.
+_CLIENT_REPR = re.compile(r"<redis\..*>\)> - ", re.DOTALL)
+_FILE_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 
 
 class Fault(Enum):
@@ -53,3 +60,15 @@ def fault_of(error: BaseException) -> Fault:
         if isinstance(error, types) or (words and re.search(words, str(error))):
             return fault
     return Fault.UNREACHABLE
+
+
+def explain(address: Address, error: BaseException) -> str:
+    """One line with the server, the cause and the error's own words, and with no password."""
+    words = _CLIENT_REPR.sub("", str(error)).partition("\n")[0]
+    for name, value in address.options.items():
+        if name.endswith("password") and value:  # A server may quote the command it refuses.
+            words = words.replace(value, "***")
+        elif name in _FILE_OPTIONS and not os.path.exists(value):
+            words = f"{name} is {value}, which does not exist"
+    words = words[:200].rstrip(".") or type(error).__name__
+    return f"Redis at {address} {fault_of(error)} ({words})"

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from runfold.config.alerts import Rule, Threshold
-from runfold.reader.fields import some_of
+from runfold.reader.wording import some_of
 
 WHOLE = ""  # The subject of a problem that is no one key's or worker's.
 
 
 @dataclass(frozen=True)
 class Alert:
+    """One message: that a rule has started firing, or has cleared."""
+
     state: Literal["firing", "cleared"]
     rule: str
     run: str | None  # None where it concerns all runs.

@@ -7,14 +7,17 @@ from dataclasses import dataclass
 from runfold.config.alerts import Nonfinite, Rule, Silent, Stalled, Straggler, Threshold
 from runfold.core.result import Result
 from runfold.reader.alerts.alarm import WHOLE
-from runfold.reader.fields import is_derived, nonfinite, workers_named
+from runfold.reader.fields import is_derived, nonfinite
 from runfold.reader.patterns import Patterns
-from runfold.reader.sources.redis.health import RunHealth
+from runfold.reader.sources.health import RunHealth
+from runfold.reader.wording import workers_named
 
 _REMEMBERED = 10_000  # Breaches, so that revising an iteration doesn't report them again.
 
 
 class Condition:
+    """What one rule has seen of one run so far."""
+
     def observe(self, result: Result) -> None:
         """Takes each result and each revision."""
 
@@ -53,6 +56,8 @@ def _is_unserved(health: RunHealth) -> bool:
 
 @dataclass(frozen=True)
 class _Breach:
+    """What is wrong with one field in one result."""
+
     text: str
     culprit: str = ""  # A streak belongs to one culprit.
 
@@ -124,6 +129,8 @@ class _OverResults(Condition):
 
 
 class _Nonfinite(_OverResults):
+    """A key has a NaN or ±inf."""
+
     def __init__(self, rule: Nonfinite) -> None:
         super().__init__(1)
         self._keys = Patterns(rule.keys)
@@ -136,6 +143,8 @@ class _Nonfinite(_OverResults):
 
 
 class _Straggler(_OverResults):
+    """The same worker keeps being the slowest at a timer, by the rule's skew."""
+
     def __init__(self, rule: Straggler) -> None:
         super().__init__(rule.for_iterations)
         self._keys = Patterns(rule.keys)
@@ -157,6 +166,8 @@ class _Straggler(_OverResults):
 
 
 class _Threshold(_OverResults):
+    """A field stays above or below a bound."""
+
     def __init__(self, rule: Threshold) -> None:
         super().__init__(rule.for_iterations)
         self._rule = rule
@@ -183,6 +194,8 @@ class _Threshold(_OverResults):
 
 
 class _Silent(Condition):
+    """Workers have not been heard from, or have never joined."""
+
     def __init__(self, rule: Silent) -> None:
         self._for_s = rule.for_s
         self._last: dict[str, str] = {}
@@ -212,6 +225,8 @@ class _Silent(Condition):
 
 
 class _Stalled(Condition):
+    """A run that has not finished publishes no new iteration."""
+
     def __init__(self, rule: Stalled) -> None:
         self._for_s = rule.for_s
         self._progress: object = None

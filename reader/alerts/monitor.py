@@ -4,17 +4,15 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 
 from runfold.config.alerts import Nonfinite, Rule, Silent, Stalled, Straggler, Threshold
-from runfold.config.redis.client import Server
-from runfold.config.redis.faults import FAULTS
-from runfold.config.settings import Settings
 from runfold.reader.alerts.alarm import WHOLE, Alarm, Alert, rule_name
 from runfold.reader.alerts.conditions import condition_of, is_finished
-from runfold.reader.following.feed import Feed, Outages
+from runfold.reader.following.feed import ResultFeed
+from runfold.reader.following.outages import Outages
 from runfold.reader.patterns import Patterns
-from runfold.reader.sources.redis.health import RunHealth, run_health, run_names
+from runfold.reader.sources.health import RunHealth
+from runfold.reader.sources.interface import RunSource, StoredRun
 
 DEFAULT_RULES = (Nonfinite(), Silent(), Straggler(), Stalled())
 
@@ -24,25 +22,25 @@ _OUTAGE_S = 60.0
 log = logging.getLogger("runfold")
 
 
-class _Watch:
-    """One run."""
+class _WatchedRun:
+    """One run, with a condition and an alarm for each rule that is about it."""
 
-    def __init__(self, rules: Sequence[Rule], feed: Feed, run: str, is_dormant: bool) -> None:
-        self.feed = feed
+    def __init__(
+        self, rules: Sequence[Rule], run: StoredRun, feed: ResultFeed, is_dormant: bool
+    ) -> None:
+        self.run = run
+        self._feed = feed
         self.checks = [
-            (condition_of(rule), Alarm(rule_name(rule), run, rule.clear_after_s)) for rule in rules
+            (condition_of(rule), Alarm(rule_name(rule), run.name, rule.clear_after_s))
+            for rule in rules
         ]
-        self.is_dormant = is_dormant
+        self.is_dormant = is_dormant  # It was over before the first check, and still is.
         self.failed_at = -math.inf  # When Redis last failed to answer for it.
 
-    def read(self) -> bool:
-        """Returns whether there was anything new."""
-        has_news = False
-        for result in self.feed.poll():
-            has_news = True
+    def read(self) -> None:
+        for result in self._feed.poll():
             for condition, _ in self.checks:
                 condition.observe(result)
-        return has_news
 
     def alerts(self, health: RunHealth, now: float) -> Iterator[Alert]:
         self.is_dormant = self.is_dormant and _is_over(health)
@@ -62,23 +60,26 @@ class Monitor:
     """Runs that are there at the first check are judged from then on; later ones from the start."""
 
     def __init__(
-        self, settings: Settings, runs: Patterns, clock: Callable[[], float] = time.monotonic
+        self,
+        source: RunSource,
+        rules: Sequence[Rule],
+        runs: Patterns,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.rules = settings.alerts or DEFAULT_RULES
-        self._settings = settings
+        self.rules = rules or DEFAULT_RULES
+        self._source = source
         self._runs = runs
         self._clock = clock
-        self._server = Server(settings)
-        self._outages = Outages(self._server)
+        self._outages = Outages(source)
         self._outage_alarm = Alarm("outage", None, clear_after_s=0)
         self._failing_since: float | None = None
         self._old_runs: set[str] | None = None
-        self._watches: dict[str, _Watch | None] = {}  # None: no rule is about it.
+        self._watches: dict[str, _WatchedRun | None] = {}  # None: no rule is about it.
 
     def check(self) -> list[Alert]:
         alerts: list[Alert] = []
         with self._outages.tolerated():
-            runs = [r for r in run_names(self._server, self._settings) if self._runs.matches(r)]
+            runs = [r for r in self._source.run_names() if self._runs.matches(r)]
             if self._old_runs is None:
                 self._old_runs = set(runs)
             for run in self._watches.keys() - runs:
@@ -93,45 +94,36 @@ class Monitor:
             watch.failed_at = self._clock()
         return alerts + self._note_fault(fault)
 
-    def close(self) -> None:
-        for watch in filter(None, self._watches.values()):
-            watch.feed.release()
-        with suppress(*FAULTS):
-            self._server.close()
-
     def _check_run(self, run: str) -> list[Alert]:
         try:
             if run not in self._watches:
                 self._watches[run] = self._start(run)
             if (watch := self._watches[run]) is None:
                 return []
-            has_news = watch.read()
-            health = run_health(self._server, self._settings, run)
+            watch.read()
+            health = watch.run.health()
         except ValueError as error:  # A newer runfold stored it. The other runs still count.
             log.warning("runfold: run %r is not watched: %s", run, error)
             self._watches[run] = None
             return []
-        if not has_news and _is_over(health):
-            watch.feed.release()
         return list(watch.alerts(health, self._clock()))
 
-    def _start(self, run: str) -> _Watch | None:
+    def _start(self, run: str) -> _WatchedRun | None:
         rules = [rule for rule in self.rules if Patterns(rule.runs).matches(run)]
         if not rules:
             return None
-        back, is_dormant = None, False
+        stored, back, is_dormant = self._source.run(run), None, False
         if self._old_runs and run in self._old_runs:
-            is_dormant = _is_over(run_health(self._server, self._settings, run))
+            is_dormant = _is_over(stored.health())
             lasting = [r.for_iterations for r in rules if isinstance(r, Straggler | Threshold)]
             back = 0 if is_dormant else max(lasting, default=1)
-        return _Watch(rules, Feed(self._server, self._settings, run, back), run, is_dormant)
+        return _WatchedRun(rules, stored, ResultFeed(stored, back), is_dormant)
 
     def _forget(self, run: str) -> list[Alert]:
         if self._old_runs:
             self._old_runs.discard(run)
         if (watch := self._watches.pop(run)) is None:
             return []
-        watch.feed.release()
         return [each for _, alarm in watch.checks for each in alarm.clear("the run was removed")]
 
     def _note_fault(self, fault: str | None) -> list[Alert]:

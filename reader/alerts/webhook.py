@@ -25,6 +25,8 @@ log = logging.getLogger("runfold")
 
 
 class Failure(NamedTuple):
+    """Why a message was not taken, and whether to send it again."""
+
     why: str
     is_passing: bool = True
     wait_s: float = 0.0  # As the server asks.

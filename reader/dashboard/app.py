@@ -17,14 +17,14 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from runfold.config.extras import MissingExtraError
-from runfold.config.redis.faults import FAULTS, fault_of
 from runfold.config.settings import Settings
 from runfold.core.names import metric_key, run_name
 from runfold.core.stored.text import strict_json
 from runfold.reader.dashboard import prometheus
 from runfold.reader.dashboard.guard import Guard
-from runfold.reader.dashboard.runs import Runs
+from runfold.reader.dashboard.runs import RunDirectory
 from runfold.reader.dashboard.view import ChartQuery
+from runfold.reader.sources.opening import open_source
 
 _STATIC = Path(__file__).with_name("static")
 _TICK_S = 0.1
@@ -35,11 +35,15 @@ _Run = Annotated[str, AfterValidator(run_name)]
 _Key = Annotated[str, AfterValidator(metric_key)]
 
 
-class _OfRun(BaseModel):
+class _RunRequest(BaseModel):
+    """The query of a request about one run."""
+
     run: _Run
 
 
-class _Charts(_OfRun):
+class _ChartsRequest(_RunRequest):
+    """The query of `/api/charts`."""
+
     keys: Annotated[list[_Key], Field(max_length=64)]
     x: Annotated[str, AfterValidator(lambda x: x if x in _AXES else metric_key(x))] = ChartQuery.x
     low: float = ChartQuery.low
@@ -48,19 +52,23 @@ class _Charts(_OfRun):
     bands: bool = ChartQuery.bands
 
 
-class _Workers(_OfRun):
+class _WorkersRequest(_RunRequest):
+    """The query of `/api/workers`."""
+
     key: _Key | None = None
     until: Annotated[int, Field(ge=0, lt=2**63)] | None = None
 
 
-_Query = TypeVar("_Query", bound=_OfRun)
+_Query = TypeVar("_Query", bound=_RunRequest)
 
 
 class Dashboard:
+    """The ASGI `app`, with what its routes share. Setting `stopping` ends its event streams."""
+
     def __init__(self, settings: Settings, token: str | None = None) -> None:
         self.stopping = threading.Event()
-        self._address = settings.address
-        self._runs = Runs(settings)
+        self._source = source = open_source(settings)
+        self._runs = RunDirectory(source, settings)
         of_plotly = StaticFiles(directory=str(files("plotly") / "package_data"))
         routes = [
             Route("/", lambda _: FileResponse(_STATIC / "index.html")),
@@ -73,7 +81,7 @@ class Dashboard:
             Route("/metrics", self._metrics),
         ]
         handlers: dict[Any, Any] = {
-            **dict.fromkeys(FAULTS, lambda _, error: PlainTextResponse(self._fault(error), 503)),
+            **dict.fromkeys(source.faults, lambda _, e: PlainTextResponse(source.explain(e), 503)),
             MissingExtraError: lambda _, error: PlainTextResponse(str(error), 501),
         }
         self.app = Guard(Starlette(routes=routes, exception_handlers=handlers), token)
@@ -91,33 +99,30 @@ class Dashboard:
         while not self.stopping.is_set():
             try:
                 overview = await run_in_threadpool(self._runs.overview, chosen)
-            except FAULTS as error:
-                overview = {"fault": self._fault(error)}
+            except self._source.faults as error:
+                overview = {"fault": self._source.explain(error)}
             yield f"retry: 1000\ndata: {strict_json(overview)}\n\n"
             for _ in range(_TICKS_FOR_CHOSEN if chosen else _TICKS_FOR_ALL):
                 if not self.stopping.is_set():
                     await asyncio.sleep(_TICK_S)
 
     def _keys(self, request: Request) -> Response:
-        with self._runs.view(_parse(_OfRun, request).run) as view:
+        with self._runs.view(_parse(_RunRequest, request).run) as view:
             return _json(view.keys())
 
     def _charts(self, request: Request) -> Response:
-        query = _parse(_Charts, request, keys=request.query_params.getlist("key"))
+        query = _parse(_ChartsRequest, request, keys=request.query_params.getlist("key"))
         with self._runs.view(query.run) as view:
             return _json(view.charts(ChartQuery(**query.model_dump(exclude={"run"}))))
 
     def _workers(self, request: Request) -> Response:
-        query = _parse(_Workers, request)
+        query = _parse(_WorkersRequest, request)
         with self._runs.view(query.run) as view:
             return _json(view.workers(query.key, query.until))
 
     def _metrics(self, request: Request) -> Response:
         latest = self._runs.latest(request.query_params.getlist("run"))
         return Response(prometheus.exposition(latest), media_type=prometheus.MEDIA_TYPE)
-
-    def _fault(self, error: BaseException) -> str:
-        return f"Redis at {self._address} {fault_of(error)}"
 
 
 def _parse(model: type[_Query], request: Request, **lists: list[str]) -> _Query:

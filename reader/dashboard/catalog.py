@@ -23,6 +23,8 @@ def is_number(value: object) -> bool:
 
 
 class Catalog:
+    """A run's keys, each with the suffixes of its derived fields."""
+
     def __init__(self, latest: Mapping[str, Any]) -> None:
         self._latest = latest
         self._suffixes: dict[str, list[str]] = defaultdict(list)

@@ -4,45 +4,40 @@ A long history takes seconds to read. So it is read in even samples, each of whi
 finer, and a cell is read again only when a notice says that its iteration has changed.
 """
 
-import json
 import math
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from runfold.config.redis.client import Server
-from runfold.core.stored.keys import RunKeys
-from runfold.core.stored.records import RunState, stored_state
-
-Floats = NDArray[np.float64]
-Span = tuple[int, float]  # The first and the last iteration.
+from runfold.reader.sources.interface import StoredRun
+from runfold.reader.sources.values import Column, Flags, Floats, Iterations, Span
 
 NONFINITE = ":nonfinite_workers"
 
 _SAMPLE_ROWS = 512
-_WORDS = {None: math.nan, b"true": 1.0, b"false": 0.0, b"partial": 1.0, b"complete": 0.0}
+_FLAGS = {"true": 1.0, "false": 0.0, "partial": 1.0, "complete": 0.0}
 
 
 @dataclass
-class _Column:
+class _CachedColumn:
+    """One field as it is charted, and which of its rows are yet to be read."""
+
     values: Floats  # NaN where there is no number, and inf for a stored nan, inf or -inf.
-    unread: NDArray[np.bool_]
+    unread: Flags
 
 
-class History:
-    """Not thread-safe."""
+class ColumnCache:
+    """The fields that a run's charts need, each with a row for every iteration. Not thread-safe."""
 
-    def __init__(self, server: Server, keys: RunKeys) -> None:
-        self.iterations: NDArray[np.int64] = np.empty(0, np.int64)
-        self.state = RunState()
-        self._server = server
-        self._keys = keys
-        self._columns: dict[str, _Column] = {}  # The least recently used first.
-        self._notice: bytes | None = None  # The id of the last one that was applied.
+    def __init__(self, run: StoredRun) -> None:
+        self.iterations: Iterations = np.empty(0, np.int64)
+        self.resumed_from: list[int | None] = []  # Of each attempt.
+        self._run = run
+        self._columns: dict[str, _CachedColumn] = {}  # The least recently used first.
+        self._version: str | None = None
 
     def __getitem__(self, field: str) -> Floats:
         """A field that `read` was given, with a place for each of `iterations`."""
@@ -54,18 +49,13 @@ class History:
         return self.iterations.nbytes + cells
 
     def catch_up(self) -> bool:
-        """Forgets what has changed in Redis since the last call. True if anything has."""
-        notice, spans = self._changes()
+        """Forgets what has changed since the last call. True if anything has."""
+        version, spans = self._run.changes(self._version)
         if not spans:
             return False
-        pipe = self._server.client.pipeline(transaction=False)
-        pipe.hmget(self._keys.meta, "layout", "state")
-        for first, last in spans:
-            pipe.zrangebyscore(self._keys.current.iterations, first, last)
-        meta, *listed = pipe.execute()
-        self.state = stored_state(*meta)
-        self._replace(spans, np.array([int(n) for page in listed for n in page], np.int64))
-        self._notice = notice
+        outline = self._run.outline()
+        self._replace(spans, self._run.iterations(spans), outline.removed_through)
+        self._version, self.resumed_from = version, outline.resumed_from
         return True
 
     def read(self, fields: Iterable[str], budget_s: float) -> float:
@@ -78,7 +68,10 @@ class History:
         wanted = {}
         for field in dict.fromkeys(fields):
             if (column := self._columns.pop(field, None)) is None:
-                column, give_up_at = _Column(np.full(count, np.nan), np.ones(count, bool)), 0.0
+                column, give_up_at = (
+                    _CachedColumn(np.full(count, np.nan), np.ones(count, bool)),
+                    0.0,
+                )
             wanted[field] = self._columns[field] = column
         while lacking := {field: each for field, each in wanted.items() if each.unread.any()}:
             rows = np.flatnonzero(np.logical_or.reduce([each.unread for each in lacking.values()]))
@@ -96,69 +89,35 @@ class History:
                 return
             del self._columns[field]
 
-    def _changes(self) -> tuple[bytes | None, list[Span]]:
-        """The newest notice's id, and the iterations that have changed up to it."""
-        client, key = self._server.client, self._keys.notices
-        entries = client.xrange(key, self._notice) if self._notice else []
-        # Our own last notice is gone if the stream was capped, the run removed, or writes lost.
-        if not entries or entries[0][0] != self._notice:
-            newest = client.xrevrange(key, count=1)
-            return newest[0][0] if newest else None, [(0, math.inf)]
-        return entries[-1][0], _joined(_span(json.loads(each[b"data"])) for _, each in entries[1:])
-
-    def _replace(self, spans: Sequence[Span], listed: NDArray[np.int64]) -> None:
+    def _replace(self, spans: Sequence[Span], listed: Iterations, removed_through: int) -> None:
         """Within `spans`, the iterations are now those `listed`, and are unread."""
-        stays = self.iterations > self.state.floor
-        for first, last in spans:
-            stop = None if last == math.inf else self.iterations.searchsorted(last, "right")
-            stays[self.iterations.searchsorted(first) : stop] = False
+        stays = self.iterations > removed_through
+        for start, stop in spans:
+            end = None if stop is None else self.iterations.searchsorted(stop - 1, "right")
+            stays[self.iterations.searchsorted(start) : end] = False
         places = self.iterations[stays].searchsorted(listed)
         self.iterations = np.insert(self.iterations[stays], places, listed)
         for column in self._columns.values():
             column.values = np.insert(column.values[stays], places, np.nan)
             column.unread = np.insert(column.unread[stays], places, True)
 
-    def _fetch(self, columns: dict[str, _Column], rows: NDArray[np.intp]) -> None:
-        names = [field.encode() for field in columns]
-        pipe = self._server.client.pipeline(transaction=False)
-        for iteration in self.iterations[rows].tolist():
-            pipe.execute_command("HMGET", self._keys.current.result(iteration), *names)
-        by_field = zip(*pipe.execute(), strict=True)
-        for (field, column), texts in zip(columns.items(), by_field, strict=True):
-            is_flag = field.endswith(NONFINITE)
-            column.values[rows] = list(map(bool if is_flag else _number, texts))
-            column.unread[rows] = False
+    def _fetch(self, columns: dict[str, _CachedColumn], rows: NDArray[np.intp]) -> None:
+        for field, read in self._run.columns(self.iterations[rows], list(columns)).items():
+            columns[field].values[rows] = _charted(field, read)
+            columns[field].unread[rows] = False
 
 
-def _number(text: bytes | None) -> float:
-    if text is None or text in _WORDS:
-        return _WORDS[text]
-    try:
-        value = float(text)
-    except ValueError:  # An item that is text, a list or a mapping.
-        return math.nan
-    return value if math.isfinite(value) else math.inf
+def _charted(field: str, column: Column) -> Floats:
+    """A bool or a `:status` is 0 or 1, and a list of those who sent NaNs is 1."""
+    values = np.where(column.is_number & ~np.isfinite(column.numbers), np.inf, column.numbers)
+    for row, text in column.texts.items():
+        values[row] = _FLAGS.get(text, math.nan)
+    if field.endswith(NONFINITE):
+        values[list(column.texts)] = 1.0
+    return values
 
 
 def _even_sample(rows: NDArray[np.intp]) -> NDArray[np.intp]:
     """It includes both ends, so that a chart spans its whole axis from the start."""
     count = min(len(rows), _SAMPLE_ROWS)
     return rows[np.linspace(0, len(rows) - 1, count).round().astype(np.intp)]
-
-
-def _span(notice: dict[str, Any]) -> Span:
-    if notice["kind"] == "attempt":  # Its iteration is the last one kept.
-        return notice["iteration"] + 1, math.inf
-    if notice["kind"] in ("result", "totals"):
-        return notice["iteration"], notice.get("through", notice["iteration"])
-    return 0, math.inf
-
-
-def _joined(spans: Iterable[Span]) -> list[Span]:
-    joined: list[Span] = []
-    for first, last in sorted(spans):
-        if joined and first <= joined[-1][1] + 1:
-            joined[-1] = joined[-1][0], max(joined[-1][1], last)
-        else:
-            joined.append((first, last))
-    return joined

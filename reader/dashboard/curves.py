@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from runfold.reader.sources.values import Flags, Floats, Iterations
+
 Rows = NDArray[np.intp]
-Flags = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
 class Axis:
     """What the charts of one run share. Each array has a place for every iteration."""
 
-    iterations: NDArray[np.int64]
+    iterations: Iterations
     x: Floats  # Not finite where an iteration has no place on the axis.
     partial: Flags
     shown: Flags

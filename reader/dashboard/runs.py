@@ -3,22 +3,18 @@
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from runfold.config.redis.client import Server
-from runfold.config.redis.faults import FAULTS
 from runfold.config.settings import Settings
 from runfold.core.limits import MIB
 from runfold.core.result import Result
-from runfold.core.stored.keys import RunKeys
-from runfold.core.stored.text import parse
 from runfold.reader.dashboard.columns import NONFINITE
 from runfold.reader.dashboard.view import RunView
-from runfold.reader.reader import _result
-from runfold.reader.sources.redis.health import run_health, run_names
+from runfold.reader.sources.interface import RunSource, StoredRun
+from runfold.reader.sources.opening import open_source
 
 _LISTED = 100
 _VIEWS = 16
@@ -26,47 +22,58 @@ _VIEWS_BYTES = 1024 * MIB
 
 
 @dataclass
-class _Kept:
+class _KeptView:
+    """A view that stays in memory between requests, which take turns at it."""
+
     view: RunView
     lock: threading.Lock = field(default_factory=threading.Lock)
     size_bytes: int = 0
 
 
-class Runs:
-    """Thread-safe. Reading one run's history does not hold up another's, nor the summaries."""
+class RunDirectory:
+    """All the runs, for the dashboard's threads.
 
-    def __init__(self, settings: Settings) -> None:
+    Reading one run's history does not hold up another's, nor the summaries.
+    """
+
+    def __init__(self, source: RunSource, settings: Settings) -> None:
         self._settings = settings
-        self._server, self._server_lock = Server(settings), threading.Lock()
-        self._views: dict[str, _Kept] = {}  # The least recently used first.
+        self._source, self._source_lock = source, threading.Lock()
+        self._views: dict[str, _KeptView] = {}  # The least recently used first.
         self._views_lock = threading.Lock()
-        self._nonfinite_keys = lru_cache(2 * _LISTED)(self._scan_nonfinite)
+        self._latest_nonfinite = lru_cache(2 * _LISTED)(self._read_latest_nonfinite)
 
     def overview(self, chosen: Sequence[str]) -> dict[str, Any]:
         """All names, and summaries of the `chosen` runs, or else of the most recently active."""
-        with self._connected() as server:
-            names = run_names(server, self._settings)
+        with self._reading() as source:
+            names = source.run_names()
             wanted = [run for run in chosen if run in names] if chosen else names[:_LISTED]
-            summaries = [self._summary(server, run) for run in wanted]
+            summaries = [self._summary(source.run(run)) for run in wanted]
         return {"server": str(self._settings.address), "names": names, "runs": summaries}
 
     def latest(self, chosen: Sequence[str]) -> dict[str, Result]:
         """Of the `chosen` runs, or else of all."""
-        with self._connected() as server:
-            names = [r for r in run_names(server, self._settings) if not chosen or r in chosen]
-            keys = {run: RunKeys(self._settings.prefix, run).current.latest for run in names}
-            found = {run: _result(server.client.hgetall(key)) for run, key in keys.items()}
-        return {run: result for run, result in found.items() if result is not None}
+        found = {}
+        with self._reading() as source:
+            names = [r for r in source.run_names() if not chosen or r in chosen]
+            for name in names:
+                with suppress(ValueError):  # One run in a later layout must not hide the others.
+                    if (result := source.run(name).latest()) is not None:
+                        found[name] = result
+        return found
 
     @contextmanager
     def view(self, run: str) -> Iterator[RunView]:
         with self._views_lock:
-            kept = self._views.pop(run, None) or _Kept(RunView(self._settings, run))
+            # A source of its own, so that its fault or its long read touches no other view.
+            kept = self._views.pop(run, None) or _KeptView(
+                RunView(open_source(self._settings).run(run))
+            )
             self._views[run] = kept
         with kept.lock:
             try:
                 yield kept.view
-            except FAULTS:
+            except self._source.faults:
                 kept.view.close()
                 raise
             finally:
@@ -77,7 +84,7 @@ class Runs:
         with self._views_lock:
             for kept in self._views.values():
                 kept.view.close()
-        self._server.close()
+        self._source.close()
 
     def _drop_oldest(self) -> None:
         """A view that is dropped hangs up once the last request has let go of it."""
@@ -88,38 +95,34 @@ class Runs:
                     del self._views[oldest]
 
     @contextmanager
-    def _connected(self) -> Iterator[Server]:
-        with self._server_lock:
+    def _reading(self) -> Iterator[RunSource]:
+        with self._source_lock:
             try:
-                yield self._server
-            except FAULTS:
-                self._server.close()
+                yield self._source
+            except self._source.faults:
+                self._source.close()
                 raise
 
-    def _scan_nonfinite(self, latest: str, _version: str | None) -> list[str]:
-        found = self._server.client.hscan_iter(latest, match=f"*{NONFINITE}", count=10_000)
-        return sorted({name.decode().removesuffix(NONFINITE) for name, _ in found})
+    def _read_latest_nonfinite(self, run: str, _version: str) -> Result | None:
+        """`latest` with only the fields that name senders of NaNs. It is cached by version."""
+        return self._source.run(run).latest(suffix=NONFINITE)
 
-    def _summary(self, server: Server, run: str) -> dict[str, Any]:
+    def _summary(self, run: StoredRun) -> dict[str, Any]:
         try:
-            health = run_health(server, self._settings, run)
+            health = run.health()
         except ValueError as error:  # One run in a later layout must not hide the others.
-            return {"run": run, "error": str(error)}
-        keys = RunKeys(self._settings.prefix, run)
-        pipe = server.client.pipeline(transaction=False)
-        pipe.hmget(keys.meta, [f"config:{n}" for n in range(health.attempt, -1, -1)])
-        pipe.hmget(keys.current.latest, ":status", ":time").xrevrange(keys.notices, count=1)
-        configs, (status, time), notices = pipe.execute()
-        version = notices[0][0].decode() if notices else None  # It changes with the results.
+            return {"run": run.name, "error": str(error)}
+        version = run.changes(since=None).version
+        latest = self._latest_nonfinite(run.name, version)
         return {
-            "run": run,
+            "run": run.name,
             "version": version,
-            "nonfinite": self._nonfinite_keys(keys.current.latest, version),
-            "config": parse(next(filter(None, configs), b"{}").decode()),
+            "nonfinite": sorted(field.removesuffix(NONFINITE) for field in latest or ()),
+            "config": run.config(),
             "iteration": health.iteration,
             "attempt": health.attempt,
-            "partial": status == b"partial",
-            "idle_s": max(0, round(health.now - float(time))) if time else None,
+            "partial": latest is not None and latest.status == "partial",
+            "idle_s": None if latest is None else max(0, round(health.now - latest.time)),
             "workers": Counter(each.state for each in health.workers if not each.guest),
             "guests": sum(each.guest and each.state == "live" for each in health.workers),
             "world_size": health.world_size,

@@ -7,17 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from runfold.config.settings import Settings
 from runfold.core.fields import base_key
 from runfold.core.limits import MIB
 from runfold.reader.dashboard.catalog import Band, Catalog
-from runfold.reader.dashboard.columns import NONFINITE, History
-from runfold.reader.dashboard.curves import Axis, Floats, curve, resume_marks, within
+from runfold.reader.dashboard.columns import NONFINITE, ColumnCache
+from runfold.reader.dashboard.curves import Axis, curve, resume_marks, within
 from runfold.reader.findings.workers import Evidence, diagnose, finite, most_telling
-from runfold.reader.reader import Reader
-from runfold.reader.sources.redis.health import run_health
+from runfold.reader.sources.interface import StoredRun
+from runfold.reader.sources.values import Floats, Iterations
 
-_HISTORY_BYTES = 256 * MIB
+_COLUMNS_BYTES = 256 * MIB
 _CHART_BUDGET_S = 1.0  # For reading, in one request. The page asks again for the rest.
 _WORKER_BUDGET_S = 0.5
 _RECENT_ITERATIONS = 20
@@ -26,6 +25,8 @@ _CLOCKS = (":time", ":elapsed")
 
 @dataclass(frozen=True)
 class ChartQuery:
+    """Which curves the page wants, over which stretch of which axis, and how fine."""
+
     keys: list[str]
     x: str = ":iteration"  # Or `:time`, `:elapsed`, or any field.
     low: float = -math.inf
@@ -35,65 +36,64 @@ class ChartQuery:
 
 
 class RunView:
-    """Not thread-safe."""
+    """Answers the page's requests about one run, and keeps what they read. Not thread-safe."""
 
-    def __init__(self, settings: Settings, run: str) -> None:
-        self._settings = settings
-        self._reader = Reader._with(settings, run)
-        self._history = History(self._reader._server, self._reader._keys)
+    def __init__(self, run: StoredRun) -> None:
+        self._run = run
+        self._columns = ColumnCache(run)
         self._catalog = Catalog({})
         self._catalog_is_stale = True
         self._evidence: dict[tuple[Any, ...], Evidence] = {}
 
     @property
     def size_bytes(self) -> int:
-        return self._history.size_bytes
+        return self._columns.size_bytes
 
     def close(self) -> None:
         """Hangs up. The next call connects again."""
-        self._reader.close()
+        self._run.source.close()
 
     def keys(self) -> dict[str, Any]:
         """Quick however long the run is, so that the page can lay out its charts at once."""
-        return Catalog(self._reader.latest() or {}).listing()
+        return Catalog(self._run.latest() or {}).listing()
 
     def charts(self, query: ChartQuery) -> dict[str, Any]:
         """The curves. Until `progress` is 1 they stand on a sample, which each call makes finer."""
         self._catch_up()
-        history = self._history
+        columns = self._columns
         bands = {key: self._catalog.bands(key) if query.bands else [] for key in query.keys}
         fields = [":status", ":time" if query.x in _CLOCKS else query.x]
         for key in query.keys:
             edges = [key + suffix for band in bands[key] for suffix in (band.low, band.high)]
             fields += [key, base_key(key) + NONFINITE, *edges]
-        progress = history.read(fields, _CHART_BUDGET_S)
-        history.shrink(_HISTORY_BYTES, spared=fields)
+        progress = columns.read(fields, _CHART_BUDGET_S)
+        columns.shrink(_COLUMNS_BYTES, spared=fields)
         axis = self._axis(query)
         with np.errstate(all="ignore"):  # An edge that overflows is left out.
             curves = [
                 curve(
                     axis,
-                    history[key],
-                    history[base_key(key) + NONFINITE] == 1,
+                    columns[key],
+                    columns[base_key(key) + NONFINITE] == 1,
                     {band.label: self._edges(key, band) for band in bands[key]},
                     query.points,
                 )
                 for key in query.keys
             ]
-        resumes = resume_marks(axis, [each.resume_from for each in history.state.attempts])
+        resumes = resume_marks(axis, columns.resumed_from)
         return {"progress": progress, "curves": curves, "resumes": resumes}
 
     def workers(self, key: str | None, until: int | None) -> dict[str, Any]:
         """The workers over the last iterations up to `until`, with their values of `key`."""
         self._catch_up()
-        published, timed = self._history.iterations, self._catalog.timed_keys()
+        published, timed = self._columns.iterations, self._catalog.timed_keys()
         stop = None if until is None else published.searchsorted(until, "right")
         if not (key or timed):
             key = next(iter(self._catalog.numeric_keys()), None)
         wanted = frozenset([*timed, key] if key else timed)
-        recent = self._recent(published[:stop][-_RECENT_ITERATIONS:].tolist(), wanted)
+        recent = self._recent(published[:stop][-_RECENT_ITERATIONS:], wanted)
         key = key or most_telling(recent, timed)
-        health = run_health(self._reader._server, self._settings, self._reader._keys.run)
+        health = self._run.health()
         return {
             "key": key,
             "timed": timed,
@@ -103,41 +103,39 @@ class RunView:
         }
 
     def _catch_up(self) -> None:
-        self._catalog_is_stale |= self._history.catch_up()
+        self._catalog_is_stale |= self._columns.catch_up()
         if self._catalog_is_stale:
-            self._catalog, self._catalog_is_stale = Catalog(self._reader.latest() or {}), False
+            self._catalog, self._catalog_is_stale = Catalog(self._run.latest() or {}), False
 
     def _axis(self, query: ChartQuery) -> Axis:
-        history = self._history
-        x = history[":time" if query.x in _CLOCKS else query.x]
+        columns = self._columns
+        x = columns[":time" if query.x in _CLOCKS else query.x]
         if query.x == ":elapsed" and len(x):
             x = x - x[0]
-        partial = history[":status"] == 1
-        return Axis(history.iterations, x, partial, within(x, query.low, query.high))
+        partial = columns[":status"] == 1
+        return Axis(columns.iterations, x, partial, within(x, query.low, query.high))
 
     def _edges(self, key: str, band: Band) -> tuple[Floats, Floats]:
-        value, low, high = (self._history[key + suffix] for suffix in ("", band.low, band.high))
+        value, low, high = (self._columns[key + suffix] for suffix in ("", band.low, band.high))
         return (value - low, value + high) if band.low == ":std" else (low, high)
 
-    def _recent(self, iterations: list[int], keys: frozenset[str]) -> list[Evidence]:
+    def _recent(self, iterations: Iterations, keys: frozenset[str]) -> list[Evidence]:
         """As many of the newest as there is time for: a thousand workers' snapshots are slow."""
-        pipe = self._reader._server.client.pipeline(transaction=False)
-        for iteration in iterations:
-            result = self._reader._keys.current.result(iteration)
-            pipe.hmget(result, ":revision", ":attempt", ":time")
-        versions = [(n, keys, *about) for n, about in zip(iterations, pipe.execute(), strict=True)]
+        about = self._run.columns(iterations, (":revision", ":attempt", ":time")).values()
+        rows = zip(iterations.tolist(), *(each.numbers.tolist() for each in about), strict=True)
+        versions = [(*row, keys) for row in rows]
         give_up_at, found = math.inf, {}
-        for iteration, version in zip(iterations[::-1], versions[::-1], strict=True):
+        for version in reversed(versions):
             if version in self._evidence:
                 found[version] = self._evidence[version]
             elif time.monotonic() < give_up_at:
                 give_up_at = min(give_up_at, time.monotonic() + _WORKER_BUDGET_S)
-                found[version] = self._examine(iteration, keys)
+                found[version] = self._examine(version[0], keys)
         self._evidence = found
         return list(found.values())[::-1]
 
     def _examine(self, iteration: int, keys: frozenset[str]) -> Evidence:
-        result, parts = self._reader.get(iteration), self._reader._worker_fields(iteration)
+        result, parts = self._run.result(iteration), self._run.worker_fields(iteration)
         nonfinite = {
             field.removesuffix(NONFINITE): list(map(str, senders))
             for field, senders in (result or {}).items()

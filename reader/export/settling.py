@@ -9,12 +9,16 @@ _LONGEST_WAIT = 12  # Times `settle_s`. A guest may go on revising an iteration 
 
 
 class _Change(NamedTuple):
+    """Iterations that changed at one time."""
+
     start: int
     stop: int  # Excluded.
     time: float
 
 
 class Settling:
+    """The changes that wait to be exported, each until it is `settle_s` old."""
+
     def __init__(self, settle_s: float) -> None:
         self._settle_s = settle_s
         self._changes: list[_Change] = []

@@ -1,12 +1,10 @@
-"""What `runfold status` gathers, and which of it counts as unhealthy."""
+"""What `runfold status` gathers, and which of it counts as unhealthy. Pure."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from runfold.cli.commands.sync import SpoolFile
-from runfold.cli.display.format import counted, duration, size, some_of
-from runfold.core.stored.records import Presence
-from runfold.reader.sources.redis.health import DeadLetter, Memory, RunHealth
+from runfold.reader.sources.health import DeadLetter, RunHealth, ServiceHealth
+from runfold.reader.wording import counted, duration, size, some_of
 
 # What happened longer ago is still shown, but a server can't be unhealthy for ever because of it.
 RECENT_S = 600.0
@@ -15,7 +13,17 @@ _NEARLY_FULL = 0.9
 
 
 @dataclass(frozen=True)
+class SpoolFile:
+    """Snapshots on this machine's disk that their worker never delivered."""
+
+    path: str
+    run: str | None  # None if the file is unreadable.
+
+
+@dataclass(frozen=True)
 class RunReport:
+    """What was gathered about one run."""
+
     health: RunHealth
     backlog_age_s: float
     dead_letters: list[DeadLetter]  # The newest first.
@@ -23,15 +31,17 @@ class RunReport:
 
 @dataclass(frozen=True)
 class Report:
-    aggregators: dict[str, Presence]
-    memory: list[Memory]
-    unsafe_settings: list[str]
+    """What was gathered about a server, its runs and this machine."""
+
+    service: ServiceHealth
     runs: list[RunReport]
-    unreadable: dict[str, str]
+    unreadable: dict[str, str]  # By run, why it can't be read.
     spools: list[SpoolFile]
 
 
 class Finding(NamedTuple):
+    """One thing that is wrong, with its remedy."""
+
     is_problem: bool  # Otherwise a warning, which leaves the exit status alone.
     text: str
 
@@ -50,9 +60,8 @@ def findings(report: Report) -> list[Finding]:
 
 
 def _of_server(report: Report) -> list[Finding]:
-    # Eviction destroys data in normal running. The other settings matter only in a fault.
-    found = [Finding("maxmemory-policy" in text, text) for text in report.unsafe_settings]
-    for node in report.memory:
+    found = [Finding(each.needs_no_fault, each.text) for each in report.service.hazards]
+    for node in report.service.memory:
         if node.limit_bytes and node.used_bytes >= _NEARLY_FULL * node.limit_bytes:
             use = f"Redis uses {size(node.used_bytes)} of its {size(node.limit_bytes)}"
             found.append(Finding(True, f"{use}; raise maxmemory, or `runfold rm` old runs"))
@@ -63,7 +72,7 @@ def _of_run(run: RunReport, report: Report) -> list[Finding]:
     health, found = run.health, []
     is_active = health.active_s is not None and health.active_s < RECENT_S
     is_served = health.aggregator or any(
-        each.serves(health.run, health.now) for each in report.aggregators.values()
+        each.serves(health.run, health.now) for each in report.service.aggregators.values()
     )
     has_live_workers = any(worker.state == "live" for worker in health.workers)
     if not is_served and (health.backlog or health.unpublished or has_live_workers):

@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from runfold.core.names import GUEST_PREFIX, worker_order
-from runfold.reader.sources.redis.health import WorkerHealth
+from runfold.reader.sources.health import WorkerHealth
 
 _SLOW_RATIO = 1.5
 # A worker that doubles a timer of microseconds holds nobody up.

@@ -234,7 +234,7 @@ def test_settings_that_break_the_promise_are_named(own_server, own_rig):
     own_server.options = ["--maxmemory-policy", "allkeys-lru"]
     own_server.start()
     with Server(own_rig.settings()) as server:
-        evicts, forgets = unsafe_settings(server)
+        evicts, forgets = map(str, unsafe_settings(server))
         assert "allkeys-lru" in evicts and "appendonly" in forgets
         own_server.client.config_set("maxmemory-policy", "noeviction")
         own_server.client.config_set("appendonly", "yes")

@@ -3,16 +3,18 @@
 import multiprocessing
 import os
 import time
+from contextlib import closing
 
 from chaos import roles
 from chaos.audit import CountedTwiceError, Ledger, audit
-from runfold import Reader
 from runfold.aggregator.service.runner import drain_run
 from runfold.config.redis.client import Server
 from runfold.config.redis.faults import FAULTS
 from runfold.config.settings import load_settings
 from runfold.core.stored.keys import RunKeys
+from runfold.core.stored.records import stored_state
 from runfold.producer.delivery.sync import sync
+from runfold.reader.sources.opening import open_source
 from support.servers import poll
 
 _SETTINGS = {"lease_s": 1, "heartbeat_s": 0.25, "deadline_s": 1, "silence_s": 10, "timeout_s": 3}
@@ -108,13 +110,13 @@ class Job:
         return self._patiently(lambda: self._audit(last))
 
     def _audit(self, through):
-        with Reader._with(self.settings, self.keys.run) as reader, Server(self.settings) as server:
-            results = {result.iteration: result for result in reader.history()}
+        with closing(open_source(self.settings)) as source, Server(self.settings) as server:
+            results = {result.iteration: result for result in source.run(self.keys.run).results()}
             refusals = {
                 (int(letter[b"worker"]), int(letter[b"iteration"])): letter[b"reason"].decode()
                 for _, letter in server.client.xrange(self.keys.dead)
             }
-            state = reader._state()
+            state = stored_state(*server.client.hmget(self.keys.meta, "layout", "state"))
         return audit(self.ledgers, results, refusals, state, through, self.added_twice)
 
     def _patiently(self, action):

@@ -12,6 +12,7 @@ from runfold.cli.main import execute
 from runfold.reader.alerts.monitor import Monitor
 from runfold.reader.alerts.webhook import Webhook, post
 from runfold.reader.patterns import Patterns
+from runfold.reader.sources.opening import open_source
 from support.servers import free_port, poll
 from support.watchers import SECRET, Running, WebhookServer
 
@@ -27,7 +28,9 @@ class Watching:
     def __init__(self, rig, *rules, runs=()):
         self.now = 0.0
         settings = rig.settings(alerts=[{"clear_after_s": 0, **rule} for rule in rules])
-        self._monitor = Monitor(settings, Patterns(runs), lambda: self.now)
+        self._monitor = Monitor(
+            open_source(settings), settings.alerts, Patterns(runs), lambda: self.now
+        )
 
     def check(self, after_s=0.0):
         self.now += after_s

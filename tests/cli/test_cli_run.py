@@ -4,14 +4,15 @@ import json
 import math
 import signal
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
-from runfold.cli.display.progress import Display, JsonLines, Lines
-from runfold.config.redis.client import Server
+from runfold.cli.display.progress import JsonView, LinesView, LiveResults
 from runfold.config.settings import load_settings
 from runfold.core.result import Result
 from runfold.core.stored.keys import aggregators_key
 from runfold.reader.patterns import Patterns
+from runfold.reader.sources.opening import open_source
 from support.commands import Command, as_process, in_process, python
 from support.servers import free_port
 
@@ -98,20 +99,19 @@ def test_the_display_skips_earlier_launches_and_follows_a_resume(rig, capsys):
         return [(result[":attempt"], result[":iteration"]) for result in results]
 
     flush(range(5))
-    with Server(rig.settings()) as server:
-        display = Display(server, rig.settings(), "run", JsonLines(Patterns()))
+    with closing(open_source(rig.settings())) as source:
+        display = LiveResults(source.run("run"), JsonView(Patterns()))
         assert shown() == []
         flush([5])
         assert shown() == [(0, 5)]
         flush([3, 4], resume_from=2)
         assert shown() == [(1, 3), (1, 4)]
-        display.close()
 
 
 def test_the_display_leaves_it_to_the_aggregator_to_report_an_outage(caplog):
     settings = load_settings(url=f"redis://127.0.0.1:{free_port()}")
-    with Server(settings) as server:
-        Display(server, settings, "run", JsonLines(Patterns())).update()
+    with closing(open_source(settings)) as source:
+        LiveResults(source.run("run"), JsonView(Patterns())).update()
     assert caplog.text == ""
 
 
@@ -121,7 +121,7 @@ def test_a_drain_refuses_a_metrics_port_that_it_would_ignore(rig, capsys):
 
 
 def lines_for(capsys, history, keys=()):
-    lines = Lines(Patterns(keys))
+    lines = LinesView(Patterns(keys))
     about = {"workers": 1, "expected": 1, "missing": [], "revision": 0, "attempt": 0, "time": 0}
     for iteration, fields in enumerate(history):
         lines.add(Result(iteration=iteration, status="complete", **about, _fields=fields))

@@ -8,7 +8,7 @@ from runfold import Producer
 from runfold.aggregator.local.server import local_server
 from runfold.core.stored.records import Presence
 from runfold.reader.findings.checkup import RECENT_S, Report, RunReport, findings
-from runfold.reader.sources.redis.health import DeadLetter, Memory, RunHealth, WorkerHealth
+from runfold.reader.sources.health import DeadLetter, Memory, RunHealth, ServiceHealth, WorkerHealth
 from support.commands import in_process
 from support.servers import poll
 
@@ -28,7 +28,10 @@ def verdicts(serving=None, age_s=0.0, letters=(), memory=(), **changes):
     """For each finding, whether it is a problem."""
     aggregators = {"a": Presence(NOW + 5, serving)} if serving else {}
     run = RunReport(replace(QUIET_RUN, **changes), age_s, list(letters))
-    return [each.is_problem for each in findings(Report(aggregators, memory, [], [run], {}, []))]
+    return [
+        each.is_problem
+        for each in findings(Report(ServiceHealth(aggregators, memory, []), [run], {}, []))
+    ]
 
 
 @pytest.mark.parametrize(

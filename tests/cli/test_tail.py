@@ -4,6 +4,7 @@ import io
 import json
 import math
 import signal
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -11,10 +12,12 @@ from rich.console import Console
 
 from runfold.cli.commands.tail import line
 from runfold.cli.display.board import board, sparkline
-from runfold.config.redis.client import Server
-from runfold.reader.following.feed import Feed, Recent
+from runfold.config.settings import load_settings
+from runfold.core.stored.keys import RunKeys
+from runfold.reader.following.feed import NewestResults, ResultFeed
 from runfold.reader.patterns import Patterns
-from runfold.reader.reader import Reader
+from runfold.reader.sources.opening import open_source
+from support.long_history import command_counts, store_results
 from support.watchers import Running, health, log_items, result, worker
 
 NAN = {"loss": 2, "loss:nan": 1, "loss:nonfinite_workers": ["3"]}
@@ -87,30 +90,28 @@ def test_a_line_has_the_chosen_fields_and_whatever_is_wrong():
     )
 
 
-@pytest.fixture
-def reads(monkeypatch):
-    """The iterations that readers fetch."""
-    fetched, hashes = [], Reader._hashes
-    monkeypatch.setattr(Reader, "_hashes", lambda r, its: fetched.extend(its) or hashes(r, its))
-    return fetched
+def hashes_read(server):
+    """How many whole hashes the server has handed out since the last call."""
+    count = command_counts(server.client).get("hgetall", 0)
+    server.client.config_resetstat()
+    return count
 
 
-def test_neither_the_table_nor_the_lines_read_old_history(rig, reads):
-    producer, settings = rig.producer(0, 1), rig.settings()
-    for iteration in range(0, 10_000, 100):
-        log_items(producer, [{"x": 1}], start=iteration)
-    rig.drain()
-    with Server(settings) as server:
-        feed, recent = Feed(server, settings, "run", back=2), Recent(server, settings, "run", 3)
+def test_neither_the_table_nor_the_lines_read_old_history(own_server):
+    client, settings = own_server.start().client, load_settings(url=own_server.url)
+    keys = RunKeys(settings.prefix, "run")
+    store_results(client, keys, {iteration: {"x": 1} for iteration in range(0, 10_000, 100)})
+    with closing(open_source(settings)) as source:
+        feed, recent = ResultFeed(source.run("run"), back=2), NewestResults(source.run("run"), 3)
         assert [each.iteration for each in feed.poll()] == [9_800, 9_900]
+        assert hashes_read(own_server) == 2
         recent.refresh()
-        assert reads == [9_800, 9_900, 9_700, 9_800, 9_900]
-        reads.clear()
-        log_items(producer, [{"x": 1}], start=10_000)
-        rig.drain()
+        assert [each.iteration for each in recent.results] == [9_700, 9_800, 9_900]
+        assert hashes_read(own_server) == 3 + 1  # And `latest`.
+        store_results(client, keys, {10_000: {"x": 1}})
         assert [each.iteration for each in feed.poll()] == [10_000]
         recent.refresh()
-        assert reads == [10_000, 10_000]
+        assert hashes_read(own_server) == 2 + 1
         assert [each.iteration for each in recent.results] == [9_800, 9_900, 10_000]
 
 
@@ -118,8 +119,9 @@ def test_both_follow_a_revision_and_a_resume(rig):
     producer, settings = rig.producer(0, 1), rig.settings()
     log_items(producer, [{"x": 0}, {"x": 1}, {"x": 2}, {"x": 3}])
     rig.drain()
-    with Server(settings) as server:
-        feed, recent = Feed(server, settings, "run", back=0), Recent(server, settings, "run", 9)
+    with closing(open_source(settings)) as source:
+        run = source.run("run")
+        feed, recent = ResultFeed(run, back=0), NewestResults(run, 9)
 
         def step():
             rig.drain()

@@ -9,15 +9,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runfold.config.redis.client import Server
 from runfold.config.settings import load_settings
 from runfold.core.stored.keys import RunKeys
 from runfold.reader.dashboard.catalog import Catalog
-from runfold.reader.dashboard.columns import History
+from runfold.reader.dashboard.columns import ColumnCache
 from runfold.reader.dashboard.curves import Axis, curve, resume_marks, within
 from runfold.reader.dashboard.view import ChartQuery, RunView
 from runfold.reader.findings.workers import Evidence, diagnose, most_telling
-from runfold.reader.sources.redis.health import WorkerHealth
+from runfold.reader.sources.health import WorkerHealth
+from runfold.reader.sources.opening import open_source
 from support.long_history import command_counts, store_results
 
 
@@ -44,7 +44,7 @@ def line(view, key, **options):
 
 @pytest.fixture
 def view(rig):
-    with closing(RunView(rig.settings(), rig.run)) as view:
+    with closing(RunView(open_source(rig.settings()).run(rig.run))) as view:
         yield view
 
 
@@ -154,7 +154,7 @@ def test_an_update_reads_only_what_changed(own_server):
     client, settings = own_server.start().client, load_settings(url=own_server.url)
     keys = RunKeys(settings.prefix, "run")
     store_results(client, keys, {n: {"a": n, "b": n} for n in range(2_000)})
-    with closing(RunView(settings, "run")) as view:
+    with closing(RunView(open_source(settings).run("run"))) as view:
         exact(view, "a")
         for changed in (2_000, 700):
             store_results(client, keys, {changed: {"a": -changed}})
@@ -194,8 +194,8 @@ def test_a_run_made_again_under_its_name_shows_none_of_the_old_one(rig, view):
 
 def test_memory_goes_first_from_the_fields_that_were_used_longest_ago(rig):
     store_results(rig.client, rig.keys, {n: dict.fromkeys("abcd", n) for n in range(100)})
-    with Server(rig.settings()) as server:
-        history = History(server, rig.keys)
+    with closing(open_source(rig.settings())) as source:
+        history = ColumnCache(source.run(rig.run))
         history.catch_up()
         for field in "abcda":
             history.read([field], budget_s=1)
@@ -258,7 +258,7 @@ def test_the_worker_view_follows_revisions_and_names_nans_after_sealing(rig, vie
     for each in (a, b):
         each.flush(1)
     rig.drain(seal_after_s=1e-6)
-    with closing(RunView(rig.settings(), rig.run)) as later:
+    with closing(RunView(open_source(rig.settings()).run(rig.run))) as later:
         answer = later.workers("loss", 0)
     assert answer["sealed"]
     assert [row["nonfinite"] for row in answer["workers"]] == [{}, {"loss": 0}]

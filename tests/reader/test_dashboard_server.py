@@ -16,7 +16,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from runfold.cli.commands.dashboard import token_for
-from runfold.cli.connection import CommandError
+from runfold.cli.errors import CommandError
 from runfold.config.extras import MissingExtraError
 from runfold.config.settings import load_settings
 from runfold.reader.dashboard import ListenError, serve

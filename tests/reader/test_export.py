@@ -18,6 +18,7 @@ from runfold.reader.export.rows import Follower
 from runfold.reader.export.settling import Settling
 from runfold.reader.export.sink import Names, as_row
 from runfold.reader.patterns import Patterns
+from runfold.reader.sources.opening import open_source
 from support.servers import poll
 from support.watchers import Running, log_items, result
 
@@ -229,7 +230,7 @@ def test_an_iteration_that_never_settles_is_exported_after_twelve_waits():
 class Following:
     def __init__(self, rig, settle_s):
         self.is_stopped = False
-        self.follower = Follower(rig.reader(), Patterns(), settle_s)
+        self.follower = Follower(open_source(rig.settings()).run(rig.run), Patterns(), settle_s)
         self._rows = self.follower.rows(lambda: self.is_stopped)
 
     def step(self):

@@ -1,14 +1,13 @@
 """`runfold aggregate` as real processes, with the default settings."""
 
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
 from runfold import Producer, Reader
-from runfold.config.redis.client import Server
 from runfold.core.stored.keys import RunKeys
-from runfold.reader.sources.redis.health import live_aggregators
+from runfold.reader.sources.opening import open_source
 from support.delivery import flush_numbers, numbers, python
 from support.servers import poll
 
@@ -18,7 +17,7 @@ def start_aggregators(own_server, own_rig):
     """Returns the processes by their ids, once all have registered."""
     own_server.options = ["--appendonly", "yes", "--appendfsync", "no"]
     own_server.start()
-    with ExitStack() as running, Server(own_rig.settings()) as server:
+    with ExitStack() as running, closing(open_source(own_rig.settings())) as source:
 
         def start(count):
             command = "-m", "runfold.cli", "aggregate"
@@ -26,8 +25,8 @@ def start_aggregators(own_server, own_rig):
                 running.enter_context(python(*command, stderr=subprocess.DEVNULL))
                 for _ in range(count)
             ]
-            poll(lambda: len(live_aggregators(server, own_rig.settings())) == count, 60)
-            ids = live_aggregators(server, own_rig.settings())
+            poll(lambda: len(source.service_health().aggregators) == count, 60)
+            ids = source.service_health().aggregators
             return {name: each for name in ids for each in started if f"-{each.pid}-" in name}
 
         yield start

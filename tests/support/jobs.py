@@ -1,11 +1,14 @@
 """A job that takes every path through Redis, for trying a kind of server or a set of rights."""
 
+from contextlib import closing
+
 import numpy as np
 from pytest import approx
 
 from runfold import Producer, Reader
 from runfold.aggregator.service.daemon import Aggregator
 from runfold.config.settings import load_settings
+from runfold.reader.sources.opening import open_source
 from support.servers import poll
 
 
@@ -36,7 +39,8 @@ def check_whole_job(url, aggregator_url=None, reader_url=None, run="run"):
         ranks[1].log_value("steps", 1000)
         ranks[1].flush(4)
         assert [producer.close(30) for producer in ranks] == [(4, 0, 0), (5, 0, 0)]
-        poll(lambda: reader._state().refused == 1)
+        with closing(open_source(settings)) as source:
+            poll(lambda: source.run(run).health().refused == 1)
         assert [each["steps"] for each in reader.history()] == [25, 45, 46]
         with Reader(run, url=reader_url or url, attempt=0) as archive:
             assert archive.get(3)["steps"] == 85

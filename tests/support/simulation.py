@@ -7,6 +7,7 @@ import json
 import math
 import os
 from contextlib import suppress
+from unittest import mock
 
 import numpy as np
 
@@ -175,7 +176,9 @@ class Simulation:
 
     def reader(self, attempt=None):
         if attempt not in self._readers:
-            self._readers[attempt] = Reader._with(self.settings, self.keys.run, attempt)
+            url = self.settings.url.get_secret_value()
+            with mock.patch.dict(os.environ, RUNFOLD_PREFIX=self.keys.prefix):
+                self._readers[attempt] = Reader(self.keys.run, url=url, attempt=attempt)
         return self._readers[attempt]
 
     def get(self, iteration):

@@ -8,7 +8,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from runfold.core.result import Result
-from runfold.reader.sources.redis.health import RunHealth, WorkerHealth
+from runfold.reader.sources.health import RunHealth, WorkerHealth
 from support.servers import poll
 
 SECRET = "T000/B000/hunter2"

@@ -35,6 +35,8 @@ def _open(out: str) -> BinaryIO:
 
 
 class JsonLines(Sink):
+    """A line of strict JSON for each row, written as it comes."""
+
     def __init__(self, out: str) -> None:
         super().__init__()
         self._file = _open(out)
@@ -49,7 +51,7 @@ class JsonLines(Sink):
         self._file.close()
 
 
-class _Held:
+class _HeldRows:
     """Rows that wait in a temporary file, since the last of them may still bring a new column."""
 
     def __init__(self) -> None:
@@ -78,13 +80,15 @@ class _Held:
 
 
 class Csv(Sink):
+    """Rewritten from the top whenever a new key widens its header."""
+
     def __init__(self, out: str, *, follow: bool) -> None:
         super().__init__()
         self._file = io.TextIOWrapper(_open(out), encoding="utf-8", newline="")
         if follow and (out == STANDARD_OUTPUT or not self._file.seekable()):
             self._file.close()
             raise ExportError("CSV needs a file to follow a run, as a new key changes its header")
-        self._held = _Held()
+        self._held = _HeldRows()
         self._header: list[str] = []
         self._written = 0  # Bytes of `_held`.
 
@@ -124,7 +128,7 @@ class Parquet(Sink):
         self._arrow = import_extra("pyarrow", extra="parquet")
         self._parquet = import_extra("pyarrow.parquet", extra="parquet")
         self._file = _open(out)
-        self._held = _Held()
+        self._held = _HeldRows()
         self._kinds: dict[str, set[str]] = defaultdict(set)
 
     def write(self, row: Row) -> None:

@@ -14,6 +14,8 @@ _TEXT = ":text/"
 
 
 class TensorBoard(Curves):
+    """Numbers as scalars, and all else as text. It replaces an earlier export of the run."""
+
     def __init__(self, out: str, run: str) -> None:
         super().__init__()
         writers = import_extra("tensorboard.summary.writer.event_file_writer", extra="tensorboard")

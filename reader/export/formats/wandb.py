@@ -14,6 +14,8 @@ _AXIS = "iteration"
 
 
 class WandB(Curves):
+    """A row of W&B's history for each result, charted against the iteration."""
+
     def __init__(self, out: str, run: str) -> None:
         super().__init__()
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")

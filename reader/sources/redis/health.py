@@ -1,70 +1,25 @@
-"""Which runs and aggregators a server has, and how each is doing."""
+"""How a server, its aggregators and its runs are doing, from the records that they keep."""
 
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Literal
 
 from redis.exceptions import ResponseError
 
 from runfold.config.redis.client import Server
+from runfold.config.redis.safety import unsafe_settings
 from runfold.config.settings import Settings
 from runfold.core.names import worker_order
-from runfold.core.stored.keys import RunKeys, aggregators_key, runs_key
+from runfold.core.stored.keys import RunKeys, aggregators_key
 from runfold.core.stored.records import Presence, Process, stored_state
+from runfold.reader.sources.health import DeadLetter, Memory, RunHealth, ServiceHealth, WorkerHealth
 
 
-@dataclass(frozen=True)
-class WorkerHealth:
-    worker: str
-    guest: bool
-    state: Literal["live", "silent", "closed"]
-    silent_s: float  # Since it was last heard from.
-    iteration: int | None  # The highest that it has flushed.
-    refused: int
-    reason: str  # For the last refusal.
+def service_health(server: Server, settings: Settings) -> ServiceHealth:
+    return ServiceHealth(
+        _live_aggregators(server, settings), _memory(server), unsafe_settings(server)
+    )
 
 
-@dataclass(frozen=True)
-class RunHealth:
-    run: str
-    now: float  # The server's time.
-    attempt: int
-    resumed_from: list[int | None]  # Of each attempt.
-    iteration: int | None  # The highest published.
-    iterations: int
-    world_size: int | None
-    workers: list[WorkerHealth]  # Of the current attempt, then guests.
-    aggregator: str | None  # The one that holds the run.
-    backlog: int  # Entries that no aggregator has committed.
-    held_bytes: int
-    refused: int
-    lost: int
-    duplicates: int
-    unpublished: int = 0  # Iterations whose snapshots are committed, and wait for more.
-    heard_s: float | None = None  # Since the last heartbeat of any process that has not closed.
-    active_s: float | None = None  # Since anyone was last heard from, closed or not.
-
-
-@dataclass(frozen=True)
-class DeadLetter:
-    time: float  # The server's.
-    worker: str | None
-    reason: str
-
-
-@dataclass(frozen=True)
-class Memory:
-    used_bytes: int
-    limit_bytes: int | None
-
-
-def run_names(server: Server, settings: Settings) -> list[str]:
-    """The most recently active first."""
-    names = server.client.zrevrange(runs_key(settings.prefix), 0, -1)
-    return [name.decode(errors="replace") for name in names]
-
-
-def live_aggregators(server: Server, settings: Settings) -> dict[str, Presence]:
+def _live_aggregators(server: Server, settings: Settings) -> dict[str, Presence]:
     key = aggregators_key(settings.prefix)
     now = server.time(key)
     listed = {
@@ -73,8 +28,7 @@ def live_aggregators(server: Server, settings: Settings) -> dict[str, Presence]:
     return {name: presence for name, presence in sorted(listed.items()) if presence.until > now}
 
 
-def run_health(server: Server, settings: Settings, run: str) -> RunHealth:
-    keys = RunKeys(settings.prefix, run)
+def run_health(server: Server, keys: RunKeys, silence_s: float) -> RunHealth:
     pipe = server.client.pipeline(transaction=False)
     pipe.xlen(keys.snapshots).hmget(keys.meta, "layout", "state")
     pipe.hmget(keys.lease, "owner", "until").hgetall(keys.processes).hgetall(keys.beats)
@@ -87,7 +41,7 @@ def run_health(server: Server, settings: Settings, run: str) -> RunHealth:
         key=lambda each: (worker_order(each[1].worker), each[1].started),
     )
     workers = {
-        process.worker: _worker_health(process, beats.get(name), now, settings.silence_s)
+        process.worker: _worker_health(process, beats.get(name), now, silence_s)
         for name, process in known
         if process.guest or process.attempt == attempt
     }
@@ -96,7 +50,7 @@ def run_health(server: Server, settings: Settings, run: str) -> RunHealth:
     heard = max((int(ms) / 1000 for name, ms in beats.items() if name not in closed), default=0)
     active = max([heard, *(max(p.seen, p.joined, p.left or 0) for _, p in known)])
     return RunHealth(
-        run=run,
+        run=keys.run,
         now=now,
         attempt=attempt,
         resumed_from=[each.resume_from for each in state.attempts],
@@ -116,17 +70,14 @@ def run_health(server: Server, settings: Settings, run: str) -> RunHealth:
     )
 
 
-def backlog_age_s(server: Server, settings: Settings, run: str) -> float:
-    """How long the oldest entry that no aggregator has committed has waited."""
-    keys = RunKeys(settings.prefix, run)
+def backlog_age_s(server: Server, keys: RunKeys) -> float:
     cursor = server.client.hget(keys.meta, "cursor")
     oldest = server.client.xrange(keys.snapshots, b"(" + cursor if cursor else "-", count=1)
     return max(0.0, server.time(keys.meta) - _entry_time(oldest[0][0])) if oldest else 0.0
 
 
-def dead_letters(server: Server, settings: Settings, run: str, most: int) -> list[DeadLetter]:
-    """The newest first."""
-    entries = server.client.xrevrange(RunKeys(settings.prefix, run).dead, count=most)
+def dead_letters(server: Server, keys: RunKeys, most: int) -> list[DeadLetter]:
+    entries = server.client.xrevrange(keys.dead, count=most)
     return [
         DeadLetter(
             time=_entry_time(entry_id),
@@ -137,8 +88,7 @@ def dead_letters(server: Server, settings: Settings, run: str, most: int) -> lis
     ]
 
 
-def memory(server: Server) -> list[Memory]:
-    """Of each primary that will say."""
+def _memory(server: Server) -> list[Memory]:
     found = []
     for node in server.primaries():
         with suppress(ResponseError):  # Some servers and users have no INFO.

@@ -1,0 +1,12 @@
+"""For a launcher, which knows sooner than any heartbeat can tell that its workers have ended."""
+
+from runfold.config.redis.client import Server
+from runfold.config.settings import Settings
+from runfold.core.stored.keys import RunKeys
+from runfold.producer.delivery.link import Link
+
+
+def report_deaths(settings: Settings, run: str) -> None:
+    """Tells the server which of a run's processes were killed on this machine."""
+    with Server(settings) as server:
+        Link(settings, RunKeys(settings.prefix, run), "", server).report_deaths()

@@ -1,0 +1,104 @@
+"""What a place that keeps runs must be able to answer. Nothing here writes.
+
+A source may be a server, a folder of files, or one in front of the other. So no call promises
+that anything is live: a source of files has no changes to wait for, and no aggregators.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+from runfold.core.result import Result
+from runfold.reader.sources.health import DeadLetter, RunHealth, ServiceHealth
+from runfold.reader.sources.values import WHOLE_RUN, Changes, Column, Iterations, Outline, Span
+
+
+class RunSource(Protocol):
+    """A place that keeps runs. Any call that reads, here or in its runs, may raise its `faults`."""
+
+    @property
+    def faults(self) -> tuple[type[Exception], ...]:
+        """The errors that mean that the place is at fault, and not the caller or runfold."""
+
+    def explain(self, fault: BaseException) -> str:
+        """Which place it is and what is wrong with it, in a few words and with no password."""
+
+    def may_pass(self, fault: BaseException) -> bool:
+        """Whether waiting may mend it, as it won't mend a wrong password."""
+
+    def check(self) -> None:
+        """Raises one of `faults` unless the place answers. It needs only a worker's rights."""
+
+    def run_names(self) -> list[str]:
+        """The most recently active first."""
+
+    def has_run(self, name: str) -> bool: ...
+
+    def run(self, name: str, attempt: int | None = None) -> "StoredRun":
+        """A run as it stands, or one attempt as it was left. It reads nothing yet."""
+
+    def service_health(self) -> ServiceHealth: ...
+
+    def close(self) -> None:
+        """Lets go of its connections, and never raises. The next read opens new ones."""
+
+
+class StoredRun(Protocol):
+    """One run in a source. One that does not exist reads as empty.
+
+    A read raises ValueError for a run that a later release stored, and LookupError for an attempt
+    that the run does not have. Which results belong to which attempt is known only behind here.
+    """
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def source(self) -> RunSource: ...
+
+    # Results, of the attempt that was asked for.
+
+    def iterations(self, spans: Sequence[Span] = (WHOLE_RUN,)) -> Iterations:
+        """Those that have a result, within `spans`, which are in order and apart."""
+
+    def newest(self, count: int) -> list[int]:
+        """The highest `count` iterations that have a result, in rising order."""
+
+    def count(self) -> int:
+        """How many iterations have a result."""
+
+    def result(self, iteration: int) -> Result | None: ...
+
+    def results(
+        self, span: Span = WHOLE_RUN, selects: Callable[[str], bool] | None = None
+    ) -> Iterator[Result]:
+        """In order, and never all in memory at once. `selects` chooses among the metric fields."""
+
+    def columns(self, iterations: Iterations, fields: Sequence[str]) -> dict[str, Column]:
+        """Whole fields at once, such as `loss` and `:time`: the fast way to read a curve."""
+
+    def latest(self, suffix: str = "") -> Result | None:
+        """Each field that ends in `suffix`, from the highest iteration that has its metric."""
+
+    def worker_fields(self, iteration: int) -> dict[str, dict[str, Any]]:
+        """Each worker's own fields, in worker order. Empty where they are no longer kept."""
+
+    def config(self) -> dict[str, Any]:
+        """The attempt's own, or else that of the nearest earlier one that has a config."""
+
+    # The run as it stands, whichever attempt was asked for.
+
+    def outline(self) -> Outline: ...
+
+    def changes(self, since: str | None, wait_s: float = 0.0) -> Changes:
+        """What has changed after the version `since`, waiting up to `wait_s` for something to.
+
+        It is the whole run if `since` is None, or if the source can no longer tell.
+        """
+
+    def health(self) -> RunHealth: ...
+
+    def backlog_age_s(self) -> float:
+        """How long the oldest snapshot that no aggregator has committed has waited."""
+
+    def dead_letters(self, most: int) -> list[DeadLetter]:
+        """The newest first."""

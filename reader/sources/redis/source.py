@@ -1,0 +1,49 @@
+"""A Redis server as a source of runs."""
+
+from runfold.config.redis.client import Server
+from runfold.config.redis.faults import FAULTS, Fault, fault_of
+from runfold.config.settings import Settings
+from runfold.core.stored.keys import RunKeys, runs_key
+from runfold.reader.sources.health import ServiceHealth
+from runfold.reader.sources.redis.health import service_health
+from runfold.reader.sources.redis.run import LONGEST_WAIT_S, RedisRun
+
+
+class RedisSource:
+    """A `RunSource`. All of its runs share its connections, so an idle run costs none."""
+
+    faults = FAULTS
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._server = Server(settings)
+        # For commands that block, whose replies come later than `timeout_s` allows for others.
+        self._patient_server = Server(settings, extra_timeout_s=LONGEST_WAIT_S)
+
+    def explain(self, fault: BaseException) -> str:
+        return f"Redis at {self._server.address} {fault_of(fault)}"
+
+    def may_pass(self, fault: BaseException) -> bool:
+        return fault_of(fault) not in (Fault.BAD_LOGIN, Fault.DENIED)
+
+    def check(self) -> None:
+        self._server.client.exists(runs_key(self._settings.prefix))
+
+    def run_names(self) -> list[str]:
+        names = self._server.client.zrevrange(runs_key(self._settings.prefix), 0, -1)
+        return [name.decode(errors="replace") for name in names]
+
+    def has_run(self, name: str) -> bool:
+        return self._server.client.zscore(runs_key(self._settings.prefix), name) is not None
+
+    def run(self, name: str, attempt: int | None = None) -> RedisRun:
+        keys = RunKeys(self._settings.prefix, name)
+        servers = self._server, self._patient_server
+        return RedisRun(self, *servers, keys, attempt, self._settings.silence_s)
+
+    def service_health(self) -> ServiceHealth:
+        return service_health(self._server, self._settings)
+
+    def close(self) -> None:
+        self._server.close()
+        self._patient_server.close()

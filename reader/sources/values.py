@@ -1,0 +1,66 @@
+"""What a source hands over about a run's results."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+Iterations = NDArray[np.int64]  # In rising order.
+
+
+class Span(NamedTuple):
+    """The iterations from `start` up to but without `stop`, or without end if that is None."""
+
+    start: int = 0
+    stop: int | None = None
+
+    def holds(self, iteration: int) -> bool:
+        return self.start <= iteration and (self.stop is None or iteration < self.stop)
+
+
+WHOLE_RUN = Span()
+
+
+class Column(NamedTuple):
+    """One field, with a row for each of the iterations that it was read for."""
+
+    numbers: Floats  # NaN in a row that has no number.
+    is_number: Flags  # Tells a NaN that was logged from a row that has no number.
+    texts: dict[int, str]  # By row, what is no number, as it is stored: JSON, or a `:status`.
+
+
+class Outline(NamedTuple):
+    """The shape of a run as it stands."""
+
+    resumed_from: list[int | None]  # Of each attempt. There is always one.
+    highest: int  # Of the iterations that are published; -1 before the first.
+    removed_through: int  # `keep_iterations` has removed the results up to this one.
+
+    @property
+    def last_attempt(self) -> int:
+        return len(self.resumed_from) - 1
+
+
+class Changes(NamedTuple):
+    """Where a run's results may differ from an earlier version of them."""
+
+    version: str  # The one that they now have. It means nothing but to the source that gave it.
+    spans: list[Span]  # In order and apart. One without end means that the run may have gone back.
+
+
+def joined(spans: Iterable[Span]) -> list[Span]:
+    """The same iterations in as few spans as can hold them, in order."""
+    apart: list[Span] = []
+    for span in sorted(spans, key=lambda span: span.start):
+        if not apart:
+            apart.append(span)
+        elif (end := apart[-1].stop) is None:
+            break
+        elif span.start > end:
+            apart.append(span)
+        elif span.stop is None or span.stop > end:
+            apart[-1] = Span(apart[-1].start, span.stop)
+    return apart
