@@ -12,12 +12,10 @@ from rich.console import Console
 
 from runfold.cli.commands.tail import line
 from runfold.cli.display.board import board, sparkline
-from runfold.config.settings import load_settings
-from runfold.core.stored.keys import RunKeys
 from runfold.reader.following.feed import NewestResults, ResultFeed
 from runfold.reader.patterns import Patterns
 from runfold.reader.sources.opening import open_source
-from support.long_history import command_counts, store_results
+from support.long_history import command_counts
 from support.watchers import Running, health, log_items, result, worker
 
 NAN = {"loss": 2, "loss:nan": 1, "loss:nonfinite_workers": ["3"]}
@@ -97,18 +95,25 @@ def hashes_read(server):
     return count
 
 
-def test_neither_the_table_nor_the_lines_read_old_history(own_server):
-    client, settings = own_server.start().client, load_settings(url=own_server.url)
-    keys = RunKeys(settings.prefix, "run")
-    store_results(client, keys, {iteration: {"x": 1} for iteration in range(0, 10_000, 100)})
-    with closing(open_source(settings)) as source:
+def test_neither_the_table_nor_the_lines_read_old_history(own_server, own_rig):
+    own_server.start()
+    producer = own_rig.producer(0, 1)
+
+    def publish(iterations):
+        for iteration in iterations:
+            log_items(producer, [{"x": 1}], start=iteration)
+        own_rig.drain()
+        hashes_read(own_server)
+
+    publish(range(0, 10_000, 100))
+    with closing(open_source(own_rig.settings())) as source:
         feed, recent = ResultFeed(source.run("run"), back=2), NewestResults(source.run("run"), 3)
         assert [each.iteration for each in feed.poll()] == [9_800, 9_900]
         assert hashes_read(own_server) == 2
         recent.refresh()
         assert [each.iteration for each in recent.results] == [9_700, 9_800, 9_900]
         assert hashes_read(own_server) == 3 + 1  # And `latest`.
-        store_results(client, keys, {10_000: {"x": 1}})
+        publish([10_000])
         assert [each.iteration for each in feed.poll()] == [10_000]
         recent.refresh()
         assert hashes_read(own_server) == 2 + 1

@@ -4,6 +4,7 @@ from runfold import Producer, Reader
 from runfold.aggregator.service.daemon import Aggregator
 from runfold.config.settings import load_settings
 from runfold.core.stored.keys import RunKeys
+from runfold.core.stored.records import stored_state
 
 
 class Rig:
@@ -62,7 +63,7 @@ class Rig:
         return {name.decode(): text.decode() for name, text in stored.items()}
 
     def state(self):
-        return self.reader()._state()
+        return stored_state(*self.client.hmget(self.keys.meta, "layout", "state"))
 
     def dead_letters(self):
         return [fields[b"reason"].decode() for _, fields in self.client.xrange(self.keys.dead)]
