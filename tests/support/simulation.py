@@ -19,7 +19,7 @@ from runfold.config.settings import load_settings
 from runfold.core.reducers import REDUCERS
 from runfold.core.reducers.base import Spec
 from runfold.core.stored.keys import RunKeys
-from runfold.core.stored.records import Process
+from runfold.core.stored.records import Process, stored_state
 from runfold.core.wire.snapshot import Body
 
 START = 1_000_000.0
@@ -189,7 +189,7 @@ class Simulation:
         return {r.iteration: r[key] for r in self.reader(attempt).history() if key in r}
 
     def state(self):
-        return self.reader()._state()
+        return stored_state(*self.client.hmget(self.keys.meta, "layout", "state"))
 
     def dead_letters(self):
         return [fields[b"reason"].decode() for _, fields in self.client.xrange(self.keys.dead)]
