@@ -23,6 +23,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from pydantic_settings import SettingsError as VariableError
 
 from runfold.config.alerts import RULES, Rule, checked_webhook, not_a_bool
+from runfold.config.history import HistoryAddress
 from runfold.config.redis.address import Address
 from runfold.core.limits import MIB
 from runfold.core.names import identifier, run_name
@@ -50,6 +51,11 @@ def _checked_url(url: SecretStr) -> SecretStr:
     return url
 
 
+def _checked_history(given: SecretStr) -> SecretStr:
+    address = HistoryAddress.parse(given.get_secret_value())
+    return SecretStr(address.path) if address.scheme == "file" else given
+
+
 def _whole_size(size: Any) -> Any:
     """pydantic stops at the first character that it doesn't know: "1,5 GiB" would be one byte."""
     if isinstance(size, str) and not re.fullmatch(r"\s*\d*\.?\d+\s*[A-Za-z]*\s*", size):
@@ -68,6 +74,11 @@ _Bytes = Annotated[ByteSize, BeforeValidator(_whole_size)]
 _Seconds = Annotated[float, Field(gt=0, le=1e9)]
 # Made absolute at once, because training scripts change directory.
 _Folder = Annotated[Path, AfterValidator(lambda path: _expanded(path).absolute())]
+_History = Annotated[
+    SecretStr,
+    BeforeValidator(lambda given: os.fspath(given) if isinstance(given, os.PathLike) else given),
+    AfterValidator(_checked_history),
+]
 
 
 class Settings(BaseSettings):
@@ -85,6 +96,7 @@ class Settings(BaseSettings):
     prefix: Annotated[str, Field(pattern=r"^[\w.:-]{1,100}$")] = "runfold"
     timeout_s: _Seconds = 5.0
     data_dir: _Folder = Field(default_factory=lambda: _state_dir() / "server")
+    history: _History | None = None
 
     run: Annotated[str, AfterValidator(run_name)] | None = None
     launch: Annotated[str, AfterValidator(lambda text: identifier(text, "launch"))] | None = None
@@ -100,6 +112,7 @@ class Settings(BaseSettings):
     seal_after_s: _Seconds = 3600.0
     seal_bytes: _Bytes = ByteSize(256 * MIB)
     keep_iterations: Annotated[int, Field(ge=1)] | None = None
+    redis_iterations: Annotated[int, Field(ge=1)] | None = None
     lease_s: _Seconds = 5.0
 
     alert_webhook: Annotated[SecretStr, AfterValidator(checked_webhook)] | None = None
@@ -116,6 +129,10 @@ class Settings(BaseSettings):
     @property
     def address(self) -> Address:
         return Address.parse(self.url.get_secret_value() if self.url else DEFAULT_URL)
+
+    @property
+    def history_address(self) -> HistoryAddress | None:
+        return HistoryAddress.parse(self.history.get_secret_value()) if self.history else None
 
 
 def load_settings(file: Path | None = None, **flags: Any) -> Settings:

@@ -58,6 +58,8 @@ class RunKeys:
         self.unsealed = f"{base}:unsealed"  # Sorted set: iteration → when it was published.
         self.totals = f"{base}:totals"  # Sorted set: Totals → its iteration.
         self.sources = f"{base}:sources"  # Hash: metric in `latest` → Source.
+        # Sorted set: iterations that have lost their result since history saved it. See `tiers.py`.
+        self.withdrawn = f"{base}:withdrawn"
 
     def held(self, iteration: int) -> str:
         """String: the ids of an unsealed iteration's stream entries, each ending in a space."""

@@ -1,0 +1,196 @@
+"""A table's rows in memory, and their way from and to the text of Redis's hashes. Pure."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, pairwise
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from runfold.core.stored.text import render
+
+Integers = NDArray[np.int64]
+Texts = Mapping[str, str] | Mapping[bytes, bytes]  # A result hash: field → value, as in Redis.
+
+_STATUS = ":status"  # The one field whose text in a hash is not JSON.
+_EXACT_BELOW = 2.0**53
+_STARTS_NUMBER = np.isin(np.arange(256), list(b"-0123456789i"))
+
+
+class Curve(NamedTuple):
+    """One field, at the iterations that have it."""
+
+    iterations: Integers  # In rising order.
+    numbers: NDArray[np.float64]  # NaN in a row that has no number.
+    is_number: NDArray[np.bool_]  # Tells a NaN that was logged from a row that has no number.
+    # By row, as in a hash, what is no number, and also a whole number that a float can't hold.
+    texts: dict[int, str]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows of one table. Those that come from a file are in order of field, then of iteration."""
+
+    fields: list[str]  # Each once. Some may have no row.
+    codes: NDArray[np.int32]  # Each row's field, as its place in `fields`.
+    iterations: Integers
+    cells: Any  # A pyarrow Table of the other columns.
+
+    def __len__(self) -> int:
+        return len(self.iterations)
+
+    @property
+    def memory_bytes(self) -> int:
+        return int(self.codes.nbytes + self.iterations.nbytes + self.cells.nbytes)
+
+    @classmethod
+    def of_hashes(cls, hashes: Mapping[int, Texts]) -> Self:
+        """Rows of results, from each iteration's hash."""
+        in_order = sorted(hashes)
+        return cls._of_texts(in_order, [hashes[iteration] for iteration in in_order])
+
+    @classmethod
+    def of_workers(cls, workers: Mapping[int, Mapping[str, Texts]]) -> Self:
+        """Rows of workers' values, from each iteration's workers and their own fields."""
+        listed = [(i, name, own) for i in sorted(workers) for name, own in workers[i].items()]
+        rows = cls._of_texts([each[0] for each in listed], [each[2] for each in listed])
+        owners = np.repeat(np.arange(len(listed)), [len(each[2]) for each in listed])
+        names = pa.array([each[1] for each in listed], pa.string()).take(owners)
+        cells = rows.cells.append_column("worker", names)
+        return cls(rows.fields, rows.codes, rows.iterations, cells)
+
+    @classmethod
+    def of_records(cls, records: Mapping[int, Mapping[str, bytes]]) -> Self:
+        """Rows of private records, from each iteration's names and their bytes."""
+        in_order = sorted(records)
+        names, codes, iterations, data = _flattened(in_order, [records[i] for i in in_order])
+        return cls(names, codes, iterations, pa.table({"data": data}))
+
+    @classmethod
+    def _of_texts(cls, iterations: Sequence[int], hashes: Sequence[Texts]) -> Self:
+        fields, codes, repeated, texts = _flattened(iterations, hashes)
+        is_status = codes == (fields.index(_STATUS) if _STATUS in fields else -1)
+        return cls(fields, codes, repeated, _cells(texts.cast(pa.string()), is_status))
+
+    @classmethod
+    def joined(cls, pieces: Sequence["Rows"]) -> Self:
+        """One after the other, with their fields listed in order. There must be a piece."""
+        fields = sorted({field for piece in pieces for field in piece.fields})
+        code_of = {field: code for code, field in enumerate(fields)}
+        codes = [np.array([code_of[f] for f in p.fields], np.int32)[p.codes] for p in pieces]
+        iterations = np.concatenate([piece.iterations for piece in pieces])
+        cells = pa.concat_tables([piece.cells for piece in pieces])
+        return cls(fields, np.concatenate(codes), iterations, cells)
+
+    def take(self, places: NDArray[np.intp]) -> "Rows":
+        cells = self.cells.take(places)
+        return Rows(self.fields, self.codes[places], self.iterations[places], cells)
+
+    def slice(self, start: int, stop: int) -> "Rows":
+        cells = self.cells.slice(start, stop - start)
+        return Rows(self.fields, self.codes[start:stop], self.iterations[start:stop], cells)
+
+    def where(self, kept: NDArray[np.bool_]) -> "Rows":
+        return self if kept.all() else self.take(np.flatnonzero(kept))
+
+    def within(self, start: int, stop: int | None) -> "Rows":
+        after = self.iterations >= start
+        return self.where(after if stop is None else after & (self.iterations < stop))
+
+    def with_fields(self, selects: Callable[[str], bool]) -> "Rows":
+        return self.where(np.array(list(map(selects, self.fields)), bool)[self.codes])
+
+    def by_field(self) -> "Rows":
+        """In a file's order, if `fields` is in order, as `joined` leaves it."""
+        # NumPy sorts 16-bit keys in linear time.
+        keys = self.codes.astype(np.uint16) if len(self.fields) <= 2**16 else self.codes
+        rows = self.take(np.argsort(keys, kind="stable"))
+        goes_back = (np.diff(rows.iterations) < 0) & (np.diff(rows.codes) == 0)
+        return rows.take(np.lexsort((rows.iterations, rows.codes))) if goes_back.any() else rows
+
+    def by_iteration(self) -> "Rows":
+        return self.take(np.argsort(self.iterations, kind="stable"))
+
+    def curves(self) -> Iterator[tuple[str, Curve]]:
+        """Each field's rows, which must stand together. Numbers are views, not copies."""
+        values, texts = self.cells["value"], self.cells["text"]
+        numbers = values.to_numpy()
+        is_number = values.is_valid().to_numpy() if values.null_count else np.ones(len(self), bool)
+        for start, stop in _stretches(self.codes):
+            field, own = self.fields[self.codes[start]], texts.slice(start, stop - start)
+            found: dict[int, str] = {}
+            if own.null_count < len(own):
+                kept = own.drop_null()
+                kept = pc.utf8_trim(kept, '"') if field == _STATUS else kept
+                places = np.flatnonzero(own.is_valid().to_numpy()).tolist()
+                found = dict(zip(places, kept.to_numpy().tolist(), strict=True))
+            rows = slice(start, stop)
+            yield field, Curve(self.iterations[rows], numbers[rows], is_number[rows], found)
+
+    def hashes(self) -> Iterator[tuple[int, dict[str, str]]]:
+        """Each iteration's hash, to the letter. An iteration's rows must stand together."""
+        for start, stop in _stretches(self.iterations):
+            own = self.slice(start, stop)
+            stored = dict(zip(own.names(), own.texts(), strict=True))
+            if _STATUS in stored:
+                stored[_STATUS] = stored[_STATUS].strip('"')
+            yield int(own.iterations[0]), stored
+
+    def names(self) -> list[str]:
+        """Each row's field."""
+        return [self.fields[code] for code in self.codes.tolist()]
+
+    def texts(self) -> list[str]:
+        """Each row's value, as JSON or a bare `nan`, `inf` or `-inf`."""
+        pairs = zip(self.cells["value"].to_numpy().tolist(), self.column("text"), strict=True)
+        return [text or render(number) for number, text in pairs]
+
+    def column(self, name: str) -> list[Any]:
+        """`text`, `worker` or `data`."""
+        return list(self.cells[name].to_numpy())
+
+
+def _stretches(values: NDArray[Any]) -> Iterator[tuple[int, int]]:
+    """The start and stop of each stretch of equal values."""
+    changes = (np.flatnonzero(values[1:] != values[:-1]) + 1).tolist()
+    return pairwise([0, *changes, len(values)] if len(values) else [])
+
+
+def _flattened(
+    iterations: Sequence[int], hashes: Sequence[Mapping[Any, Any]]
+) -> tuple[Any, Any, Any, Any]:
+    """The fields, and each row's code, iteration and bytes."""
+    code_of: dict[Any, int] = {}
+    codes, names, own_codes = [np.empty(0, np.int32)], None, np.empty(0, np.int32)
+    for stored in hashes:
+        if (listed := list(stored)) != names:  # Most iterations have the fields of the last.
+            names = listed
+            own_codes = np.array([code_of.setdefault(n, len(code_of)) for n in names], np.int32)
+        codes.append(own_codes)
+    return (
+        [name if isinstance(name, str) else name.decode() for name in code_of],
+        np.concatenate(codes),
+        np.repeat(np.array(iterations, np.int64), list(map(len, hashes))),
+        pa.array(list(chain.from_iterable(stored.values() for stored in hashes)), pa.binary()),
+    )
+
+
+def _cells(texts: Any, is_status: NDArray[np.bool_]) -> Any:
+    """The columns `value` and `text`, with no Python object for a value."""
+    if not len(texts):
+        return pa.table({"value": pa.array([], pa.float64()), "text": texts})
+    starts = np.frombuffer(texts.buffers()[1], np.int32)[: len(texts)]
+    is_number = _STARTS_NUMBER[np.frombuffer(texts.buffers()[2], np.uint8)[starts]]
+    is_number |= pc.equal(texts, "nan").to_numpy(zero_copy_only=False)
+    numbers = pc.if_else(is_number, texts, None).cast(pa.float64())
+    has_text = ~is_number
+    large = np.flatnonzero(np.abs(numbers.to_numpy(zero_copy_only=False)) >= _EXACT_BELOW)
+    has_text[large] = [render(float(text)) != text for text in texts.take(large).to_pylist()]
+    kept = pc.if_else(has_text, texts, None)
+    if is_status.any():
+        quoted = pc.binary_join_element_wise('"', texts.filter(is_status), '"', "")
+        kept = pc.replace_with_mask(kept, is_status, quoted)
+    return pa.table({"value": numbers, "text": kept})

@@ -1,0 +1,187 @@
+"""Writing one run's folder, with no lock and no append, while an earlier writer may still be at it.
+
+- No file but run.json is ever written twice: each name starts with its writer's.
+- A save is a manifest, and the one with the highest name stands. Writers' names rise.
+- A writer leaves a claim and then reads the newest manifest. It writes a manifest and then looks
+  for a later claim. So either a successor starts from that save, or the writer learns of the
+  successor and stops, before it has deleted anything or reported anything as saved.
+- New files wait in `private/staged` until their save stands, and a successor clears that folder.
+  So a writer that wakes up late can't move into sight what its successor does not know.
+"""
+
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from itertools import count, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from runfold.history import compaction, parquet
+from runfold.history.errors import Cause, HistoryError
+from runfold.history.manifest import Manifest, Part
+from runfold.history.names import LOG, OWN_FILE, RUN_FILE, STAGED, WRITER_CHARS
+from runfold.history.reading import RunHistory
+from runfold.history.rows import Integers, Rows
+from runfold.history.store import Store
+
+
+class Edit(NamedTuple):
+    """A change to one table: `rows` take the place of all that it has of `iterations`."""
+
+    iterations: Iterable[int]  # Every iteration of `rows`, and any that is to have none.
+    rows: Rows
+
+
+class RunWriter:
+    """The one writer of a run's folder, from when it is made until another is.
+
+    Make it before reading what it is to save, so that a later writer always has later news.
+    After a `HistoryError`, make a new one.
+    """
+
+    def __init__(self, store: Store, folder: str, name: str) -> None:
+        self._store = store
+        self._folder = folder
+        self._numbers = count()
+        self._saved = RunHistory(store, folder, name)
+        self._saved.refresh()  # Leaves no claim in a folder that it can't read.
+        # By the clock too, so as to outrank the writers of a removed run that had this name.
+        turn = max([time.time_ns() // 10**6, *(int(w[:12], 16) + 1 for w in self._claimants())])
+        self._name = f"{turn:012x}{os.urandom(4).hex()}"
+        for inner in (LOG, STAGED):
+            store.make_folder(self._path(inner))
+        store.write(self._path(LOG, f"{self._name}.claim"), b"")
+        self.manifest = self._saved.refresh()
+        self._is_tidy = False
+
+    def save(
+        self,
+        edits: Mapping[str, Edit],
+        *,
+        hashes: Mapping[str, Mapping[bytes, bytes]] | None = None,
+        described: Mapping[str, Any] | None = None,
+        floor: int = -1,
+    ) -> Manifest:
+        """Makes the edits durable, all or none, and drops the iterations up to `floor`."""
+        self._check_claim()
+        before, tables = self.manifest, {}
+        for table in sorted({*before.tables, *edits}):
+            if parts := list(self._edited(table, edits.get(table), floor)):
+                tables[table] = parts
+        manifest = replace(
+            before,
+            name=self._saved.name,
+            origin=before.origin or os.urandom(8).hex(),
+            serial=before.serial + 1,
+            saved_at=time.time(),
+            tables=tables,
+            hashes=before.hashes if hashes is None else hashes,
+            described=before.described if described is None else described,
+        )
+        stem = self._stem(manifest)
+        self._store.write(self._path(STAGED, f"{stem}.json"), manifest.run_file())
+        self._store.write(self._path(LOG, f"{stem}.manifest"), manifest.pack())
+        self._check_claim()
+        self.manifest = manifest
+        self._tidy(before)
+        return manifest
+
+    def _edited(self, table: str, edit: Edit | None, floor: int) -> Iterator[Part]:
+        changed: Integers = np.unique(np.fromiter(edit.iterations if edit else (), np.int64))
+        bytes_each = edit.rows.memory_bytes / max(1, len(changed)) if edit else 0
+        parts = self.manifest.tables.get(table, [])
+        for stretch in compaction.plan(parts, changed, bytes_each, floor):
+            if not stretch.is_changed:
+                yield from stretch.parts
+                continue
+            pieces = [rows for p in stretch.parts for rows in self._kept(table, p, changed, floor)]
+            if edit:
+                pieces.append(edit.rows.within(max(stretch.first, floor + 1), stretch.last + 1))
+            if sum(map(len, pieces)):
+                rows = Rows.joined(pieces)
+                pieces.clear()
+                yield from self._stage(rows)
+
+    def _kept(self, table: str, part: Part, changed: Integers, floor: int) -> list[Rows]:
+        groups = self._saved.read_part(table, part)
+        gone = changed[(part.first <= changed) & (changed <= part.last)]
+        if not len(gone) and part.first > floor:
+            return groups
+        return [g.where((g.iterations > floor) & ~np.isin(g.iterations, gone)) for g in groups]
+
+    def _stage(self, rows: Rows) -> Iterator[Part]:
+        """Writes one file, or several if the rows are far too many for one."""
+        iterations = _distinct(rows.iterations)
+        files = min(len(iterations), max(1, round(rows.memory_bytes / compaction.FULL_BYTES)))
+        for start, stop in pairwise(len(iterations) * n // files for n in range(files + 1)):
+            first, last = int(iterations[start]), int(iterations[stop - 1])
+            own = rows.within(first, last + 1).by_field()
+            name, data = f"{self._name}-{next(self._numbers)}.parquet", parquet.encode(own)
+            self._store.write(self._path(STAGED, name), data)
+            yield Part(name, first, last, stop - start, data.size, own.memory_bytes)
+
+    def _tidy(self, before: Manifest) -> None:
+        """Deletes what the last save replaced, and then moves its files to their places."""
+        stem, parts = self._stem(self.manifest), _paths(self.manifest)
+        wanted = {f"{LOG}/{self._name}.claim", f"{LOG}/{stem}.manifest", f"{STAGED}/{stem}.json"}
+        wanted |= parts | {f"{STAGED}/{os.path.basename(path)}" for path in parts}
+        if self._is_tidy:
+            present = _paths(before) | {f"{LOG}/{self._stem(before)}.manifest"}
+        else:
+            # An earlier writer may have stopped anywhere, or be about to move what it has staged.
+            staged = {f"{STAGED}/{name}" for name in self._store.names(self._path(STAGED))}
+            self._delete(staged - wanted)
+            present = set(self._store.walk(self._folder))
+        self._delete(present - wanted)
+        for path in sorted(parts - present):
+            self._place(path)
+        self._store.move(self._path(STAGED, f"{stem}.json"), self._path(RUN_FILE))
+        self._is_tidy = True
+
+    def _delete(self, paths: set[str]) -> None:
+        """Never a later writer's file, nor one that runfold did not write."""
+        for path in sorted(paths):
+            name = os.path.basename(path)
+            if OWN_FILE.fullmatch(name) and name[:WRITER_CHARS] <= self._name:
+                self._store.delete(self._path(path))
+
+    def _place(self, path: str) -> None:
+        table, name = os.path.split(path)
+        self._store.make_folder(self._path(table))
+        try:
+            self._store.move(self._path(STAGED, name), self._path(path))
+        except HistoryError as error:
+            if error.cause is not Cause.MISSING:
+                raise
+            if not self._store.exists(self._path(path)):  # Or another writer has just moved it.
+                raise HistoryError(self._store.show(self._path(path)), Cause.MISSING) from None
+
+    def _check_claim(self) -> None:
+        if max(self._claimants(), default="") != self._name:
+            raise HistoryError(self._saved.where, Cause.SUPERSEDED)
+
+    def _claimants(self) -> list[str]:
+        names = filter(OWN_FILE.fullmatch, self._store.names(self._path(LOG)))
+        return [name[:WRITER_CHARS] for name in names if name.endswith(".claim")]
+
+    def _stem(self, manifest: Manifest) -> str:
+        return f"{self._name}-{manifest.serial:012}"
+
+    def _path(self, *inner: str) -> str:
+        return "/".join([self._folder, *inner])
+
+
+def _paths(manifest: Manifest) -> set[str]:
+    return {f"{table}/{part.name}" for table, parts in manifest.tables.items() for part in parts}
+
+
+def _distinct(iterations: Integers) -> Integers:
+    """As `np.unique`, without sorting every row where the iterations lie close together."""
+    first, last = int(iterations.min()), int(iterations.max())
+    if last - first > 8 * len(iterations):
+        return np.unique(iterations)
+    is_there = np.zeros(last - first + 1, bool)
+    is_there[iterations - first] = True
+    return np.flatnonzero(is_there) + first
