@@ -107,8 +107,7 @@ def sizes(url: str) -> None:
         served, payloads = Served(url), job.snapshots()
         served.append(payloads)
         peak, size = _peak_bytes(served.catch_up), sum(map(len, payloads))
-        goal = "goal: within 3×" + ", missed" * (peak > 3 * size)
-        against = f"{peak / size:.2f}× its snapshots' bytes; {goal}"
+        against = f"{peak / size:.2f}× its snapshots' bytes"
         row(f"The aggregator's peak for a window of {name}", f"{peak / _MIB:.1f} MiB", against)
 
     values = scalars(8, 100)

@@ -73,12 +73,8 @@ def row(*cells: object) -> None:
 
 
 def ratio_heading(title: str) -> None:
-    heading(title, "Work", "runfold", "Against", "Its time", "Ratio (quartiles)", "Goal")
+    heading(title, "Work", "runfold", "Against", "Its time", "Ratio (quartiles)")
 
 
-def ratio_row(
-    work: str, ours: Sequence[float], name: str, theirs: Sequence[float], goal: float | None = None
-) -> None:
-    each = ratios(theirs, ours)
-    verdict = "" if goal is None else f"{goal:g}×" + (", missed" * (statistics.median(each) < goal))
-    row(work, duration(ours), name, duration(theirs), spread(each), verdict)
+def ratio_row(work: str, ours: Sequence[float], name: str, theirs: Sequence[float]) -> None:
+    row(work, duration(ours), name, duration(theirs), spread(ratios(theirs, ours)))

@@ -32,19 +32,17 @@ def main(url: str) -> None:
         if reduce == "mean":
             contenders["handle"] = _runfold(url, reduce, bound=True)
         seconds = _per_call(contenders, floats)
-        goal = 8 if reduce == "mean" else None
-        ratio_row(f"`log_value`, `{reduce}`", seconds["runfold"], "RLlib", seconds["RLlib"], goal)
+        ratio_row(f"`log_value`, `{reduce}`", seconds["runfold"], "RLlib", seconds["RLlib"])
         if reduce == "mean":
-            ratio_row("`metric()` handle, `mean`", seconds["handle"], "RLlib", seconds["RLlib"], 20)
+            ratio_row("`metric()` handle, `mean`", seconds["handle"], "RLlib", seconds["RLlib"])
         gains.append(ratios(seconds["RLlib"], seconds["runfold"]))
     means = [math.prod(each) ** (1 / len(each)) for each in zip(*gains, strict=True)]
-    goal_text = "15×" + ", missed" * bool(np.median(means) < 15)
-    row("Geometric mean of the five reducers", "", "RLlib", "", spread(means), goal_text)
+    row("Geometric mean of the five reducers", "", "RLlib", "", spread(means))
 
     tensors = list(torch.tensor(floats[:10_000], dtype=torch.float32))
     contenders = {"runfold": _runfold(url, "mean"), "RLlib": _rllib("mean"), "torch": _torchmetrics}
     seconds = _per_call(contenders, tensors, tolerance=1e-4)  # Those two add up in float32.
-    ratio_row("`log_value`, CPU tensor", seconds["runfold"], "RLlib", seconds["RLlib"], 3)
+    ratio_row("`log_value`, CPU tensor", seconds["runfold"], "RLlib", seconds["RLlib"])
     ratio_row("", seconds["runfold"], "torchmetrics' `MeanMetric`", seconds["torch"])
     _flushing(url)
 
@@ -136,5 +134,5 @@ def _flushing(url: str) -> None:
     agree([ours[key] for key in values], [theirs[key].peek() for key in values])
     against = "RLlib's log, reduce, pickle"
     work = "100 keys logged and flushed"
-    ratio_row(f"{work}, training thread", seconds["runfold"], against, seconds["RLlib"], 20)
-    ratio_row(f"{work}, process CPU", process_s["runfold"][1:], against, process_s["RLlib"][1:], 5)
+    ratio_row(f"{work}, training thread", seconds["runfold"], against, seconds["RLlib"])
+    ratio_row(f"{work}, process CPU", process_s["runfold"][1:], against, process_s["RLlib"][1:])

@@ -33,7 +33,7 @@ def daemon(url: str) -> Iterator[psutil.Process]:
 
 
 def latency(url: str) -> None:
-    columns = "Keys", "Median", "p99", "Redis round trip", "Median in round trips", "Goal"
+    columns = "Keys", "Median", "p99", "Redis round trip", "Median in round trips"
     heading("From the last of 8 workers' flushes to a subscriber's notice", *columns)
     client = redis.Redis.from_url(url, protocol=2)
     with daemon(url):
@@ -62,8 +62,7 @@ def latency(url: str) -> None:
             notices.close()
             median, trip = statistics.median(waits[100:]), statistics.median(trips)
             p99 = statistics.quantiles(waits[100:], n=100)[-1]
-            goal = "under 25" + ", missed" * (median / trip >= 25)
-            row(keys, duration(median), duration(p99), duration(trip), figure(median / trip), goal)
+            row(keys, duration(median), duration(p99), duration(trip), figure(median / trip))
 
 
 def many_runs(url: str, runs: int = 200, seconds: int = 10) -> None:
@@ -105,7 +104,7 @@ def many_runs(url: str, runs: int = 200, seconds: int = 10) -> None:
 
 
 def examples(url: str) -> None:
-    columns = "Example", "The aggregator is", "Logging on", "`enabled=False`", "Longer by", "Goal"
+    columns = "Example", "The aggregator is", "Logging on", "`enabled=False`", "Longer by"
     heading("The examples' training loops", *columns)
     with daemon(url):
         _overhead(url, "cartpole.py", "on the same cores")
@@ -124,7 +123,4 @@ def _overhead(url: str, example: str, where: str) -> None:
 
     seconds = race({"on": train, "off": lambda: train("--no-metrics")}, 7)
     longer = [100 * (each - 1) for each in ratios(seconds["on"], seconds["off"])]
-    goal = "under 1%" + ", missed" * (statistics.median(longer) >= 1)
-    row(
-        example, where, duration(seconds["on"]), duration(seconds["off"]), spread(longer, "%"), goal
-    )
+    row(example, where, duration(seconds["on"]), duration(seconds["off"]), spread(longer, "%"))

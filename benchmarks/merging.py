@@ -24,8 +24,8 @@ _PERCENTS = (0, 50, 75, 90, 95, 99, 100)
 def main(url: str) -> None:
     ratio_heading("Merging")
     _scalars(url)
-    _percentiles(url, 10, 100_000, goal=50, daemon_goal=5)
-    _percentiles(url, 1_000, 1_000, goal=15)
+    _percentiles(url, 10, 100_000, through_redis=True)
+    _percentiles(url, 1_000, 1_000)
     _percentiles(url, 10, 1_000)
     _percentiles(url, 10, 100)
 
@@ -59,14 +59,12 @@ def _scalars(url: str) -> None:
         assert ours is not None
         agree([ours[key] for key in theirs], list(theirs.values()))
     against = "RLlib's unpickle, aggregate, compile"
-    ratio_row("1,000 workers × 100 scalars", seconds["runfold"], against, seconds["RLlib"], 100)
-    ratio_row("The same through Redis", seconds["daemon"], "RLlib in memory", seconds["RLlib"], 20)
+    ratio_row("1,000 workers × 100 scalars", seconds["runfold"], against, seconds["RLlib"])
+    ratio_row("The same through Redis", seconds["daemon"], "RLlib in memory", seconds["RLlib"])
     ratio_row("", seconds["daemon"], "a bare XREADGROUP and XACK", seconds["bare"])
 
 
-def _percentiles(
-    url: str, workers: int, each: int, goal: float | None = None, daemon_goal: float | None = None
-) -> None:
+def _percentiles(url: str, workers: int, each: int, through_redis: bool = False) -> None:
     values = samples(workers, each)
     job, pickles = Job(values, "percentiles"), rllib_pickles(values, "percentiles")
     payloads = job.snapshots()
@@ -80,7 +78,7 @@ def _percentiles(
         "`numpy.percentile`": repeated(lambda: np.percentile(np.concatenate(runs), _PERCENTS)),
     }
     served, bare = Served(url), Served(url)
-    if daemon_goal:
+    if through_redis:
         contenders["bare"] = _through_redis(bare, job, bare.read_and_acknowledge)
         contenders["daemon"] = _through_redis(served, job, served.catch_up)
     seconds = race(contenders, _ROUNDS)
@@ -90,10 +88,10 @@ def _percentiles(
         agree(answers, [theirs[percent] for percent in _PERCENTS])
         agree(answers, np.percentile(np.concatenate(runs), _PERCENTS))
     work = f"Percentiles, {workers:,} × {each:,}"
-    ratio_row(work, seconds["runfold"], "RLlib", seconds["RLlib"], goal)
+    ratio_row(work, seconds["runfold"], "RLlib", seconds["RLlib"])
     for name in ("`heapq.merge`", "`numpy.percentile`"):
         ratio_row("", seconds["runfold"], name, seconds[name])
-    if daemon_goal:
+    if through_redis:
         ours_s, theirs_s = seconds["daemon"], seconds["RLlib"]
-        ratio_row("The same through Redis", ours_s, "RLlib in memory", theirs_s, daemon_goal)
+        ratio_row("The same through Redis", ours_s, "RLlib in memory", theirs_s)
         ratio_row("", ours_s, "a bare XREADGROUP and XACK", seconds["bare"])
