@@ -180,7 +180,7 @@ def test_a_logged_tensor_is_copied_and_its_graph_let_go(rig, call):
 
 def test_times_name_the_slowest_worker_and_its_skew(rig, monkeypatch):
     ranks = rig.ranks(4)
-    for producer, seconds in zip(ranks, (1, 1, 5, 1), strict=True):
+    for producer, seconds in zip(ranks, (1, 2, 12, 4), strict=True):
         with monkeypatch.context() as patch:
             patch.setattr(
                 "runfold.producer.recording.timer.perf_counter", iter((0.0, seconds)).__next__
@@ -189,7 +189,7 @@ def test_times_name_the_slowest_worker_and_its_skew(rig, monkeypatch):
                 pass
     flush(ranks)
     result = rig.drain().get(0)
-    assert (result["t"], result["t:slowest"], result["t:skew"]) == (2, "2", 5)
+    assert (result["t"], result["t:slowest"], result["t:skew"]) == (4.75, "2", 4)
 
 
 def test_a_timed_block_ignores_the_wall_clock(rig, monkeypatch):

@@ -401,3 +401,10 @@ def test_several_values_under_a_records_own_key_are_refused(rig):
     producer.log_stats({"a": 1})
     with pytest.raises(ValueError, match="in use by log_stats"):
         producer.log_values("<dict>", [1])
+
+
+def test_workers_that_agree_on_a_number_give_exactly_that_number(rig):
+    for producer in rig.ranks(7):
+        producer.log_stats({"lr": 0.1})
+        producer.flush(0)
+    assert rig.drain().get(0) == {"lr": 0.1}

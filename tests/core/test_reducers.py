@@ -138,6 +138,11 @@ def test_a_total_that_overflows_shows_as_inf():
     producer = Offline()
     producer.log_values("x", [1e308, 1e308], reduce="sum")
     assert texts_of([producer.snapshot()]) == {"x": "inf"}
+    payloads = []
+    for worker in (Offline(0), Offline(1)):  # Now it is the merge that overflows.
+        worker.log_value("x", 1e308, reduce="sum")
+        payloads.append(worker.snapshot())
+    assert texts_of(payloads) == {"x": "inf"}
     assert holding(1e308, "sum").merge(holding(1e308, "sum")).peek() == math.inf
 
 
@@ -171,6 +176,29 @@ def test_a_window_starts_again_at_each_flush():
     first = producer.snapshot()
     producer.log_value("x", 10)
     assert fields_of([first, producer.snapshot()]) == {"x": 15}
+
+
+def test_a_lone_workers_flushes_are_pooled_for_each_key_apart():
+    producer, payloads = Offline(), []
+    for values in ({"a": 1, "b": 10}, {"a": 3, "b": 30}):
+        producer.log_dict(values, reduce="sum")
+        payloads.append(producer.snapshot())
+    assert fields_of(payloads) == {"a": 4, "b": 40}
+
+
+def test_a_workers_new_process_replaces_only_the_keys_that_it_sends():
+    old, new = Offline(0, process="old", started=1.0), Offline(0, process="new", started=2.0)
+    old.log_dict({"both": 1, "old only": 2}, reduce="sum")
+    new.log_value("both", 10, reduce="sum")
+    assert fields_of([new.snapshot(), old.snapshot()]) == {"both": 10, "old only": 2}
+
+
+def test_a_rolling_window_from_a_checkpoint_is_cut_to_the_codes_window_at_once():
+    before, after = Offline(), Offline()
+    before.log_values("x", [100, 1, 3], reduce="rolling", window=3)
+    after.metric("x", reduce="rolling", window=2)
+    after.load_state_dict(before.state_dict())
+    assert after.result()["x"] == 2
 
 
 @pytest.mark.parametrize("other", ["sum", "item", "percentiles"])

@@ -95,3 +95,8 @@ def test_nested_loses_no_field_however_keys_overlap(keys):
 )
 def test_a_derived_field_leads_back_to_its_key(field, key):
     assert base_key(field) == key
+
+
+def test_a_nan_in_a_list_is_told_from_the_word():
+    number, word = parse(render([math.nan, "nan"]))
+    assert math.isnan(number) and word == "nan"
