@@ -79,7 +79,7 @@ _MOVED = {
     "runfold.producer.integrations.hookup": {
         "Hookup": "runfold.producer.integrations.managed.ManagedProducer"
     },
-    "runfold.producer.pipeline": {"Plan": "runfold.producer.delivery.pipeline.Plan"},
+    "runfold.producer.pipeline": {"Plan": "runfold.producer.delivery.delivery.Plan"},
 }
 
 

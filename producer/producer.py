@@ -14,7 +14,7 @@ from runfold.core.reducers import CHOICES, DEFAULT_REDUCER
 from runfold.core.reducers.base import Spec, require
 from runfold.core.reducers.record import Record
 from runfold.producer.delivery.outbox import Counts
-from runfold.producer.delivery.pipeline import CLOSE_TIMEOUT_S, Pipeline, Plan, copy_of
+from runfold.producer.delivery.delivery import CLOSE_TIMEOUT_S, Pipeline, Plan, copy_of
 from runfold.producer.process import lifecycle
 from runfold.producer.process.identity import identify, whole_number
 from runfold.producer.recording import checkpoint

@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 import pytest
 from hypothesis import HealthCheck, settings
 
-from runfold.producer.delivery.pipeline import OPEN
+from runfold.producer.delivery.delivery import OPEN
 from support.needs import need
 from support.rig import Rig
 from support.servers import RedisServer, default_binary, free_port

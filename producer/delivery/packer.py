@@ -20,7 +20,7 @@ from runfold.core.wire.unpacking import SMALL_BYTES, SNAPSHOT_LIMITS, describe_l
 from runfold.producer.delivery.outbox import Outbox
 from runfold.producer.delivery.spool import Parcel
 from runfold.producer.process.identity import Identity
-from runfold.producer.recording.buffers import Batch, Buffers
+from runfold.producer.recording.recorder import Batch, Buffers
 from runfold.producer.recording.tracks import Track, as_array
 from runfold.producer.warner import Warner
 

@@ -8,7 +8,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from runfold.config.extras import import_extra
-from runfold.producer.delivery.pipeline import CLOSE_TIMEOUT_S
+from runfold.producer.delivery.delivery import CLOSE_TIMEOUT_S
 from runfold.producer.integrations.managed import Integration, ManagedProducer, shielded
 from runfold.producer.process.identity import whole_number
 

@@ -6,7 +6,7 @@ import multiprocessing.util
 import os
 import time
 
-from runfold.producer.delivery.pipeline import CLOSE_TIMEOUT_S, OPEN
+from runfold.producer.delivery.delivery import CLOSE_TIMEOUT_S, OPEN
 
 # A first connection imports these. A fork while the sender's thread was in the middle of that would
 # leave the child waiting for ever on the module's lock, so they are imported beforehand.

@@ -13,7 +13,7 @@ from runfold.core.options import Options
 from runfold.core.reducers import REDUCERS
 from runfold.core.reducers.base import dump_floats, load_floats, require
 from runfold.core.tally import Tally
-from runfold.producer.delivery.pipeline import Pipeline
+from runfold.producer.delivery.delivery import Pipeline
 from runfold.producer.recording.tracks import Track
 
 STATE_VERSION = 1

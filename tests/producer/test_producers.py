@@ -7,7 +7,7 @@ import time
 import pytest
 
 from runfold import Producer
-from runfold.producer.recording import buffers
+from runfold.producer.recording import recorder as buffers
 from support.servers import poll
 
 

@@ -10,7 +10,7 @@ from runfold.core.stored.text import render
 from runfold.core.wire.decoder import Decoder, Invalid
 from runfold.producer.delivery.packer import Packer
 from runfold.producer.process.identity import Identity
-from runfold.producer.recording.buffers import Buffers
+from runfold.producer.recording.recorder import Buffers
 
 
 class _Pipeline:

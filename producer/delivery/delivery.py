@@ -19,9 +19,9 @@ from runfold.producer.delivery.outbox import Counts, Outbox
 from runfold.producer.delivery.packer import Packer
 from runfold.producer.delivery.sender import Bell, Sender
 from runfold.producer.delivery.spool import Label
-from runfold.producer.process.abandoned import STILL_OPEN, let_go_of_abandoned
+from runfold.producer.process.notebooks import STILL_OPEN, let_go_of_abandoned
 from runfold.producer.process.identity import Identity
-from runfold.producer.recording.buffers import Batch, Buffers
+from runfold.producer.recording.recorder import Batch, Buffers
 from runfold.producer.recording.tracks import Track
 from runfold.producer.warner import Warner
 
