@@ -1,21 +1,21 @@
 """The Producer: what a training loop calls."""
 
 import math
-import weakref
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from typing import Any, Self
 
 from runfold.config.settings import load_settings
 from runfold.core.epochs.stats_record import record_of
 from runfold.core.names import Key, metric_key, run_name
-from runfold.core.options import Options, Percents
+from runfold.core.options import Percents
 from runfold.core.reducers import CHOICES, DEFAULT_REDUCER
 from runfold.core.reducers.base import Spec, require
 from runfold.core.reducers.record import Record
+from runfold.producer.batches import Chunk
 from runfold.producer.delivery.outbox import Counts
-from runfold.producer.delivery.delivery import CLOSE_TIMEOUT_S, Pipeline, Plan, copy_of
-from runfold.producer.process import lifecycle
+from runfold.producer.delivery.tallies import NO_VALUE
+from runfold.producer.plan import Plan
+from runfold.producer.process import lifecycle, pickles
 from runfold.producer.process.identity import identify, whole_number
 from runfold.producer.recording import checkpoint
 from runfold.producer.recording.entries import (
@@ -28,14 +28,14 @@ from runfold.producer.recording.entries import (
 )
 from runfold.producer.recording.tensors import DeviceTime, device_to_time
 from runfold.producer.recording.timer import Timer
-from runfold.producer.recording.tracks import FOLD_AT, Chunk, Track, promises_in
+from runfold.producer.recording.tracks import FOLD_AT, Track
+from runfold.producer.worker import CLOSE_TIMEOUT_S, Worker
 
-_MAX_LOOSE = 1_000_000  # Values in chunks, on the host or on devices, before they are folded.
-_CHUNK_COST = 500  # Counted for each chunk, so that at most 2,000 small tensors wait on a device.
 _MISUSE = (TypeError, ValueError, OverflowError)
 _MISSING: Any = object()
 
 lifecycle.install()
+pickles.install()
 
 
 class Producer:
@@ -71,7 +71,7 @@ class Producer:
         every_s: float | None = None,
         enabled: bool = True,
     ) -> None:
-        self._pipeline: Pipeline | None = None
+        self._worker: Worker | None = None
         self._tracks: dict[Any, Track] = {}
         if not enabled:
             return
@@ -89,13 +89,12 @@ class Producer:
             default_launch=settings.launch,
         )
         text = None if config is None else config_text(config)
-        self._open(Plan(settings, run, identity, text, every_s and float(every_s))).start()
+        self._open(Plan(settings, run, identity, text, every_s and float(every_s)))
 
-    def _open(self, plan: Plan) -> Pipeline:
-        self._pipeline = pipeline = Pipeline(plan)
-        self._tracks = pipeline.buffers.by_key
-        weakref.finalize(self, pipeline.let_go).atexit = False
-        return pipeline
+    def _open(self, plan: Plan) -> Worker:
+        self._worker = worker = lifecycle.open_worker(plan, self)
+        self._tracks = worker.recorder.by_spelling
+        return worker
 
     def log_value(
         self,
@@ -168,7 +167,7 @@ class Producer:
         with_throughput: bool = False,
     ) -> None:
         """Logs each leaf of a nested mapping under its path, with `key` as a prefix."""
-        if self._pipeline is None:
+        if self._worker is None:
             return
         options = reduce, window, ema_coeff, percentiles, with_throughput, weight is not None
         for path, value in _leaves(mapping, (key,) if key else ()):
@@ -193,7 +192,7 @@ class Producer:
         if (track := self._track(key, options, timed=True)) is None:
             return Timer(_ignore)
         try:
-            return Timer(partial(self._log_seconds, track), device_to_time(device))
+            return Timer(_Handle(self, track).log_seconds, device_to_time(device))
         except _MISUSE as error:
             raise _naming(track.key, error) from None
 
@@ -202,13 +201,12 @@ class Producer:
 
         A worker's last one of a kind stands for an iteration. Tensors in it are read at once.
         """
-        if self._pipeline is not None:
+        if self._worker is not None:
             name, entry = record_of(obj, key)
-            buffers = self._pipeline.buffers
-            with buffers.lock:
-                track = self._tracks.get(name) or buffers.add(Track(name, Spec(Record.name)))
+            recorder = self._worker.recorder
+            track = recorder.declare(name, Spec(Record.name))
             require(track.reduce == Record.name, f"key {name!r} is in use for {track.reduce!r}")
-            self._append(track, entry)
+            recorder.add(track, [entry])
 
     def metric(
         self,
@@ -229,10 +227,10 @@ class Producer:
 
         With no value, it returns `default` if given; else NaN, or KeyError for an unknown key.
         """
-        if self._pipeline is not None:
+        if self._worker is not None:
             if track := self._tracks.get(metric_key(key)):
-                value = checkpoint.own_value(self._pipeline, track)
-                if value is not checkpoint.NO_VALUE:
+                value = self._worker.own_value(track)
+                if value is not NO_VALUE:
                     return value
             elif default is _MISSING:
                 raise KeyError(f"key {metric_key(key)!r} has not been logged")
@@ -244,32 +242,38 @@ class Producer:
         Left out, `iteration` is this worker's previous one + 1; for a guest, the one that the
         run's workers are working on.
         """
-        if self._pipeline is not None:
-            self._pipeline.flush(
+        if self._worker is not None:
+            self._worker.recorder.flush(
                 None if iteration is None else whole_number(iteration, "iteration", 0)
             )
 
     def state_dict(self) -> dict[str, Any]:
         """This worker's EMA and rolling state, as plain data for a checkpoint."""
-        return checkpoint.save(self._pipeline)
+        return checkpoint.dump(()) if self._worker is None else self._worker.save()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a `state_dict()`."""
-        if self._pipeline is not None:
-            checkpoint.restore(self._pipeline, state)
+        if self._worker is not None:
+            self._worker.restore(state)
 
     def drain(self, timeout: float | None = None) -> bool:
         """Waits until all that was flushed is sent or spooled; False if some is not."""
-        return self._pipeline is None or self._pipeline.drain(timeout)
+        return self._worker is None or self._worker.delivery.drain(_seconds(timeout))
 
     def close(self, timeout: float | None = CLOSE_TIMEOUT_S) -> Counts:
         """Flushes what is left, and spools what Redis has not taken within `timeout` seconds."""
-        if self._pipeline is None:
+        if self._worker is None:
             return Counts()
-        timeout = math.inf if timeout is None else float(timeout)
-        self._pipeline.begin_close(timeout)
-        self._pipeline.wait_until_ended(timeout)
-        return self._pipeline.counts()
+        self._worker.begin_close(_seconds(timeout))
+        self._worker.delivery.wait_until_ended(_seconds(timeout))
+        return self._worker.delivery.counts()
+
+    def __repr__(self) -> str:
+        if self._worker is None:
+            return "<Producer, disabled>"
+        plan, state = self._worker.plan, "closed" if self._worker.recorder.closed else "open"
+        who = f"worker {plan.identity.worker!r}, process {plan.identity.process}"
+        return f"<Producer of run {plan.run!r}, {who}, {state}>"
 
     def __enter__(self) -> Self:
         return self
@@ -282,15 +286,15 @@ class Producer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Sent to another process, it arrives as an empty guest that knows the keys' reducers."""
-        if self._pipeline is None:
+        if self._worker is None:
             return _copy, (None, {})
-        specs = {track.key: track.tally.spec for track in self._pipeline.buffers.tracks}
-        return _copy, (self._pipeline.plan, specs)
+        specs = {track.key: track.spec for track in self._worker.recorder.tracks}
+        return _copy, (pickles.dump(self._worker), specs)
 
     @property
     def _is_copy(self) -> bool:
         """Whether it came from another Producer, by a fork or a pickle."""
-        return self._pipeline is not None and self._pipeline.plan.identity.parent is not None
+        return self._worker is not None and self._worker.plan.is_copy
 
     def _track(
         self, key: Any, options: tuple[Any, ...], timed: bool = False, first: Any = 0.0
@@ -299,11 +303,11 @@ class Producer:
 
         If the `first` value needs reduce="item", a new key stays free for a call that says so.
         """
-        if self._pipeline is None:
+        if self._worker is None:
             return None
         try:
             track = self._tracks[key]
-            if options == track.accepted and (not timed or track.tally.spec.timed):
+            if options == track.accepted and (not timed or track.spec.timed):
                 return track
         except (KeyError, TypeError, ValueError):  # New; unhashable; percentiles as an array.
             pass
@@ -313,63 +317,52 @@ class Producer:
                 _refuse_record(known)
             elif (named := CHOICES.get(options[0] or DEFAULT_REDUCER)) and not named.takes_items:
                 refuse_items(first)
-            track = self._tracks[key] = self._pipeline.buffers.track(text, Options(*options), timed)
+            return self._worker.recorder.track(text, key, options, timed)
         except _MISUSE as error:
             raise _naming(text, error) from None
-        track.accepted = tuple(list(each) if type(each) is list else each for each in options)
-        if self._pipeline.closed:
-            track.fast = None
-        return track
 
     def _log(self, track: Track, value: Any, weight: Any) -> None:
         try:
             entry = _item(track, value) if track.takes_items else number_entry(value, weight)
         except _MISUSE as error:
             raise _naming(track.key, error) from None
-        self._append(track, entry)
+        self._add(track, [entry])
 
     def _log_many(self, track: Track, values: Any, weight: Any) -> None:
         try:
             entries = many_entries(values, weight, track.takes_items)
         except _MISUSE as error:
             raise _naming(track.key, error) from None
-        for entry in entries:
-            self._append(track, entry)
+        self._add(track, entries)
 
-    def _log_seconds(self, track: Track, seconds: float | DeviceTime) -> None:
+    def _log_seconds(self, track: Any, seconds: float | DeviceTime) -> None:
+        """A timer pickled by the first release calls this too, with a track that has only a key."""
+        track = self._tracks[track.key]
         if isinstance(seconds, DeviceTime):
-            self._append(track, Chunk(seconds, None))
+            self._add(track, [Chunk(seconds, None)])
         else:
             self._log(track, seconds, None)
 
-    def _append(self, track: Track, entry: Any) -> None:
-        pipeline = self._pipeline
-        assert pipeline is not None
-        if pipeline.closed:
-            pipeline.warn_closed()
-            return
-        if type(entry) is not float:
-            track.mixed = True
-        if type(entry) is Chunk:
-            track.has_promises = track.has_promises or bool(promises_in([entry]))
-            pipeline.buffers.loose += entry.values.size + _CHUNK_COST
-        track.entries.append(entry)
-        if pipeline.buffers.loose > _MAX_LOOSE:
-            pipeline.fold(pipeline.buffers.tracks)
-        elif len(track.entries) >= FOLD_AT:
-            self._fold(track)
+    def _add(self, track: Track, entries: list[Any]) -> None:
+        assert self._worker is not None
+        self._worker.recorder.add(track, entries)
 
     def _fold(self, track: Track) -> None:
-        assert self._pipeline is not None
-        self._pipeline.fold((track,))
+        assert self._worker is not None
+        self._worker.recorder.fold(track)
 
 
 class _Handle:
+    """A Producer and one of its keys: what `metric()` and a timer hold."""
+
     __slots__ = ("_producer", "_track")
 
     def __init__(self, producer: Producer, track: Track) -> None:
         self._producer = producer
         self._track = track
+
+    def log_seconds(self, seconds: float | DeviceTime) -> None:
+        self._producer._log_seconds(self._track, seconds)
 
     def log(self, value: Any, weight: Any = None) -> None:
         track = self._track
@@ -388,19 +381,22 @@ class _Handle:
         return _copy_handle, (self._producer, self._track.key)
 
 
-def _copy(plan: Plan | None, specs: Mapping[str, Spec]) -> Producer:
+# Pickles name this function and the next, so neither may move or change its arguments.
+def _copy(saved: Any, specs: Mapping[str, Spec]) -> Producer:
     producer = Producer(enabled=False)
-    if plan is not None:
-        pipeline = producer._open(copy_of(plan))
+    if saved is not None:
+        recorder = producer._open(pickles.load(saved)).recorder
         for key, spec in specs.items():
-            pipeline.buffers.add(Track(key, spec))
-        if plan.every_s:
-            pipeline.start()
+            recorder.declare(key, spec)
     return producer
 
 
 def _copy_handle(producer: Producer, key: str) -> _Handle:
     return _Handle(producer, producer._tracks[key])
+
+
+def _seconds(timeout: float | None) -> float:
+    return math.inf if timeout is None else float(timeout)
 
 
 def _leaves(mapping: Mapping[Any, Any], prefix: tuple[Any, ...]) -> Iterator[tuple[Key, Any]]:

@@ -6,6 +6,8 @@ log = logging.getLogger("runfold")
 
 
 class Warner:
+    """Call it with a cause and a message. It names the run and the worker."""
+
     def __init__(self, run: str, worker: str) -> None:
         self._subject = f"runfold: run {run!r}, worker {worker!r}"
         self._causes: dict[str, object] = {}

@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 import pytest
 from hypothesis import HealthCheck, settings
 
-from runfold.producer.delivery.delivery import OPEN
+from runfold.producer.process.lifecycle import open_workers
 from support.needs import need
 from support.rig import Rig
 from support.servers import RedisServer, default_binary, free_port
@@ -33,11 +33,11 @@ def isolated(monkeypatch, tmp_path):
     monkeypatch.setenv("RUNFOLD_PREFIX", f"test-{os.urandom(4).hex()}")
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.chdir(tmp_path)
-    before = set(OPEN)
+    before = set(open_workers())
     yield
-    for pipeline in set(OPEN) - before:  # Or its warnings would show in a later test's log.
-        pipeline.begin_close(0)
-        pipeline.wait_until_ended(30)
+    for worker in set(open_workers()) - before:  # Or its warnings would show in a later test's log.
+        worker.begin_close(0)
+        worker.delivery.wait_until_ended(30)
 
 
 @pytest.fixture(scope="session")

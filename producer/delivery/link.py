@@ -28,6 +28,8 @@ Origin = Literal["live", "full", "closed", "sync"]
 
 
 class Reply(NamedTuple):
+    """What Redis answers to an append."""
+
     before: int  # The last sequence number that Redis had.
     mark: int  # The last that it has now.
     now_ms: int
@@ -40,6 +42,8 @@ class Reply(NamedTuple):
 
 
 class Link:
+    """The commands of one process of one run."""
+
     def __init__(self, settings: Settings, keys: RunKeys, process: str, server: Server) -> None:
         self._settings = settings
         self._keys = keys

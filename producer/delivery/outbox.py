@@ -1,8 +1,8 @@
 """Where a process's snapshots are, from packed until Redis can no longer lose them.
 
 In order of age: `replay` (acknowledged), `front` (next to send: to be replayed, or read from the
-spool), the spool file, and `fresh`. Only background threads take the lock, which is held over
-disk I/O; `put`, `holds` and `counts` take none.
+spool), the spool file, and `fresh`. Only the sender and the keeper take the lock, which is held
+over disk I/O. What the packer and callers use takes none.
 """
 
 import math
@@ -18,6 +18,7 @@ from runfold.config.settings import Settings
 from runfold.core.limits import MAX_SNAPSHOT_BYTES
 from runfold.producer.delivery.link import BATCH_BYTES, BATCH_PARCELS
 from runfold.producer.delivery.spool import Label, Parcel, Spool
+from runfold.producer.threads import Notifier
 from runfold.producer.warner import Warner
 
 _OVERHEAD_BYTES = 250  # Of a parcel in memory, so that tiny ones count for what they take.
@@ -40,6 +41,8 @@ def _flushes(parcels: Iterable[Parcel]) -> int:
 
 
 class Outbox:
+    """The packer puts parcels in, the sender takes them, and the keeper moves them to disk."""
+
     def __init__(self, settings: Settings, label: Label, warn: Warner) -> None:
         self._settings = settings
         self._label = label
@@ -57,9 +60,11 @@ class Outbox:
         self._closed = False
         self.acknowledged = 0  # The last sequence number that Redis is known to have.
         self.dropped = 0
+        self.last_put = 0  # A sequence number, as above.
+        self.complete = False  # Nothing more will be put.
+        self.arrivals = Notifier()  # Of a change to either of those two.
 
     def put(self, parcel: Parcel, flushed_at: float) -> None:
-        """Called by one thread at a time: the one that holds the packer's lock."""
         limit: int = self._settings.buffer_bytes
         if not self._spool_fails:  # The disk will take the excess, unless it hangs.
             limit += 2 * MAX_SNAPSHOT_BYTES
@@ -70,6 +75,12 @@ class Outbox:
         self._flushes += parcel.counted
         self._bytes_in += _size(parcel)
         self._fresh.append((parcel, flushed_at))
+        self.last_put = parcel.seq
+        self.arrivals.notify()
+
+    def note_complete(self) -> None:
+        self.complete = True
+        self.arrivals.notify()
 
     def note_dropped(self) -> None:
         self._flushes += 1

@@ -1,159 +1,126 @@
-"""Batches, in order, reduced into tallies and encoded as snapshots.
-
-Background threads normally do this. A training thread joins in when a buffer fills or they fall
-behind, which is what bounds memory. So nothing under the lock waits for a device, disk or network.
-"""
+"""Batches, in order, turned into snapshots. This waits for devices, but for no disk or network."""
 
 import operator
-import threading
-import time
-from collections import defaultdict
 from functools import partial
-from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
 
-from runfold.core.reducers.base import Columnar
 from runfold.core.wire.snapshot import Body
 from runfold.core.wire.unpacking import SMALL_BYTES, SNAPSHOT_LIMITS, describe_limit, measure
+from runfold.producer.batches import Batch, BatchQueue, promises_in
 from runfold.producer.delivery.outbox import Outbox
 from runfold.producer.delivery.spool import Parcel
+from runfold.producer.delivery.tallies import Taken, Tallies
 from runfold.producer.process.identity import Identity
-from runfold.producer.recording.recorder import Batch, Buffers
-from runfold.producer.recording.tracks import Track, as_array
 from runfold.producer.warner import Warner
-
-_Taken = list[tuple[Track, list[Any]]]
 
 
 class Packer:
+    """Takes batches from the queue, numbers their snapshots, and puts those in the outbox."""
+
     def __init__(
-        self, buffers: Buffers, outbox: Outbox, identity: Identity, config: str | None, warn: Warner
+        self,
+        queue: BatchQueue,
+        outbox: Outbox,
+        identity: Identity,
+        config: str | None,
+        warn: Warner,
     ) -> None:
-        self.lock = threading.RLock()
-        # Those whose tally goes into the next snapshot, and whether it has changed since the last.
-        self.active: dict[Track, bool] = {}
-        self._buffers = buffers
+        self.tallies = Tallies()
+        self.has_joined = False
+        self._queue = queue
         self._outbox = outbox
         self._header = identity.header()
+        self._is_guest = identity.guest
         self._config = config
         self._warn = warn
-        self._made_at = time.monotonic()
+        self._iteration = -1 if identity.resume_from is None else identity.resume_from
         self._seq = 0
-        self._packed_cost = 0
 
-    @property
-    def backlog(self) -> int:
-        """About how many values wait in batches."""
-        return self._buffers.queued_cost - self._packed_cost
+    def run(self) -> None:
+        """Until the close is packed."""
+        while not self._queue.finished:
+            self.pack_next()
+        self._outbox.note_complete()
 
-    def pack_ready(self, wait_for_lock: bool = True) -> Batch | None:
-        """Packs the batches queued so far, up to one that a device still owes; returns that."""
-        batches = self._buffers.batches
-        if not self.lock.acquire(blocking=wait_for_lock):
-            return None
+    def pack_next(self) -> None:
+        with self._queue.next() as batch, np.errstate(all="ignore"):
+            self._pack(batch)
+            batch.seq = self._seq
+            if batch.then:
+                batch.then()
+
+    def _pack(self, batch: Batch) -> None:
+        taken = self._arrived(batch)
+        if batch.kind == "fold":
+            self.tallies.fold(taken)
+        elif batch.kind == "join":
+            self._join(batch)
+        elif batch.kind == "flush":
+            self._flush("flush", batch, taken)
+        else:
+            if taken or self.tallies.has_unflushed:
+                self._flush("rest", batch, taken)
+            if self.has_joined:
+                self._put(batch.kind, batch, Body())
+
+    def _arrived(self, batch: Batch) -> Taken:
+        """The batch's entries, once devices have delivered theirs."""
+        taken = [each for each in zip(batch.keys, batch.entries, strict=True) if each[1]]
+        owed = {
+            key.key: found
+            for key, entries in taken
+            if key.has_promises and (found := promises_in(entries))
+        }
         try:
-            with np.errstate(all="ignore"):
-                for _ in range(len(batches)):
-                    if not batches:  # A signal handler's `state_dict` or `peek` has packed them.
-                        break
-                    if batches[0].promises and not self._is_ready(batches[0]):
-                        return batches[0]
-                    self._pack(batches.popleft())
-        finally:
-            self.lock.release()
-        return None
+            if pending := [each for group in owed.values() for each in group if not each.ready()]:
+                with self._queue.waiting_for_device():
+                    for promise in pending:
+                        promise.read()
+        except RuntimeError as error:  # The keys on the host are still worth sending.
+            self._warn("device", f"can't read {list(owed)[:5]} from their device: {error}")
+            self._count_as_lost(batch)
+            return [each for each in taken if each[0].key not in owed]
+        return taken
 
-    def pack_all(self) -> None:
-        """Packs the batches queued so far, waiting for devices."""
-        while owed := self.pack_ready():
-            try:
-                for promise in owed.promises:
-                    promise.read()
-            except RuntimeError as error:
-                self._give_up_on_device(owed, error)
+    def _join(self, batch: Batch) -> None:
+        """A copy of a Producer joins the run only once it has something to say."""
+        if not self.has_joined:
+            self._put("join", batch, Body())
+            self.has_joined = True
 
-    def _is_ready(self, batch: Batch) -> bool:
-        try:
-            return all(promise.ready() for promise in batch.promises)
-        except RuntimeError as error:
-            self._give_up_on_device(batch, error)
-            return True
+    def _flush(self, kind: str, batch: Batch, taken: Taken) -> None:
+        self._join(batch)
+        iteration = batch.iteration
+        if iteration is None and not self._is_guest:
+            iteration = self._iteration + 1
+        if iteration is not None:
+            self._iteration = iteration
+        body = self.tallies.flush(taken, batch.wall_time, batch.monotonic_time, kind == "rest")
+        self._put(kind, batch, body, iteration)
 
-    def _give_up_on_device(self, batch: Batch, error: RuntimeError) -> None:
-        """After a device's fault, the keys on the host are still worth sending."""
-        with self.lock:
-            if batch.promises:
-                keys = [track.key for track, _ in batch.taken if track.has_promises]
-                self._warn("device", f"can't read {keys[:5]} from their device: {error}")
-                batch.taken = [each for each in batch.taken if not each[0].has_promises]
-                batch.promises = []
-                self._count_as_lost()
-
-    def _count_as_lost(self) -> None:
+    def _count_as_lost(self, batch: Batch) -> None:
+        self._join(batch)
         self._seq += 1  # The aggregator counts the gap.
         self._outbox.note_dropped()
 
-    def _pack(self, batch: Batch) -> None:
-        self._packed_cost += batch.cost
-        body = Body()
-        if batch.kind in ("flush", "rest"):
-            self._reduce(batch, body)
-        else:
-            self._fold(batch.taken)
-        batch.taken, batch.promises = [], []
-        if batch.kind:
-            data = self._encode(batch, body)
-            counted = batch.kind in ("flush", "rest")
-            self._outbox.put(
-                Parcel(self._seq, batch.wall_time, counted, data), batch.monotonic_time
-            )
-            batch.seq = self._seq
-
-    def _fold(self, taken: _Taken) -> None:
-        for track, entries in taken:
-            self.active[track] = True
-            track.fold(entries)
-
-    def _reduce(self, batch: Batch, body: Body) -> None:
-        groups: dict[str | None, _Taken] = defaultdict(list)
-        for each in batch.taken:
-            track = each[0]
-            groups[None if track.mixed or track in self.active else track.bulk].append(each)
-        for label, taken in groups.items():
-            if label is None or not _add_in_bulk(taken, body):
-                self._fold(taken)
-        for track, has_changed in self.active.items():
-            # Other workers may have nothing left at close. Alone, an old EMA would stand for all.
-            if batch.kind == "rest" and not has_changed:
-                continue
-            tally = track.tally
-            since = self._made_at if track.flushed_at is None else track.flushed_at
-            state = tally.state(batch.wall_time, batch.monotonic_time - since)
-            body.add(track.key, tally.spec, state, tally.nan, tally.inf)
-            if state is not None:
-                track.flushed_at = batch.monotonic_time
-                if tally.reducer.accumulates:
-                    track.lifetime += tally.reducer.own_value(state, tally.spec)
-            tally.clear()
-        self.active = {track: False for track in self.active if track.tally.reducer.carries_over}
-
-    def _encode(self, batch: Batch, body: Body) -> bytes:
+    def _put(self, kind: str, batch: Batch, body: Body, iteration: int | None = None) -> None:
         header = {**self._header, "seq": self._seq + 1, "time": batch.wall_time}
-        if batch.kind != "flush":
-            header["kind"] = batch.kind
-        if batch.iteration is not None:
-            header["iteration"] = batch.iteration
+        if kind != "flush":
+            header["kind"] = kind
+        if iteration is not None:
+            header["iteration"] = iteration
         data = body.encode(header, self._config)
         if len(data) > SMALL_BYTES and _excess(data):
-            self._count_as_lost()
+            self._count_as_lost(batch)
             data = self._cut_down(body, {**header, "seq": self._seq + 1})
         self._seq += 1
         # A lone script learns only at its first flush which attempt its config belongs to.
-        if batch.kind == "flush" or "lone" not in header:
+        if kind == "flush" or "lone" not in header:
             self._config = None
-        return data
+        parcel = Parcel(self._seq, batch.wall_time, kind in ("flush", "rest"), data)
+        self._outbox.put(parcel, batch.monotonic_time)
 
     def _cut_down(self, body: Body, header: dict[str, Any]) -> bytes:
         """An aggregator would refuse all of this snapshot, so give up its largest keys instead."""
@@ -180,17 +147,3 @@ def _excess(data: bytes) -> tuple[int, int] | None:
 
 def _size_against(limit: int, data: bytes) -> int:
     return measure(data)[limit]
-
-
-def _add_in_bulk(taken: _Taken, body: Body) -> bool:
-    """Reduces many keys with a few array operations, unless a value is not finite."""
-    tracks, entries = zip(*taken, strict=True)
-    values = as_array(list(chain.from_iterable(entries)))
-    if not np.isfinite(values).all():
-        return False
-    tally = tracks[0].tally
-    assert isinstance(tally.reducer, Columnar)
-    starts = np.array([0, *accumulate(map(len, entries[:-1]))])
-    states = tally.reducer.pool(tally.reducer.lift(values, None), starts)
-    body.add_columns([track.key for track in tracks], tally.spec, states)
-    return True

@@ -1,87 +1,66 @@
 """The one thread of a Producer that touches the network."""
 
 import math
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from queue import Empty, SimpleQueue
 
 from redis.exceptions import ResponseError
 
 from runfold.config.redis.backoff import Backoff
 from runfold.config.redis.client import Server
 from runfold.config.redis.faults import FAULTS, Fault, fault_of
-from runfold.config.settings import Settings
 from runfold.core.stored.keys import RunKeys
 from runfold.producer.delivery.link import Link, Origin, Reply
 from runfold.producer.delivery.outbox import Outbox
-from runfold.producer.delivery.packer import Packer
 from runfold.producer.delivery.spool import Parcel
-from runfold.producer.process.identity import Identity
+from runfold.producer.plan import Plan
+from runfold.producer.threads import Notifier
 from runfold.producer.warner import Warner
 
 _UNSERVED_BEATS = 3  # Lets an aggregator that started with the job come up.
 _VERDICT_WAIT_S = 1.0  # How long a close waits to hear whether anything was refused.
 
 
-class Bell:
-    """Wakes one thread. Unlike `threading.Event`, it may be rung from a finaliser."""
-
-    def __init__(self) -> None:
-        self._rings: SimpleQueue[None] = SimpleQueue()
-
-    def ring(self) -> None:
-        if self._rings.empty():
-            self._rings.put(None)
-
-    def wait(self, timeout_s: float) -> None:
-        with suppress(Empty):
-            self._rings.get(timeout=max(timeout_s, 0.0))
-
-
 class Sender:
-    def __init__(
-        self,
-        settings: Settings,
-        keys: RunKeys,
-        identity: Identity,
-        packer: Packer,
-        outbox: Outbox,
-        warn: Warner,
-    ) -> None:
-        self.bell = Bell()  # There is something to send.
-        self.hurry = threading.Event()  # Someone is waiting: cut a back-off short.
-        self.stopped = False
-        self.fault_since: float | None = None
+    """Sends the outbox's parcels and heartbeats, and tries again after any fault."""
+
+    def __init__(self, plan: Plan, outbox: Outbox, warn: Warner) -> None:
+        settings, keys = plan.settings, RunKeys(plan.settings.prefix, plan.run)
+        self.fault_since: float | None = None  # When the present outage began.
         self.fault_at = -math.inf  # When the last failed attempt began.
         self._settings = settings
-        self._identity = identity
-        self._packer = packer
+        self._identity = plan.identity
         self._outbox = outbox
         self._warn = warn
         self._server = Server(settings)
-        self._link = Link(settings, keys, identity.process, self._server)
+        self._link = Link(settings, keys, plan.identity.process, self._server)
+        self._hurried = self._stopped = False
+        self._orders = Notifier()  # Of a change to either of those two.
         self._introduced = False
         self._beat_due = self._look_due = 0.0
         self._unserved_beats = 0
 
-    def run(
-        self,
-        closed: Callable[[], bool],
-        before_sending: Callable[[], None],
-        on_progress: Callable[[], None],
-    ) -> None:
-        """Sends until `closed()` says that the close is packed and Redis has it, or `stopped`."""
-        backoff = Backoff()
+    def hurry(self) -> None:
+        """Someone is waiting: cuts a back-off short."""
+        self._hurried = True
+        self._orders.notify()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self.hurry()
+
+    def run(self, before_sending: Callable[[], None], on_progress: Callable[[], None]) -> None:
+        """Sends until Redis has the close, or until `stop`."""
+        backoff, outbox = Backoff(), self._outbox
+        outbox.arrivals.wait_for(lambda: outbox.last_put or outbox.complete)
         with self._server:
-            while not self.stopped:
-                self._packer.pack_all()
-                last = closed()
-                needed, parcels = self._outbox.next_batch()
+            while outbox.last_put and not self._stopped:  # A copy may close without having joined.
+                last, seen = outbox.complete, outbox.last_put
+                needed, parcels = outbox.next_batch()
                 began = time.monotonic()
                 if not parcels and not last and began < self._beat_due:
-                    self.bell.wait(self._beat_due - began)
+                    self._wait_for_parcel_after(seen, self._beat_due - began)
                     continue
                 try:
                     before_sending()
@@ -92,12 +71,16 @@ class Sender:
                 # redis-py lets more than its own errors out when a connection breaks.
                 except Exception as error:
                     self._note_fault(error, began)
-                    self.hurry.wait(backoff.next_s())
-                    self.hurry.clear()
+                    self._orders.wait_for(lambda: self._hurried, backoff.next_s())
+                    self._hurried = False
                 else:
                     self.fault_since = None
                     backoff.reset()
                 on_progress()
+
+    def _wait_for_parcel_after(self, seq: int, timeout_s: float) -> None:
+        outbox = self._outbox
+        outbox.arrivals.wait_for(lambda: outbox.last_put > seq or outbox.complete, timeout_s)
 
     def _exchange(self, needed: int, parcels: list[Parcel], origin: Origin) -> Reply:
         if not self._introduced:
@@ -135,7 +118,7 @@ class Sender:
             self._warn_unserved()
             give_up_at = 0.0
         pause_s = 0.001
-        while time.monotonic() < give_up_at and not self.stopped:
+        while time.monotonic() < give_up_at and not self._stopped:
             record = reply.record()
             if record and record.seq >= reply.mark:
                 break
@@ -153,7 +136,7 @@ class Sender:
         return self._exchange(self._outbox.next_batch()[0], [], "closed")
 
     def _note_fault(self, error: Exception, began: float) -> None:
-        if self.stopped:  # The close has given up on this attempt, and has said what is left.
+        if self._stopped:  # The close has given up on this attempt, and has said what is left.
             return
         self.fault_at = began
         self.fault_since = self.fault_since or began

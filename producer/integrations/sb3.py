@@ -8,9 +8,9 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from runfold.config.extras import import_extra
-from runfold.producer.delivery.delivery import CLOSE_TIMEOUT_S
 from runfold.producer.integrations.managed import Integration, ManagedProducer, shielded
 from runfold.producer.process.identity import whole_number
+from runfold.producer.worker import CLOSE_TIMEOUT_S
 
 _BaseCallback: Any = import_extra(
     "stable_baselines3.common.callbacks", package="stable-baselines3"

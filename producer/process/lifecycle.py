@@ -1,31 +1,65 @@
-"""What happens to open Producers when their process forks or exits."""
+"""This process's open Producers, and what a fork, an exit or the garbage collector does to them."""
 
 import atexit
 import importlib
 import multiprocessing.util
 import os
 import time
+import weakref
 
-from runfold.producer.delivery.delivery import CLOSE_TIMEOUT_S, OPEN
+from runfold.producer.plan import Plan
+from runfold.producer.process.notebooks import Predecessors
+from runfold.producer.worker import CLOSE_TIMEOUT_S, Worker
 
 # A first connection imports these. A fork while the sender's thread was in the middle of that would
 # leave the child waiting for ever on the module's lock, so they are imported beforehand.
 _USED_TO_CONNECT = ("email.parser", "encodings.idna")
 
+_OPEN: dict[Worker, None] = {}
+
+
+def open_workers() -> list[Worker]:
+    """Those whose close is not through yet, oldest first."""
+    return list(_OPEN.copy())
+
+
+def open_worker(plan: Plan, producer: object) -> Worker:
+    """A worker that closes by itself when `producer` is collected, or when the process exits."""
+    worker = Worker(plan, Predecessors(open_workers).wait, _forget)
+    _OPEN[worker] = None
+    weakref.finalize(producer, _drop, worker).atexit = False
+    worker.join()
+    return worker
+
 
 def close_all() -> None:
     """Closes them side by side, so that the wait is one timeout however many there are."""
     give_up_at = time.monotonic() + CLOSE_TIMEOUT_S
-    pipelines = list(OPEN)
-    for pipeline in pipelines:
-        pipeline.begin_close(CLOSE_TIMEOUT_S)
-    for pipeline in pipelines:
-        pipeline.wait_until_ended(give_up_at - time.monotonic())
+    workers = open_workers()
+    for worker in workers:
+        worker.begin_close(CLOSE_TIMEOUT_S)
+    for worker in workers:
+        worker.delivery.wait_until_ended(give_up_at - time.monotonic())
+
+
+def _forget(worker: Worker) -> None:
+    _OPEN.pop(worker, None)
+
+
+def _drop(worker: Worker) -> None:
+    worker.begin_close(CLOSE_TIMEOUT_S, "drop")
 
 
 def _become_copies() -> None:
-    for pipeline in list(OPEN):
-        pipeline.become_copy()
+    """In a forked child, where no other thread has survived and any lock may be held for ever."""
+    for worker in open_workers():
+        worker.delivery.forget_spool()
+        if worker.recorder.closed:
+            worker.delivery.end_without_threads()
+            _forget(worker)
+        else:
+            worker.begin(worker.plan.for_copy())
+            worker.join()
 
 
 def _close_all_when_child_exits(_: object = None) -> None:

@@ -14,6 +14,7 @@ from runfold.core.numbers import refuse_negative, to_floats
 from runfold.core.reducers.base import Floats, require
 from runfold.core.reducers.items import item_text
 from runfold.core.stored.text import render_within
+from runfold.producer.batches import Chunk
 from runfold.producer.recording.tensors import (
     OnDevice,
     host_floats,
@@ -21,7 +22,6 @@ from runfold.producer.recording.tensors import (
     is_tensor_type,
     local,
 )
-from runfold.producer.recording.tracks import Chunk
 
 _PLAIN = frozenset({float, int, bool, np.float64, np.float32, np.float16, np.int64, np.int32})
 _TENSOR: set[type] = set()  # torch.Tensor itself, from when the first one is logged.

@@ -1,90 +1,149 @@
-"""The training threads' side: tracks that fill, and are emptied into a queue of batches."""
+"""The caller's half of a Producer: tracks that fill, and are emptied into the queue.
+
+A signal handler may exit, or call the Producer, between any two bytecodes here. So each value is
+always either in its track or in the queue, and nothing is reduced on this side.
+"""
 
 import threading
-from collections import deque
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from time import monotonic, time
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 from runfold.core.limits import MAX_KEYS
 from runfold.core.options import Options
-from runfold.core.reducers.base import require
-from runfold.producer.recording.tensors import OnDevice, Promise, start_transfers
-from runfold.producer.recording.tracks import Track, promises_in
+from runfold.core.reducers.base import Spec, require
+from runfold.producer.batches import Batch, BatchQueue, Chunk, Kind, promises_in
+from runfold.producer.recording.tensors import start_transfers
+from runfold.producer.recording.tracks import FOLD_AT, Track, calls_to_move
+from runfold.producer.threads import uninterrupted
+from runfold.producer.warner import Warner
 
-_BATCH_COST = 100  # A batch's own memory, counted in values.
+_MAX_LOOSE = 1_000_000  # Values in chunks, on the host or on devices, before they are folded.
 
+# The work that each of these makes for the packer, counted in plain values.
+_CHUNK_COST = 500  # It also means that at most 2,000 small tensors wait on a device.
+_KEY_COST = 200
+_BATCH_COST = 4000
 
-@dataclass(slots=True)
-class Batch:
-    """Entries taken from their tracks. With a `kind` it ends in a snapshot; without, in none."""
-
-    taken: list[tuple[Track, list[Any]]]
-    cost: int  # About how many values it holds.
-    kind: str | None = None
-    iteration: int | None = None
-    wall_time: float = field(default_factory=time)
-    monotonic_time: float = field(default_factory=monotonic)
-    promises: list[Promise] = field(default_factory=list)
-    seq: int | None = None  # Set once its snapshot is in the outbox.
+_Answer = TypeVar("_Answer")
 
 
-class Buffers:
+class Recorder:
+    """Keeps the tracks, and hands their entries over as batches."""
+
     def __init__(self) -> None:
-        self.by_key: dict[Any, Track] = {}  # By key as text, and as each call has spelt it.
-        self.tracks: list[Track] = []
-        self.start()
+        self.by_spelling: dict[Any, Track] = {}  # By key as text, and as each call has spelt it.
+        self.closed = False
+        self._tracks: dict[str, Track] = {}
 
-    def start(self) -> None:
-        """Empties everything, in place, because `metric()` handles point into the tracks."""
-        self.lock = threading.RLock()  # Reentrant for a signal handler that flushes.
-        self.batches: deque[Batch] = deque()
-        self.queued_cost = 0  # Of all batches ever.
-        self.loose = 0  # About how many values the chunks in the tracks hold.
-        self.unflushed = False  # Whether values were taken by a batch that ends in no snapshot.
+    def connect(self, queue: BatchQueue, warn: Warner, start_delivery: Callable[[], None]) -> None:
+        """Starts empty. The tracks stay the same objects, since `metric()` handles hold them."""
+        self._queue = queue
+        self._warn = warn
+        self._start_delivery = start_delivery
+        self._lock = threading.RLock()  # Keeps two threads from moving the same entries.
+        self._loose = 0  # About how many values the chunks in the tracks hold.
         for track in self.tracks:
-            track.start(track.tally.spec)
+            track.empty()
 
-    def track(self, key: str, options: Options, timed: bool = False) -> Track:
+    @property
+    def tracks(self) -> list[Track]:
+        return list(self._tracks.copy().values())  # Another thread may be adding a key.
+
+    def track(self, key: str, spelling: Any, given: tuple[Any, ...], timed: bool) -> Track:
         """The key's track, made by its first call and checked against later ones."""
-        with self.lock:
-            if track := self.by_key.get(key):
-                track.accept(options, timed)
-                return track
-            require(len(self.tracks) < MAX_KEYS, f"a Producer may log at most {MAX_KEYS} keys")
-            return self.add(Track(key, options.resolve()._replace(timed=timed)))
-
-    def add(self, track: Track) -> Track:
-        self.tracks.append(track)  # First, so that a flush can't miss what is logged next.
-        self.by_key[track.key] = track
+        if (track := self._tracks.get(key)) is None:
+            track = self.declare(key, Options(*given).resolve()._replace(timed=timed))
+        track.accept(given, timed)  # Even for a new key: another thread may have got there first.
+        self.by_spelling[key] = self.by_spelling[spelling] = track
         return track
 
-    def has_values(self) -> bool:
-        return self.unflushed or any(track.entries for track in self.tracks)
+    def declare(self, key: str, spec: Spec, restored: bool = False) -> Track:
+        """The key's track, which has this spec unless it is there already."""
+        if (track := self._tracks.get(key)) is None:
+            require(len(self._tracks) < MAX_KEYS, f"a Producer may log at most {MAX_KEYS} keys")
+            track = self._tracks.setdefault(key, Track(key, spec, restored))
+        self.by_spelling[key] = track
+        return track
 
-    def take(
-        self, tracks: Iterable[Track], kind: str | None = None, iteration: int | None = None
+    def add(self, track: Track, entries: Sequence[Any]) -> None:
+        if not self._is_open():
+            return
+        track.add(entries)
+        for entry in entries:
+            if type(entry) is Chunk:
+                self._loose += entry.values.size + _CHUNK_COST
+        if self._loose > _MAX_LOOSE:
+            self._queue.wait_for_room(self._hand_over("fold"))
+        elif len(track.entries) >= FOLD_AT:
+            self.fold(track)
+
+    def fold(self, track: Track) -> None:
+        """Has a full track reduced, so that memory stays flat between flushes."""
+        self._queue.wait_for_room(self._hand_over("fold", [track]))
+
+    def flush(self, iteration: int | None) -> None:
+        if self._is_open():
+            self._queue.wait_for_room(self._hand_over("flush", iteration=iteration))
+
+    def close(self, kind: Kind) -> None:
+        """May be repeated, to finish a close that was interrupted. The first one queued counts."""
+        self.closed = True
+        for track in self.tracks:
+            track.shut()
+        if not self._queue.finished:
+            self._hand_over(kind)
+
+    def once_reduced(self, tracks: Iterable[Track], ask: Callable[[], _Answer]) -> _Answer:
+        """Has the packer's thread call `ask` once it has reduced all that the tracks hold."""
+        answers: list[Future[_Answer]] = []
+
+        def answer() -> None:
+            outcome: Future[_Answer] = Future()
+            try:
+                outcome.set_result(ask())
+            except Exception as error:
+                outcome.set_exception(error)
+            answers.append(outcome)
+
+        if not self._queue.finished:
+            self._start_delivery()
+            self._hand_over("fold", tracks, then=answer)
+            self._queue.wait_for(lambda: answers)
+        return answers[0].result() if answers else ask()  # A packer that has finished is no rival.
+
+    def _is_open(self) -> bool:
+        if self.closed:
+            self._warn("closed", "the Producer is closed, so what is logged now is ignored")
+            return False
+        self._start_delivery()
+        return True
+
+    def _hand_over(
+        self,
+        kind: Kind,
+        tracks: Iterable[Track] | None = None,
+        iteration: int | None = None,
+        then: Callable[[], None] | None = None,
     ) -> Batch:
-        """Queues the tracks' entries. What another thread appends meanwhile stays for the next."""
-        with self.lock:
-            taken, cost, promises = [], _BATCH_COST, []
-            for track in tracks:
-                if entries := track.entries:
-                    count = len(entries)
-                    # No call between these two, so no signal handler can flush the same values.
-                    copy = entries[:count]
-                    del entries[:count]
-                    taken.append((track, copy))
-                    cost += count
-                    if track.has_promises:
-                        promises += promises_in(copy)
-            if tracks is self.tracks:
-                cost, self.loose = cost + self.loose, 0
-            if promises:
-                start_transfers(each for each in promises if isinstance(each, OnDevice))
-            self.unflushed = kind not in ("flush", "rest") and (self.unflushed or bool(taken))
-            batch = Batch(taken, cost, kind, iteration, promises=promises)
-            self.queued_cost += cost
-            self.batches.append(batch)
-            return batch
+        """Queues the entries of these tracks, or of all."""
+        cost = _BATCH_COST
+        if tracks is None:
+            tracks, cost, self._loose = self.tracks, cost + self._loose, 0
+        filled, promises = [], []
+        for track in tracks:
+            if entries := track.entries:
+                filled.append(track)
+                cost += _KEY_COST + len(entries)
+                if track.has_promises:
+                    promises += promises_in(entries.copy())
+        if promises:
+            start_transfers(promises)
+        batch = Batch(kind, filled, [], iteration, cost, then)
+        uninterrupted(
+            self._lock.acquire,
+            *calls_to_move(filled, batch.entries),
+            *self._queue.calls_to_put(batch),
+            self._lock.release,
+        )
+        return batch

@@ -6,22 +6,12 @@ torch is never imported here: if it is not in `sys.modules`, no value can be a t
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from runfold.core.reducers.base import Floats, require
-
-
-class Promise(Protocol):
-    """Numbers that a device is still working on."""
-
-    size: int
-
-    def ready(self) -> bool:
-        """Whether `read` would return at once."""
-
-    def read(self) -> Floats: ...
+from runfold.producer.batches import Promise
 
 
 def is_tensor(value: object) -> bool:
@@ -54,10 +44,17 @@ def _refuse_complex(tensor: Any) -> None:
         raise TypeError("expected a number, got a complex tensor")
 
 
+class _Arriving(NamedTuple):
+    """Host memory that holds a tensor's values once the event has happened."""
+
+    event: Any
+    values: Floats
+
+
 class OnDevice:
     """A copy of a logged tensor, so that neither its graph nor a later change comes along."""
 
-    __slots__ = ("_dtype", "_shape", "arrival", "size", "stream", "tensor")
+    __slots__ = ("_dtype", "_shape", "held", "size", "stream")
 
     def __init__(self, tensor: Any) -> None:
         _refuse_complex(tensor)
@@ -67,23 +64,27 @@ class OnDevice:
         self.size: int = tensor.numel()
         self._shape = tuple(tensor.shape)
         self._dtype = bool if tensor.dtype is torch.bool else float
-        self.arrival: Any = None  # The event behind its copy to the host.
         self.stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
         # One dtype lets a flush copy all its tensors at once. Other devices may lack float64.
         dtype = torch.float64 if tensor.is_cuda else tensor.dtype
-        self.tensor = tensor.detach().reshape(-1).to(dtype, copy=True)
+        # The tensor, then an `_Arriving`, then an array: one attribute, so each step is atomic.
+        self.held = tensor.detach().reshape(-1).to(dtype, copy=True)
 
     def ready(self) -> bool:
-        if self.stream is None:
-            return isinstance(self.tensor, np.ndarray)
-        return bool(self.arrival.query())
+        held = self.held
+        return bool(held.event.query()) if type(held) is _Arriving else type(held) is np.ndarray
 
     def read(self) -> Floats:
-        if self.stream is not None:
-            _wait_for(self.arrival)
-        elif not isinstance(tensor := self.tensor, np.ndarray):
-            self.tensor = host_floats(tensor)  # With no streams, only waiting gets the values.
-        return np.array(self.tensor)  # A copy, so that pinned memory is free for the next flush.
+        if is_tensor(self.held):
+            start_transfers([self])  # It may have been logged while another thread flushed.
+        held = self.held
+        if type(held) is _Arriving:
+            _wait_for(held.event)
+            held = np.array(held.values)  # A copy, which frees pinned memory for the next flush.
+        elif is_tensor(held):
+            held = host_floats(held)  # With no streams, only waiting gets the values.
+        self.held = held
+        return cast(Floats, held)
 
     def as_item(self) -> Any:
         return self.read().astype(self._dtype).reshape(self._shape)
@@ -104,25 +105,25 @@ def _wait_for(event: Any) -> None:
         event.synchronize()
 
 
-def start_transfers(copies: Iterable[OnDevice]) -> None:
+def start_transfers(promises: Iterable[Promise]) -> None:
     """Queues one copy to the host for each stream, behind the work that makes the values."""
     torch = sys.modules["torch"]
     by_stream = defaultdict(list)
-    for copy in copies:
-        if copy.stream is not None:
-            by_stream[copy.stream].append(copy)
+    for copy in promises:
+        if isinstance(copy, OnDevice) and copy.stream is not None and is_tensor(held := copy.held):
+            by_stream[copy.stream].append((copy, held))
     for stream, group in by_stream.items():
         try:
             with torch.cuda.stream(stream):
-                joined = torch.cat([copy.tensor for copy in group])
-                arriving = joined.to("cpu", non_blocking=True).numpy()  # torch pins this memory.
-                arrival = torch.cuda.Event(blocking=True)  # A waiting thread sleeps, not spins.
-                arrival.record(stream)
+                joined = torch.cat([tensor for _, tensor in group])
+                values = joined.to("cpu", non_blocking=True).numpy()  # torch pins this memory.
+                event = torch.cuda.Event(blocking=True)  # A waiting thread sleeps, not spins.
+                event.record(stream)
         except RuntimeError as error:  # After a device's fault, close() must still send the rest.
-            arriving, arrival = np.empty(0), _Failed(str(error))
+            values, event = np.empty(0), _Failed(str(error))
         start = 0
-        for copy in group:
-            copy.tensor, copy.arrival = arriving[start : start + copy.size], arrival
+        for copy, _ in group:
+            copy.held = _Arriving(event, values[start : start + copy.size])
             start += copy.size
 
 

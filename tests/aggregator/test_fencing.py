@@ -16,7 +16,7 @@ from runfold.config.redis.safety import unsafe_settings
 from runfold.config.settings import load_settings
 from runfold.core.stored.keys import RunKeys, runs_key
 from runfold.core.stored.records import Presence, Process
-from support.delivery import complaints, fill, flush_numbers, numbers
+from support.delivery import close_at_once, complaints, fill, flush_numbers, numbers
 from support.proxy import Proxy
 from support.servers import poll
 
@@ -45,7 +45,7 @@ def send(rig):
 
     def send(*iterations):
         flush_numbers(producer, iterations)
-        poll(lambda: producer._pipeline.counts().sent == iterations[-1] + 1)
+        rig.send()
 
     return send
 
@@ -213,7 +213,7 @@ def test_a_full_server_lets_a_laggard_catch_up_and_go_no_further(own_server, own
     own_rig.serve(lease_s=0.4)
     flush_numbers(behind, range(8))
     own_rig.reader().wait(4, 60, complete=True)
-    assert behind.drain(30) and behind._pipeline.counts() == (5, 3, 0)
+    assert behind.drain(30) and close_at_once(behind) == (5, 3, 0)
     assert numbers(own_rig.reader()) == [2, 4, 6, 8, 10]
 
 

@@ -149,15 +149,17 @@ def test_dataloader_workers_are_guests_whether_forked_or_spawned(rig):
 @pytest.mark.parametrize("served", [True, False])
 def test_a_lone_script_run_again_straight_after_a_kill_gives_the_new_numbers(rig, served):
     script = """
-        import os, signal, sys
+        import os, signal, sys, time
+        from pathlib import Path
         from runfold import Producer
 
         metrics = Producer("run")
         for iteration in range(2):
             metrics.log_value("n", int(sys.argv[1]), reduce="sum")
             metrics.flush(iteration)
-        while metrics._pipeline.counts().sent < 2:  # A drain alone may end in the spool.
-            metrics.drain()
+        metrics.drain()
+        while any(Path(os.environ["XDG_STATE_HOME"]).rglob("*.spool")):  # It may have ended there.
+            time.sleep(0.01)
         os.kill(os.getpid(), signal.SIGKILL)
     """
     if served:

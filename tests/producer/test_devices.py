@@ -6,7 +6,7 @@ import pytest
 import torch
 from pytest import approx
 
-from support.offline import Offline
+from support.offline import Offline, fields_of
 from support.standin import Gpu
 
 # Unlike a missing server, this may skip in CI, whose machines have no GPU.
@@ -87,7 +87,7 @@ def test_logging_and_flushing_wait_for_nothing_and_make_one_copy_to_the_host(rig
     assert [result["step"] for result in results] == [0.25] * 3
 
 
-def test_a_device_without_streams_is_read_by_the_sender_alone(rig, monkeypatch):
+def test_a_device_without_streams_is_read_in_the_background(rig, monkeypatch):
     gpu = Gpu(monkeypatch, "mps")
     (producer,) = rig.ranks(1)
     with gpu.busy():
@@ -138,12 +138,13 @@ def test_after_a_devices_fault_the_hosts_values_are_still_sent(gpu, fails):
     producer = Offline()
     producer.log_value("on device", gpu.tensor(1.0))
     producer.log_value("on host", 2.0, reduce="sum")
-    pipeline = producer.outbox
     gpu.fault = "device-side assert" if fails == "before the flush" else None
-    pipeline.buffers.take(pipeline.buffers.tracks)
+    producer.flush(0)
     gpu.fault = "device-side assert"
-    assert (producer.result(), pipeline.dropped) == ({"on host": 2}, 1)
-    assert pipeline.warnings == ["can't read ['on device'] from their device: device-side assert"]
+    assert (fields_of(producer.packed()), producer.outbox.dropped) == ({"on host": 2}, 1)
+    assert producer.outbox.warnings == [
+        "can't read ['on device'] from their device: device-side assert"
+    ]
 
 
 def test_a_negative_weight_on_a_device_counts_as_a_nan(gpu):

@@ -15,6 +15,7 @@ from runfold.config.redis.backoff import Backoff
 from runfold.producer.delivery import link
 from runfold.producer.delivery.link import Link
 from support.delivery import (
+    close_at_once,
     complaints,
     fill,
     flush_numbers,
@@ -147,8 +148,7 @@ def test_an_attempt_that_fails_after_the_close_has_ended_is_not_warned_of(caplog
         producer = Producer("run", url=f"redis://127.0.0.1:{deaf.getsockname()[1]}")
         threads = set(threading.enumerate()) - before
         with deaf.accept()[0]:
-            producer.close(0)
-            assert producer._pipeline._ended.wait(30)
+            close_at_once(producer)
     poll(lambda: not any(thread.is_alive() for thread in threads))
     assert complaints(caplog) == []
 
@@ -189,9 +189,7 @@ def test_a_nearly_full_disk_takes_what_fits(own_rig, monkeypatch):
     for iteration in range(20):
         producer.log_values("x", np.arange(1000.0), reduce="percentiles")
         producer.flush(iteration)
-    producer.close(0)
-    assert producer._pipeline._ended.wait(30)
-    assert producer.close(0) == (0, 10, 10)
+    assert close_at_once(producer) == (0, 10, 10)
 
 
 def test_a_replay_leaves_a_guests_values_in_their_iterations(own_server, own_rig, monkeypatch):
@@ -251,7 +249,7 @@ def test_memory_and_spool_are_bounded_and_what_is_dropped_is_counted_at_both_end
     tracemalloc.start()
     try:
         flush_samples(range(30, 530))  # 40 MB.
-        poll(lambda: not producer._pipeline.buffers.batches)
+        producer.peek("x")  # It is answered once all before it is packed.
         held_bytes, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -316,7 +314,7 @@ def test_what_is_too_old_to_replay_is_counted_and_wedges_nothing(
     own_server.start()
     producer = own_rig.producer(0, 1)
     flush_numbers(producer, range(50))
-    poll(lambda: producer._pipeline.counts().sent == 50)
+    own_rig.send()
     own_server.client.flushall()
     flush_numbers(producer, [50])
     sent, spooled, dropped = producer.close(30)
@@ -326,19 +324,18 @@ def test_what_is_too_old_to_replay_is_counted_and_wedges_nothing(
     assert own_rig.state().lost in (dropped, dropped + 1)
 
 
-def test_a_replay_that_close_cuts_short_goes_to_the_spool(own_server, own_rig):
+def test_a_replay_that_close_cuts_short_goes_to_the_spool(own_server, own_rig, caplog):
     own_server.start()
     producer = own_rig.producer(0, 1)
     flush_numbers(producer, range(3))
-    poll(lambda: producer._pipeline.counts().sent == 3)
+    own_rig.send()
     with own_server.client.pipeline() as lose_everything_and_fill:
         lose_everything_and_fill.flushall().setrange("ballast", 16 << 20, "x")
         lose_everything_and_fill.config_set("maxmemory", 16 << 20).execute()
     flush_numbers(producer, [3])
-    poll(lambda: producer._pipeline.counts().sent == 0)
-    producer.close(0)
-    poll(lambda: len(spool_files(own_rig)) == 2 and producer._pipeline._ended.is_set())
-    assert producer.close(0) == (0, 4, 0)
+    poll(lambda: "is out of memory" in caplog.text)  # The replay has been tried.
+    assert close_at_once(producer) == (0, 4, 0)
+    assert len(spool_files(own_rig)) == 2
     own_server.client.delete("ballast")
     sync_spools(own_rig)
     assert numbers(own_rig.reader()) == [1, 2, 3, 4]

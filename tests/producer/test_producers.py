@@ -7,7 +7,7 @@ import time
 import pytest
 
 from runfold import Producer
-from runfold.producer.recording import recorder as buffers
+from runfold.producer.recording import recorder
 from support.servers import poll
 
 
@@ -16,12 +16,12 @@ def advance(monkeypatch):
     """Moves the monotonic clock on, as if the job had taken that much longer."""
     real, skipped = time.monotonic, []
     monkeypatch.setattr(time, "monotonic", lambda: real() + sum(skipped))
-    batch = buffers.Batch
+    batch = recorder.Batch
 
     def batch_made_now(*arguments, **named):
         return batch(*arguments, **named, monotonic_time=time.monotonic())
 
-    monkeypatch.setattr(buffers, "Batch", batch_made_now)
+    monkeypatch.setattr(recorder, "Batch", batch_made_now)
     return skipped.append
 
 

@@ -12,7 +12,16 @@ from runfold.config.redis.faults import FAULTS
 from runfold.core.stored.keys import RunKeys
 from runfold.core.wire.snapshot import Body
 from runfold.producer.delivery.spool import Label, Parcel, Spool
-from support.delivery import fill, flush_numbers, numbers, python, spool_files, sync_spools
+from runfold.producer.process import lifecycle
+from support.delivery import (
+    close_at_once,
+    fill,
+    flush_numbers,
+    numbers,
+    python,
+    spool_files,
+    sync_spools,
+)
 from support.servers import free_port, poll
 
 LABEL = Label(prefix="runfold", run="run", process="process", server="redis://example")
@@ -32,9 +41,7 @@ def leave_spool(run, iterations, worker=0, world_size=1):
     url = f"redis://127.0.0.1:{free_port()}"
     producer = Producer(run, url=url, worker=worker, world_size=world_size)
     flush_numbers(producer, iterations)
-    producer.close(0)
-    assert producer._pipeline._ended.wait(30)
-    assert producer.close(0) == (0, len(iterations), 0)
+    assert close_at_once(producer) == (0, len(iterations), 0)
     return url
 
 
@@ -98,8 +105,7 @@ def test_workers_spools_are_sent_in_the_order_of_their_flushes(rig):
         for worker in workers:
             flush_numbers(worker, [iteration])
     for worker in workers:
-        worker.close(0)
-        assert worker._pipeline._ended.wait(30)
+        close_at_once(worker)
     sync_spools(rig)
     entries = rig.client.xrange(rig.keys.snapshots)
     iterations = [msgpack.unpackb(fields[b"data"])["header"]["iteration"] for _, fields in entries]
@@ -107,14 +113,17 @@ def test_workers_spools_are_sent_in_the_order_of_their_flushes(rig):
 
 
 @pytest.mark.parametrize(("ending", "totals"), [("close", [2, 4]), ("drop", [1, 2])])
-def test_spools_of_lone_scripts_add_up_if_they_were_peers_and_not_reruns(rig, ending, totals):
+def test_spools_of_lone_scripts_add_up_if_they_were_peers_and_not_reruns(
+    rig, monkeypatch, caplog, ending, totals
+):
+    monkeypatch.setattr(lifecycle, "CLOSE_TIMEOUT_S", 0)
     scripts = []
     for _ in range(2):
         scripts.append(Producer(rig.run, url=f"redis://127.0.0.1:{free_port()}"))
         flush_numbers(scripts[-1], range(2))
-    for script in scripts:
-        script._pipeline.begin_close(0, ending)
-        assert script._pipeline._ended.wait(30)
+    for left in (1, 2):
+        close_at_once(scripts.pop(0)) if ending == "close" else scripts.pop(0)
+        poll(lambda left=left: caplog.text.count("run `runfold sync`") == left)
     sync_spools(rig)
     assert numbers(rig.reader()) == totals
 

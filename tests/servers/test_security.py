@@ -16,7 +16,7 @@ from runfold.aggregator.service.daemon import Aggregator
 from runfold.config.settings import load_settings
 from runfold.core.stored.keys import RunKeys
 from runfold.reader.dashboard.app import Dashboard
-from support.delivery import complaints, fill, flush_numbers
+from support.delivery import close_at_once, complaints, fill, flush_numbers
 from support.jobs import check_whole_job
 from support.needs import need
 from support.servers import RedisServer, free_port, poll
@@ -77,8 +77,7 @@ def test_each_command_works_with_the_rights_that_the_page_gives_it(guarded):
     )
     producer = Producer("run", url=f"redis://127.0.0.1:{free_port()}", worker=0, world_size=1)
     flush_numbers(producer, range(3))
-    producer.close(0)
-    assert producer._pipeline._ended.wait(30)
+    close_at_once(producer)
     with Aggregator(load_settings(url=aggregator)) as daemon:
         poll(daemon.is_connected)
         assert json.loads(runfold("sync", "--json", url=worker))[0]["sent"] == 3

@@ -1,12 +1,15 @@
 """What the tests of outages, spools and aggregators share."""
 
 import logging
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
 
 from runfold.aggregator.service.daemon import Aggregator
+from runfold.config.settings import load_settings
 from runfold.producer.delivery.sync import sync
+from support.servers import poll
 
 
 def flush_numbers(producer, iterations):
@@ -14,6 +17,31 @@ def flush_numbers(producer, iterations):
     for iteration in iterations:
         producer.log_value("x", iteration + 1, reduce="sum")
         producer.flush(iteration)
+
+
+def close_at_once(producer):
+    """Gives Redis no time, but waits for the disk. Returns the counts."""
+    producer.close(0)
+    return producer.close(30)
+
+
+def last_sent(producer, client, keys):
+    """How many of its snapshots Redis has had. The join is the first."""
+    return int(client.hget(keys.marks, _process_of(producer)) or 0)
+
+
+def wait_until_sent(producer, client, keys):
+    """After `drain`, which on a busy machine may have been content with the spool."""
+    spool_dir, files = load_settings().spool_dir, f"{_process_of(producer)}.*.spool"
+
+    def is_sent():
+        return last_sent(producer, client, keys) and not any(spool_dir.glob(files))
+
+    poll(lambda: repr(producer).endswith("closed>") or is_sent())
+
+
+def _process_of(producer):
+    return re.search(r"process ([\w-]+)", repr(producer))[1]
 
 
 def numbers(reader):

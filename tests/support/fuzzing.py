@@ -27,9 +27,7 @@ def seeds():
     for reduce in CHOICES:
         producer = Offline(reduce, world_size=2, launch="job", resume_from=0)
         producer.log_values("x", [3, 1.5, -2], reduce=reduce)
-        with producer.log_time(f"t/{reduce}", reduce=reduce):
-            pass
-        producer.outbox.buffers.tracks[-1].entries.clear()  # The same bytes on every run.
+        producer.log_time(f"t/{reduce}", reduce=reduce)  # Not entered: the same bytes on every run.
         producer.log_value(f"t/{reduce}", 2)
         payloads.append(producer.snapshot())
     producer = Offline("guest/a", guest=True, config='{"lr":[0.1]}')

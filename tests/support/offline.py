@@ -8,28 +8,31 @@ from runfold import Producer
 from runfold.core.merge import merge
 from runfold.core.stored.text import render
 from runfold.core.wire.decoder import Decoder, Invalid
+from runfold.producer.batches import BatchQueue
 from runfold.producer.delivery.packer import Packer
 from runfold.producer.process.identity import Identity
-from runfold.producer.recording.recorder import Buffers
+from runfold.producer.recording.recorder import Recorder
+from runfold.producer.worker import Worker
 
 
-class _Pipeline:
-    """The real buffers and packer. It packs on the caller's thread, and is its own outbox."""
+class _Queue(BatchQueue):
+    """Whoever would wait for the packer's thread does its work instead."""
 
-    closed = False
+    def wait_for(self, condition):
+        while self.waiting():
+            self.packer.pack_next()
+
+
+class _Worker(Worker):
+    """The real recorder and packer. It stands in for the rest of delivery itself."""
 
     def __init__(self, identity, config):
         self.payloads, self.warnings, self.dropped = [], [], 0
-        self.buffers = Buffers()
-        self.packer = Packer(self.buffers, self, identity, config, self.warn)
-
-    def flush(self, iteration):
-        self.buffers.take(self.buffers.tracks, "flush", iteration or 0)
-        self.packer.pack_all()
-
-    def fold(self, tracks):
-        self.buffers.take(tracks)
-        self.packer.pack_ready()
+        self.queue, self.recorder, self.delivery = _Queue(), Recorder(), self
+        self.queue.packer = Packer(self.queue, self, identity, config, self.warn)
+        self.queue.packer.has_joined = True
+        self.tallies = self.queue.packer.tallies
+        self.recorder.connect(self.queue, self.warn, lambda: None)
 
     def put(self, parcel, _):
         self.payloads.append(parcel.data)
@@ -45,12 +48,20 @@ class Offline(Producer):
     def __init__(self, worker="0", *, process=None, started=1.0, config=None, **header):
         super().__init__(enabled=False)
         identity = Identity(str(worker), process or f"p{worker}", started, **header)
-        self._pipeline = self.outbox = _Pipeline(identity, config)
-        self._tracks = self._pipeline.buffers.by_key
+        self._worker = self.outbox = _Worker(identity, config)
+        self._tracks = self._worker.recorder.by_spelling
+
+    def __repr__(self):
+        return "<Offline>"
+
+    def packed(self):
+        """The snapshots of all flushes so far."""
+        self.outbox.queue.wait_for(None)
+        return self.outbox.payloads
 
     def snapshot(self, iteration=0):
-        self.flush(iteration)
-        return self.outbox.payloads[-1]
+        self.flush(iteration or 0)
+        return self.packed()[-1]
 
     def result(self):
         """The fields that a flush now would give."""

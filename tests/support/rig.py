@@ -5,6 +5,7 @@ from runfold.aggregator.service.daemon import Aggregator
 from runfold.config.settings import load_settings
 from runfold.core.stored.keys import RunKeys
 from runfold.core.stored.records import stored_state
+from support.delivery import wait_until_sent
 
 
 class Rig:
@@ -45,8 +46,7 @@ class Rig:
         """Waits until Redis has all that was flushed."""
         for producer in self._producers:
             assert producer.drain(30)
-            # On a busy machine a snapshot may have been spooled, which is enough for `drain`.
-            producer._pipeline._wait_until_sent(30)
+            wait_until_sent(producer, self.client, self.keys)
 
     def drain(self, **settings):
         """Publishes all that was flushed, and returns a reader."""

@@ -1,0 +1,146 @@
+"""Where recording meets delivery: the queue of batches, and what is in one."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from queue import SimpleQueue
+from time import monotonic, time
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+
+from runfold.core.reducers.base import Floats, Spec
+from runfold.producer.threads import Notifier
+
+# The work that may wait in the queue, in units of `Batch.cost`: about a tenth of a second.
+_MAX_BACKLOG = 2_000_000
+
+# A "fold" only reduces its entries, to free their memory. The other kinds end in a snapshot.
+Kind = Literal["fold", "join", "flush", "close", "drop"]
+
+
+class Promise(Protocol):
+    """Numbers that a device is still working on."""
+
+    size: int
+
+    def ready(self) -> bool:
+        """Whether `read` would return at once."""
+
+    def read(self) -> Floats: ...
+
+    def as_item(self) -> Any: ...
+
+
+class Chunk(NamedTuple):
+    """An entry for values that came as an array, or that are still on a device."""
+
+    values: Floats | Promise
+    weights: Floats | Promise | None
+
+
+def promises_in(entries: Sequence[Any]) -> list[Promise]:
+    parts = (part for entry in entries if type(entry) is Chunk for part in entry)
+    return [part for part in parts if part is not None and not isinstance(part, np.ndarray)]
+
+
+class LoggedKey(Protocol):
+    """What delivery may know of a key. It changes none of it."""
+
+    @property
+    def key(self) -> str: ...
+
+    @property
+    def spec(self) -> Spec: ...
+
+    @property
+    def mixed(self) -> bool:
+        """Whether an entry may be something other than a float."""
+
+    @property
+    def has_promises(self) -> bool: ...
+
+
+@dataclass(slots=True)
+class Batch:
+    """What some keys had logged at one moment, and what is to be done with it."""
+
+    kind: Kind
+    keys: Sequence[LoggedKey] = ()
+    # For each key, its entries: floats, `(value, weight)` tuples, `Chunk`s, or items' texts.
+    entries: list[list[Any]] = field(default_factory=list)
+    iteration: int | None = None  # None stands for the next one.
+    cost: int = 0  # The work of packing it, counted in plain values.
+    then: Callable[[], None] | None = None  # Runs on the packer's thread, once this is reduced.
+    wall_time: float = field(default_factory=time)
+    monotonic_time: float = field(default_factory=monotonic)
+    cost_before: int = 0  # Of all the batches that were queued ahead of it.
+    seq: int | None = None  # The last sequence number in use once this was packed.
+
+
+class BatchQueue:
+    """Any thread puts batches in. The packer's thread takes them out, in order."""
+
+    def __init__(self) -> None:
+        self.last_flush: Batch | None = None
+        self.finished = False  # The packer has seen a close, and takes nothing more.
+        self._batches: deque[Batch] = deque()
+        self._arrivals: SimpleQueue[None] = SimpleQueue()  # One for each batch.
+        self._progress = Notifier()
+        self._cost_in = self._cost_out = 0  # Estimates: two threads may miss each other's update.
+        self._waits_for_device = False
+
+    def calls_to_put(self, batch: Batch) -> list[Callable[[], None]]:
+        """For `uninterrupted`, so that filling the batch and queueing it can be one step."""
+        batch.cost_before = self._cost_in
+        self._cost_in += batch.cost
+        calls = [partial(self._batches.append, batch), partial(self._arrivals.put, None)]
+        if batch.kind == "flush":
+            calls.append(partial(setattr, self, "last_flush", batch))
+        return [*calls]
+
+    def wait_for_room(self, batch: Batch) -> None:
+        """Gives the packer the processor while it is far behind, which is what bounds memory.
+
+        This is never a wait for a device, a disk or the network.
+        """
+
+        def has_room() -> bool:
+            is_near = batch.cost_before - self._cost_out <= _MAX_BACKLOG
+            return is_near or self._waits_for_device or batch.seq is not None
+
+        if not has_room():
+            self.wait_for(has_room)
+
+    def wait_for(self, condition: Callable[[], object]) -> None:
+        """Until the packer has made it true, or has finished."""
+        self._progress.wait_for(lambda: condition() or self.finished)
+
+    def waiting(self) -> list[Batch]:
+        """Those that are yet to be packed."""
+        return [] if self.finished else [each for each in self._batches.copy() if each.seq is None]
+
+    @contextmanager
+    def next(self) -> Iterator[Batch]:
+        """Waits for a batch, which stays in the queue until the block ends."""
+        self._arrivals.get()
+        batch = self._batches[0]
+        try:
+            yield batch
+        finally:
+            batch.keys, batch.entries = (), []
+            self._batches.popleft()
+            self._cost_out = batch.cost_before + batch.cost
+            self.finished = batch.kind in ("close", "drop")
+            self._progress.notify()
+
+    @contextmanager
+    def waiting_for_device(self) -> Iterator[None]:
+        self._waits_for_device = True
+        self._progress.notify()
+        try:
+            yield
+        finally:
+            self._waits_for_device = False

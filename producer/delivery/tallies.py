@@ -1,0 +1,170 @@
+"""Entries reduced to a running state for each key. Only the packer's thread comes here."""
+
+import math
+import struct
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, chain, groupby
+from typing import Any
+
+import numpy as np
+
+from runfold.core.numbers import weights_for
+from runfold.core.reducers import REDUCERS
+from runfold.core.reducers.base import Columnar, Floats, Spec
+from runfold.core.stored.text import render
+from runfold.core.tally import Tally
+from runfold.core.wire.snapshot import Body
+from runfold.producer.batches import LoggedKey, Promise
+
+NO_VALUE: Any = object()
+
+Taken = list[tuple[LoggedKey, list[Any]]]  # Keys, each with at least one entry.
+
+
+@dataclass(slots=True)
+class _Running:
+    """What is kept of one key."""
+
+    logged: LoggedKey
+    _tally: Tally
+    flushed_at: float | None = None  # By the monotonic clock.
+    lifetime: float = 0.0  # All that it has flushed, if its reducer accumulates.
+
+    @property
+    def tally(self) -> Tally:
+        self._tally.spec = self.logged.spec  # A later call may have made it a timer, for one.
+        return self._tally
+
+
+class Tallies:
+    """Each key's state since the last flush, and what of it outlasts a flush."""
+
+    def __init__(self) -> None:
+        self._made_at = time.monotonic()
+        self._running: dict[str, _Running] = {}
+        # The keys that go into the next snapshot, and whether each has changed since the last.
+        self._due: dict[str, bool] = {}
+
+    @property
+    def has_unflushed(self) -> bool:
+        return any(self._due.values())
+
+    def fold(self, taken: Taken) -> None:
+        for logged, entries in taken:
+            if (running := self._running.get(logged.key)) is None:
+                running = self._running[logged.key] = _Running(logged, Tally(logged.spec))
+            self._due[logged.key] = True
+            tally = running.tally
+            if tally.reducer.takes_items:
+                texts = [e if type(e) is str else render(e.values.as_item()) for e in entries]
+                tally.push_items(texts)
+            elif logged.mixed:
+                tally.push_numbers(*_joined(list(_pieces(entries))))
+            else:
+                tally.push_numbers(_as_array(entries))
+
+    def flush(self, taken: Taken, wall_time: float, monotonic_time: float, last: bool) -> Body:
+        """Everything since the previous flush. The `last` one leaves out what has not changed."""
+        body = Body()
+        alike: dict[Spec | None, Taken] = defaultdict(list)
+        for each in taken:
+            logged = each[0]
+            alike[None if logged.mixed or logged.key in self._due else logged.spec].append(each)
+        for spec, group in alike.items():
+            if spec is None or not _add_in_bulk(spec, group, body):
+                self.fold(group)
+        due, self._due = self._due, {}
+        for key, has_changed in due.items():
+            running = self._running[key]
+            if running.tally.reducer.carries_over:
+                self._due[key] = False
+            # Other workers may have nothing left at close. Alone, an old EMA would stand for all.
+            if has_changed or not last:
+                self._add(running, body, wall_time, monotonic_time)
+        return body
+
+    def own_value(self, key: str) -> Any:
+        """The key's value so far, or NO_VALUE."""
+        if (running := self._running.get(key)) is None:
+            return NO_VALUE
+        tally = running.tally
+        with np.errstate(all="ignore"):
+            state = tally.state()
+            value = NO_VALUE if state is None else tally.reducer.own_value(state, tally.spec)
+        if tally.reducer.accumulates and running.flushed_at is not None:
+            return running.lifetime + (0.0 if state is None else value)
+        return math.nan if state is None and (tally.nan or tally.inf) else value
+
+    def carried_over(self) -> Iterator[tuple[str, Spec, Any]]:
+        """The key, spec and state of each tally that outlasts a flush."""
+        for key, running in self._running.items():
+            tally = running.tally
+            if tally.reducer.carries_over and (state := tally.state()) is not None:
+                yield key, tally.spec, state
+
+    def restore(self, states: Iterable[tuple[LoggedKey, Any]]) -> None:
+        for logged, state in states:
+            self._running[logged.key] = _Running(logged, Tally(logged.spec, state))
+            self._due[logged.key] = False
+
+    def _add(self, running: _Running, body: Body, wall_time: float, monotonic_time: float) -> None:
+        tally = running.tally
+        since = self._made_at if running.flushed_at is None else running.flushed_at
+        # Two threads that flush at once may read the clock in one order and queue in the other.
+        state = tally.state(wall_time, abs(monotonic_time - since))
+        body.add(running.logged.key, tally.spec, state, tally.nan, tally.inf)
+        if state is not None:
+            running.flushed_at = monotonic_time
+            if tally.reducer.accumulates:
+                running.lifetime += tally.reducer.own_value(state, tally.spec)
+        tally.clear()
+
+
+def _add_in_bulk(spec: Spec, taken: Taken, body: Body) -> bool:
+    """Reduces many keys with a few array operations, if they need no memory and are all finite."""
+    reducer = REDUCERS[spec.reduce]
+    has_memory = spec.window or spec.with_throughput or reducer.accumulates or reducer.carries_over
+    if has_memory or not isinstance(reducer, Columnar):
+        return False
+    keys, entries = zip(*taken, strict=True)
+    values = _as_array(list(chain.from_iterable(entries)))
+    if not np.isfinite(values).all():
+        return False
+    starts = np.array([0, *accumulate(map(len, entries[:-1]))])
+    states = reducer.pool(reducer.lift(values, None), starts)
+    body.add_columns([logged.key for logged in keys], spec, states)
+    return True
+
+
+def _as_array(floats: Sequence[float]) -> Floats:
+    return np.frombuffer(struct.Struct(f"{len(floats)}d").pack(*floats))  # 4× as fast as np.array.
+
+
+def _pieces(entries: Sequence[Any]) -> Iterator[tuple[Floats, Floats | None]]:
+    for kind, run in groupby(entries, type):
+        if kind is float:
+            yield _as_array(list(run)), None
+        elif kind is tuple:
+            values, weights = zip(*run, strict=True)
+            yield _as_array(values), _as_array(weights)
+        else:
+            for chunk in run:
+                floats = _read(chunk.values)
+                given = chunk.weights is not None
+                yield floats, weights_for(len(floats), _read(chunk.weights)) if given else None
+
+
+def _read(part: Floats | Promise) -> Floats:
+    return part if isinstance(part, np.ndarray) else part.read()
+
+
+def _joined(pieces: Sequence[tuple[Floats, Floats | None]]) -> tuple[Floats, Floats | None]:
+    if len(pieces) == 1:
+        return pieces[0]
+    values = np.concatenate([values for values, _ in pieces])
+    if all(weights is None for _, weights in pieces):
+        return values, None
+    return values, np.concatenate([np.ones(len(v)) if w is None else w for v, w in pieces])

@@ -1,0 +1,50 @@
+"""Waiting between threads, in ways that a signal handler can't break.
+
+A handler runs on the main thread between any two bytecodes, and may exit or call the Producer
+again. So that thread must never hold a lock from one bytecode to the next, which rules out
+`threading.Event` and `threading.Condition`.
+"""
+
+import math
+import operator
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from time import monotonic
+
+
+def uninterrupted(*calls: Callable[[], object]) -> None:
+    """Makes the calls with no bytecode between them. Each must be a built-in, or its `partial`."""
+    deque(map(operator.call, calls), maxlen=0)
+
+
+class Notifier:
+    """Lets threads sleep until a condition holds. Whoever may have made it hold calls `notify`."""
+
+    def __init__(self) -> None:
+        self._sleepers: set[SimpleQueue[None]] = set()
+
+    def notify(self) -> None:
+        for sleeper in self._sleepers.copy():
+            sleeper.put(None)
+
+    def wait_for(self, condition: Callable[[], object], timeout_s: float = math.inf) -> bool:
+        """False if the time ran out first."""
+        give_up_at = monotonic() + timeout_s
+        sleeper: SimpleQueue[None] = SimpleQueue()
+        try:
+            self._sleepers.add(sleeper)
+            while not condition():
+                if (left_s := give_up_at - monotonic()) <= 0:
+                    return False
+                with suppress(Empty):
+                    sleeper.get(timeout=min(left_s, threading.TIMEOUT_MAX))
+            return True
+        finally:
+            self._sleepers.discard(sleeper)
+
+
+def start_thread(name: str, work: Callable[[], None]) -> None:
+    threading.Thread(target=work, name=f"runfold-{name}", daemon=True).start()

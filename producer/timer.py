@@ -1,0 +1,3 @@
+"""Where pickles of the first release look for the class of a timer."""
+
+from runfold.producer.recording.timer import Timer as Timer
