@@ -1,5 +1,6 @@
 """Where recording meets delivery: the queue of batches, and what is in one."""
 
+import struct
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from runfold.producer.threads import Notifier
 
 # The work that may wait in the queue, in units of `Batch.cost`: about a tenth of a second.
 _MAX_BACKLOG = 2_000_000
+_WORTH_WAKING = 100_000  # Folds alone don't wake the packer for less: a switch of threads is dear.
 
 # A "fold" only reduces its entries, to free their memory. The other kinds end in a snapshot.
 Kind = Literal["fold", "join", "flush", "close", "drop"]
@@ -39,6 +41,10 @@ class Chunk(NamedTuple):
 
     values: Floats | Promise
     weights: Floats | Promise | None
+
+
+def as_array(floats: Sequence[float]) -> Floats:
+    return np.frombuffer(struct.Struct(f"{len(floats)}d").pack(*floats))  # 4× as fast as np.array.
 
 
 def promises_in(entries: Sequence[Any]) -> list[Promise]:
@@ -69,8 +75,9 @@ class Batch:
 
     kind: Kind
     keys: Sequence[LoggedKey] = ()
-    # For each key, its entries: floats, `(value, weight)` tuples, `Chunk`s, or items' texts.
-    entries: list[list[Any]] = field(default_factory=list)
+    # For each key, a list of its entries: floats, `(value, weight)` tuples, `Chunk`s, or items'
+    # texts. In a fold, a list of floats may have become an array.
+    entries: list[Any] = field(default_factory=list)
     iteration: int | None = None  # None stands for the next one.
     cost: int = 0  # The work of packing it, counted in plain values.
     then: Callable[[], None] | None = None  # Runs on the packer's thread, once this is reduced.
@@ -87,7 +94,7 @@ class BatchQueue:
         self.last_flush: Batch | None = None
         self.finished = False  # The packer has seen a close, and takes nothing more.
         self._batches: deque[Batch] = deque()
-        self._arrivals: SimpleQueue[None] = SimpleQueue()  # One for each batch.
+        self._arrivals: SimpleQueue[None] = SimpleQueue()  # Wakes the packer.
         self._progress = Notifier()
         self._cost_in = self._cost_out = 0  # Estimates: two threads may miss each other's update.
         self._waits_for_device = False
@@ -96,10 +103,12 @@ class BatchQueue:
         """For `uninterrupted`, so that filling the batch and queueing it can be one step."""
         batch.cost_before = self._cost_in
         self._cost_in += batch.cost
-        calls = [partial(self._batches.append, batch), partial(self._arrivals.put, None)]
+        calls: list[Callable[[], None]] = [partial(self._batches.append, batch)]
+        if batch.kind != "fold" or batch.then or self._cost_in - self._cost_out > _WORTH_WAKING:
+            calls.append(partial(self._arrivals.put, None))
         if batch.kind == "flush":
             calls.append(partial(setattr, self, "last_flush", batch))
-        return [*calls]
+        return calls
 
     def wait_for_room(self, batch: Batch) -> None:
         """Gives the packer the processor while it is far behind, which is what bounds memory.
@@ -125,7 +134,8 @@ class BatchQueue:
     @contextmanager
     def next(self) -> Iterator[Batch]:
         """Waits for a batch, which stays in the queue until the block ends."""
-        self._arrivals.get()
+        while not (self._batches and self._arrivals.empty()):
+            self._arrivals.get()
         batch = self._batches[0]
         try:
             yield batch

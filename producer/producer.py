@@ -93,7 +93,7 @@ class Producer:
 
     def _open(self, plan: Plan) -> Worker:
         self._worker = worker = lifecycle.open_worker(plan, self)
-        self._tracks = worker.recorder.by_spelling
+        self._recorder, self._tracks = worker.recorder, worker.recorder.by_spelling
         return worker
 
     def log_value(
@@ -132,7 +132,7 @@ class Producer:
             entries = track.entries
             entries.append(value)
             if len(entries) >= FOLD_AT:
-                self._fold(track)
+                self._recorder.fold(track)
         else:
             self._log(track, value, weight)
 
@@ -203,10 +203,9 @@ class Producer:
         """
         if self._worker is not None:
             name, entry = record_of(obj, key)
-            recorder = self._worker.recorder
-            track = recorder.declare(name, Spec(Record.name))
+            track = self._recorder.declare(name, Spec(Record.name))
             require(track.reduce == Record.name, f"key {name!r} is in use for {track.reduce!r}")
-            recorder.add(track, [entry])
+            self._recorder.add(track, entry)
 
     def metric(
         self,
@@ -243,7 +242,7 @@ class Producer:
         run's workers are working on.
         """
         if self._worker is not None:
-            self._worker.recorder.flush(
+            self._recorder.flush(
                 None if iteration is None else whole_number(iteration, "iteration", 0)
             )
 
@@ -271,7 +270,7 @@ class Producer:
     def __repr__(self) -> str:
         if self._worker is None:
             return "<Producer, disabled>"
-        plan, state = self._worker.plan, "closed" if self._worker.recorder.closed else "open"
+        plan, state = self._worker.plan, "closed" if self._recorder.closed else "open"
         who = f"worker {plan.identity.worker!r}, process {plan.identity.process}"
         return f"<Producer of run {plan.run!r}, {who}, {state}>"
 
@@ -288,7 +287,7 @@ class Producer:
         """Sent to another process, it arrives as an empty guest that knows the keys' reducers."""
         if self._worker is None:
             return _copy, (None, {})
-        specs = {track.key: track.spec for track in self._worker.recorder.tracks}
+        specs = {track.key: track.spec for track in self._recorder.tracks}
         return _copy, (pickles.dump(self._worker), specs)
 
     @property
@@ -317,7 +316,7 @@ class Producer:
                 _refuse_record(known)
             elif (named := CHOICES.get(options[0] or DEFAULT_REDUCER)) and not named.takes_items:
                 refuse_items(first)
-            return self._worker.recorder.track(text, key, options, timed)
+            return self._recorder.track(text, key, options, timed)
         except _MISUSE as error:
             raise _naming(text, error) from None
 
@@ -326,30 +325,25 @@ class Producer:
             entry = _item(track, value) if track.takes_items else number_entry(value, weight)
         except _MISUSE as error:
             raise _naming(track.key, error) from None
-        self._add(track, [entry])
+        self._recorder.add(track, entry)
 
     def _log_many(self, track: Track, values: Any, weight: Any) -> None:
         try:
             entries = many_entries(values, weight, track.takes_items)
         except _MISUSE as error:
             raise _naming(track.key, error) from None
-        self._add(track, entries)
+        for entry in entries:
+            self._recorder.add(track, entry)
 
     def _log_seconds(self, track: Any, seconds: float | DeviceTime) -> None:
         """A timer pickled by the first release calls this too, with a track that has only a key."""
         track = self._tracks[track.key]
         if isinstance(seconds, DeviceTime):
-            self._add(track, [Chunk(seconds, None)])
-        else:
+            self._recorder.add(track, Chunk(seconds, None))
+        elif track.takes_items:
             self._log(track, seconds, None)
-
-    def _add(self, track: Track, entries: list[Any]) -> None:
-        assert self._worker is not None
-        self._worker.recorder.add(track, entries)
-
-    def _fold(self, track: Track) -> None:
-        assert self._worker is not None
-        self._worker.recorder.fold(track)
+        else:
+            self._recorder.add(track, seconds)
 
 
 class _Handle:
@@ -370,7 +364,7 @@ class _Handle:
             entries = track.entries
             entries.append(value)
             if len(entries) >= FOLD_AT:
-                self._producer._fold(track)
+                self._producer._recorder.fold(track)
         else:
             self._producer.log_value(track.key, value, weight=weight)
 

@@ -1,7 +1,6 @@
 """Entries reduced to a running state for each key. Only the packer's thread comes here."""
 
 import math
-import struct
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,11 +16,11 @@ from runfold.core.reducers.base import Columnar, Floats, Spec
 from runfold.core.stored.text import render
 from runfold.core.tally import Tally
 from runfold.core.wire.snapshot import Body
-from runfold.producer.batches import LoggedKey, Promise
+from runfold.producer.batches import LoggedKey, Promise, as_array
 
 NO_VALUE: Any = object()
 
-Taken = list[tuple[LoggedKey, list[Any]]]  # Keys, each with at least one entry.
+Taken = list[tuple[LoggedKey, Any]]  # Keys, each with at least one entry.
 
 
 @dataclass(slots=True)
@@ -61,10 +60,12 @@ class Tallies:
             if tally.reducer.takes_items:
                 texts = [e if type(e) is str else render(e.values.as_item()) for e in entries]
                 tally.push_items(texts)
+            elif isinstance(entries, np.ndarray):
+                tally.push_numbers(entries)
             elif logged.mixed:
                 tally.push_numbers(*_joined(list(_pieces(entries))))
             else:
-                tally.push_numbers(_as_array(entries))
+                tally.push_numbers(as_array(entries))
 
     def flush(self, taken: Taken, wall_time: float, monotonic_time: float, last: bool) -> Body:
         """Everything since the previous flush. The `last` one leaves out what has not changed."""
@@ -130,7 +131,7 @@ def _add_in_bulk(spec: Spec, taken: Taken, body: Body) -> bool:
     if has_memory or not isinstance(reducer, Columnar):
         return False
     keys, entries = zip(*taken, strict=True)
-    values = _as_array(list(chain.from_iterable(entries)))
+    values = as_array(list(chain.from_iterable(entries)))
     if not np.isfinite(values).all():
         return False
     starts = np.array([0, *accumulate(map(len, entries[:-1]))])
@@ -139,17 +140,13 @@ def _add_in_bulk(spec: Spec, taken: Taken, body: Body) -> bool:
     return True
 
 
-def _as_array(floats: Sequence[float]) -> Floats:
-    return np.frombuffer(struct.Struct(f"{len(floats)}d").pack(*floats))  # 4× as fast as np.array.
-
-
 def _pieces(entries: Sequence[Any]) -> Iterator[tuple[Floats, Floats | None]]:
     for kind, run in groupby(entries, type):
         if kind is float:
-            yield _as_array(list(run)), None
+            yield as_array(list(run)), None
         elif kind is tuple:
             values, weights = zip(*run, strict=True)
-            yield _as_array(values), _as_array(weights)
+            yield as_array(values), as_array(weights)
         else:
             for chunk in run:
                 floats = _read(chunk.values)

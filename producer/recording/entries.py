@@ -39,10 +39,10 @@ def quick(value: Any) -> Any:
 
 
 def number_entry(value: Any, weight: Any) -> float | tuple[float, float] | Chunk:
-    number = _number(value)
+    number = value if type(value) is float else _number(value)
     if weight is None:
         return number if isinstance(number, float) else Chunk(number, None)
-    weighs = _number(weight)
+    weighs = float(weight) if type(weight) in _PLAIN else _number(weight)
     if isinstance(weighs, float):
         require(not weighs < 0, "a weight is negative")
         if isinstance(number, float):

@@ -5,14 +5,14 @@ always either in its track or in the queue, and nothing is reduced on this side.
 """
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from runfold.core.limits import MAX_KEYS
 from runfold.core.options import Options
 from runfold.core.reducers.base import Spec, require
-from runfold.producer.batches import Batch, BatchQueue, Chunk, Kind, promises_in
+from runfold.producer.batches import Batch, BatchQueue, Chunk, Kind, as_array, promises_in
 from runfold.producer.recording.tensors import start_transfers
 from runfold.producer.recording.tracks import FOLD_AT, Track, calls_to_move
 from runfold.producer.threads import uninterrupted
@@ -42,13 +42,15 @@ class Recorder:
         self._warn = warn
         self._start_delivery = start_delivery
         self._lock = threading.RLock()  # Keeps two threads from moving the same entries.
+        self._is_in_use = False  # Delivery has started, and there has been no close.
+        self._has_promises = False  # Any track may have.
         self._loose = 0  # About how many values the chunks in the tracks hold.
         for track in self.tracks:
             track.empty()
 
     @property
     def tracks(self) -> list[Track]:
-        return list(self._tracks.copy().values())  # Another thread may be adding a key.
+        return list(self._tracks.values())  # In one call, as another thread may be adding a key.
 
     def track(self, key: str, spelling: Any, given: tuple[Any, ...], timed: bool) -> Track:
         """The key's track, made by its first call and checked against later ones."""
@@ -66,33 +68,38 @@ class Recorder:
         self.by_spelling[key] = track
         return track
 
-    def add(self, track: Track, entries: Sequence[Any]) -> None:
-        if not self._is_open():
+    def add(self, track: Track, entry: Any) -> None:
+        if not self._is_in_use and not self._begin_use():
             return
-        track.add(entries)
-        for entry in entries:
-            if type(entry) is Chunk:
-                self._loose += entry.values.size + _CHUNK_COST
-        if self._loose > _MAX_LOOSE:
-            self._queue.wait_for_room(self._hand_over("fold"))
-        elif len(track.entries) >= FOLD_AT:
+        track.add(entry)
+        if type(entry) is Chunk:
+            self._has_promises = self._has_promises or track.has_promises
+            self._loose += entry.values.size + _CHUNK_COST
+            if self._loose > _MAX_LOOSE:
+                self._queue.wait_for_room(self._hand_over(Batch("fold")))
+        if len(track.entries) >= FOLD_AT:
             self.fold(track)
 
     def fold(self, track: Track) -> None:
         """Has a full track reduced, so that memory stays flat between flushes."""
-        self._queue.wait_for_room(self._hand_over("fold", [track]))
+        taken: list[Any] = []
+        batch = self._hand_over(Batch("fold", entries=taken), [track])
+        if taken and not track.mixed:
+            # The packer takes either form. This one spares it fetching each float from our cache.
+            taken[0] = as_array(taken[0])
+        self._queue.wait_for_room(batch)
 
     def flush(self, iteration: int | None) -> None:
-        if self._is_open():
-            self._queue.wait_for_room(self._hand_over("flush", iteration=iteration))
+        if self._is_in_use or self._begin_use():
+            self._queue.wait_for_room(self._hand_over(Batch("flush", iteration=iteration)))
 
     def close(self, kind: Kind) -> None:
         """May be repeated, to finish a close that was interrupted. The first one queued counts."""
-        self.closed = True
+        self.closed, self._is_in_use = True, False
         for track in self.tracks:
             track.shut()
         if not self._queue.finished:
-            self._hand_over(kind)
+            self._hand_over(Batch(kind))
 
     def once_reduced(self, tracks: Iterable[Track], ask: Callable[[], _Answer]) -> _Answer:
         """Has the packer's thread call `ask` once it has reduced all that the tracks hold."""
@@ -108,41 +115,32 @@ class Recorder:
 
         if not self._queue.finished:
             self._start_delivery()
-            self._hand_over("fold", tracks, then=answer)
+            self._hand_over(Batch("fold", then=answer), tracks)
             self._queue.wait_for(lambda: answers)
         return answers[0].result() if answers else ask()  # A packer that has finished is no rival.
 
-    def _is_open(self) -> bool:
-        if self.closed:
+    def _begin_use(self) -> bool:
+        if not self.closed:
+            self._start_delivery()
+            self._is_in_use = True
+        if self.closed:  # Perhaps only just, by another thread or a signal handler.
+            self._is_in_use = False
             self._warn("closed", "the Producer is closed, so what is logged now is ignored")
-            return False
-        self._start_delivery()
-        return True
+        return self._is_in_use
 
-    def _hand_over(
-        self,
-        kind: Kind,
-        tracks: Iterable[Track] | None = None,
-        iteration: int | None = None,
-        then: Callable[[], None] | None = None,
-    ) -> Batch:
-        """Queues the entries of these tracks, or of all."""
-        cost = _BATCH_COST
+    def _hand_over(self, batch: Batch, tracks: Iterable[Track] | None = None) -> Batch:
+        """Fills the batch with the entries of these tracks, or of all, and queues it."""
         if tracks is None:
-            tracks, cost, self._loose = self.tracks, cost + self._loose, 0
-        filled, promises = [], []
-        for track in tracks:
-            if entries := track.entries:
-                filled.append(track)
-                cost += _KEY_COST + len(entries)
-                if track.has_promises:
-                    promises += promises_in(entries.copy())
-        if promises:
-            start_transfers(promises)
-        batch = Batch(kind, filled, [], iteration, cost, then)
+            tracks, batch.cost, self._loose = self.tracks, self._loose, 0
+        batch.keys = filled = [track for track in tracks if track.entries]
+        lists = [track.entries for track in filled]
+        batch.cost += _BATCH_COST + _KEY_COST * len(lists) + sum(map(len, lists))
+        if self._has_promises:
+            owing = (track.entries.copy() for track in filled if track.has_promises)
+            start_transfers(promise for entries in owing for promise in promises_in(entries))
         uninterrupted(
             self._lock.acquire,
-            *calls_to_move(filled, batch.entries),
+            *calls_to_move(lists, batch.entries),
             *self._queue.calls_to_put(batch),
             self._lock.release,
         )

@@ -58,13 +58,12 @@ class Track:
         # A list is copied, since the caller may change it before the next call.
         self.accepted = tuple(list(each) if type(each) is list else each for each in given)
 
-    def add(self, entries: Sequence[Any]) -> None:
-        for entry in entries:
-            if type(entry) is not float:
-                self.mixed = True
-                if type(entry) is Chunk and promises_in([entry]):
-                    self.has_promises = True
-        self.entries.extend(entries)
+    def add(self, entry: Any) -> None:
+        if type(entry) is not float:
+            self.mixed = True
+            if type(entry) is Chunk and promises_in([entry]):
+                self.has_promises = True
+        self.entries.append(entry)
         if not self.takes_items:
             self.fast = float
 
@@ -77,12 +76,11 @@ class Track:
         self.entries.clear()
 
 
-def calls_to_move(tracks: Sequence[Track], copies: list[list[Any]]) -> list[Callable[[], None]]:
-    """For `uninterrupted`: they move each track's entries into the empty list `copies`.
+def calls_to_move(lists: Sequence[list[Any]], copies: list[list[Any]]) -> list[Callable[[], None]]:
+    """For `uninterrupted`: they move the contents of tracks' `entries` into the empty `copies`.
 
     Only as many are deleted as were copied, so what another thread appends meanwhile stays.
     """
-    lists = [track.entries for track in tracks]
     deletions = map(operator.delitem, lists, map(slice, map(len, copies)))  # Lazy, as maps are.
     discard: deque[None] = deque(maxlen=0)
     return [partial(copies.extend, map(list.copy, lists)), partial(discard.extend, deletions)]

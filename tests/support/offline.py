@@ -49,7 +49,8 @@ class Offline(Producer):
         super().__init__(enabled=False)
         identity = Identity(str(worker), process or f"p{worker}", started, **header)
         self._worker = self.outbox = _Worker(identity, config)
-        self._tracks = self._worker.recorder.by_spelling
+        self._recorder = self._worker.recorder
+        self._tracks = self._recorder.by_spelling
 
     def __repr__(self):
         return "<Offline>"
