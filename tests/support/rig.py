@@ -16,7 +16,7 @@ class Rig:
         self.client = client
         self.run = run
         self.keys = RunKeys(self.settings().prefix, run)
-        self._producers = []
+        self._producers = {}  # Each with the keys of its run.
         self._aggregators = []
 
     def settings(self, **changes):
@@ -26,7 +26,7 @@ class Rig:
         producer = Producer(
             self.run, url=self.url, worker=worker, world_size=world_size, **arguments
         )
-        self._producers.append(producer)
+        self._producers[producer] = RunKeys(self.settings().prefix, self.run)
         return producer
 
     def ranks(self, count, **arguments):
@@ -44,9 +44,9 @@ class Rig:
 
     def send(self):
         """Waits until Redis has all that was flushed."""
-        for producer in self._producers:
+        for producer, keys in self._producers.items():
             assert producer.drain(30)
-            wait_until_sent(producer, self.client, self.keys)
+            wait_until_sent(producer, self.client, keys)
 
     def drain(self, **settings):
         """Publishes all that was flushed, and returns a reader."""
