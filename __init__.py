@@ -75,11 +75,13 @@ _MOVED = {
     "runfold.config.server": {"Server": _BAGGAGE},
     "runfold.core.keys": {"ResultKeys": _BAGGAGE, "RunKeys": _BAGGAGE},
     "runfold.core.stats": {name: f"runfold.{name}" for name in _STATS},
-    "runfold.producer.identity": {"Identity": "runfold.producer.process.identity.Identity"},
+    "runfold.producer.identity": {"Identity": _BAGGAGE},
     "runfold.producer.integrations.hookup": {
         "Hookup": "runfold.producer.integrations.managed.ManagedProducer"
     },
-    "runfold.producer.pipeline": {"Plan": "runfold.producer.delivery.delivery.Plan"},
+    "runfold.producer.pipeline": {"Plan": _BAGGAGE},
+    "runfold.producer.timer": {"Timer": "runfold.producer.recording.timer.Timer"},
+    "runfold.producer.tracks": {"Track": _BAGGAGE},
 }
 
 

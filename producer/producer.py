@@ -18,8 +18,8 @@ from runfold.producer.plan import Plan
 from runfold.producer.process import lifecycle, pickles
 from runfold.producer.process.identity import identify, whole_number
 from runfold.producer.recording import checkpoint
+from runfold.producer.recording.configs import config_text
 from runfold.producer.recording.entries import (
-    config_text,
     item_entry,
     many_entries,
     number_entry,
@@ -35,7 +35,6 @@ _MISUSE = (TypeError, ValueError, OverflowError)
 _MISSING: Any = object()
 
 lifecycle.install()
-pickles.install()
 
 
 class Producer:
@@ -52,7 +51,7 @@ class Producer:
         guest: Contribute values, but never be counted or waited for.
         resume_from: The last iteration to keep, or -1. Later ones are archived.
         launch: An id shared by the workers of one start of the job. Default: the launcher's.
-        config: Hyperparameters to keep with the run.
+        config: Hyperparameters to keep with the run: a mapping, or an object with fields.
         every_s: Also flush in the background at this interval.
         enabled: False makes every call do nothing.
     """
@@ -67,7 +66,7 @@ class Producer:
         guest: bool = False,
         resume_from: int | None = None,
         launch: str | None = None,
-        config: Mapping[str, Any] | None = None,
+        config: Any = None,
         every_s: float | None = None,
         enabled: bool = True,
     ) -> None:

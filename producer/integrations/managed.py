@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 from runfold.config.settings import Settings, load_settings
 from runfold.core.names import run_name
 from runfold.producer.producer import Producer
-from runfold.producer.recording.entries import config_text
+from runfold.producer.recording.configs import config_text
 from runfold.producer.recording.timer import Timer
 from runfold.producer.warner import log
 

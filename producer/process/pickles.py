@@ -1,17 +1,12 @@
 """What a pickle of a Producer holds: names and values, so that it outlasts our classes."""
 
-import sys
 from dataclasses import asdict, fields
-from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from runfold.config.settings import Settings
 from runfold.producer.plan import Plan
 from runfold.producer.process.identity import Identity
 from runfold.producer.worker import Worker
-
-# The first release pickled objects of these classes. They load as bare namespaces.
-_OLD_CLASSES = {"pipeline": "Plan", "identity": "Identity", "tracks": "Track"}
 
 
 def dump(worker: Worker) -> dict[str, Any]:
@@ -26,16 +21,9 @@ def dump(worker: Worker) -> dict[str, Any]:
 
 def load(saved: Any) -> Plan:
     """The plan of a copy. A setting that the pickle lacks gets its default."""
-    if isinstance(saved, SimpleNamespace):
+    if not isinstance(saved, dict):  # The first release pickled objects, which load as bare ones.
         saved = vars(saved) | {"settings": vars(saved.settings), "identity": vars(saved.identity)}
     known = {each.name for each in fields(Identity)}
     identity = Identity(**{name: v for name, v in saved["identity"].items() if name in known})
     settings = Settings.model_construct(**saved["settings"])
     return Plan(settings, saved["run"], identity, None, saved["every_s"]).for_copy()
-
-
-def install() -> None:
-    for module, name in _OLD_CLASSES.items():
-        stand_in = ModuleType(f"runfold.producer.{module}")
-        setattr(stand_in, name, SimpleNamespace)
-        sys.modules[stand_in.__name__] = stand_in

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from runfold.core.limits import MAX_CONFIG_BYTES, MAX_ITEM_BYTES, MAX_SAMPLES, MAX_SNAPSHOT_VALUES
+from runfold.core.limits import MAX_ITEM_BYTES, MAX_SAMPLES, MAX_SNAPSHOT_VALUES
 from runfold.core.numbers import refuse_negative, to_floats
 from runfold.core.reducers.base import Floats, require
 from runfold.core.reducers.items import item_text
-from runfold.core.stored.text import render_within
 from runfold.producer.batches import Chunk
 from runfold.producer.recording.tensors import (
     OnDevice,
@@ -78,16 +77,6 @@ def refuse_items(values: Any) -> None:
     value = values[0] if type(values) in (list, tuple) and values else values
     if isinstance(value, str | Mapping | None):
         to_floats(value)
-
-
-def config_text(config: Any) -> str:
-    """A run's hyperparameters as JSON. What JSON has no form for, such as a path, becomes text."""
-    if not isinstance(config, Mapping):
-        raise TypeError(f"config must be a mapping, not {type(config).__name__}; try vars(...)")
-    try:
-        return render_within(config, MAX_CONFIG_BYTES, "it", unknown=str)
-    except ValueError as error:
-        raise ValueError(f"config: {error}") from None
 
 
 def item_entry(value: Any) -> str | Chunk:

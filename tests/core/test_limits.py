@@ -6,7 +6,7 @@ import pytest
 from runfold import Producer
 from runfold.core import limits
 from runfold.core.wire.decoder import Decoder
-from runfold.producer.recording.entries import config_text
+from runfold.producer.recording.configs import config_text
 from support.offline import Offline, by_hand, decoded, floats
 
 

@@ -15,7 +15,7 @@ import pandas as pd
 import pytest
 import torch
 
-from runfold.producer.recording.entries import config_text
+from runfold.producer.recording.configs import config_text
 from support.offline import Offline, texts_of
 
 
