@@ -5,6 +5,7 @@ from runfold.aggregator.service.daemon import Aggregator
 from runfold.config.settings import load_settings
 from runfold.core.stored.keys import RunKeys
 from runfold.core.stored.records import stored_state
+from support.delivery import wait_until_sent
 
 
 class Rig:
@@ -15,7 +16,7 @@ class Rig:
         self.client = client
         self.run = run
         self.keys = RunKeys(self.settings().prefix, run)
-        self._producers = []
+        self._producers = {}  # Each with the keys of its run.
         self._aggregators = []
 
     def settings(self, **changes):
@@ -25,7 +26,7 @@ class Rig:
         producer = Producer(
             self.run, url=self.url, worker=worker, world_size=world_size, **arguments
         )
-        self._producers.append(producer)
+        self._producers[producer] = RunKeys(self.settings().prefix, self.run)
         return producer
 
     def ranks(self, count, **arguments):
@@ -43,10 +44,9 @@ class Rig:
 
     def send(self):
         """Waits until Redis has all that was flushed."""
-        for producer in self._producers:
+        for producer, keys in self._producers.items():
             assert producer.drain(30)
-            # On a busy machine a snapshot may have been spooled, which is enough for `drain`.
-            producer._pipeline._wait_until_sent(30)
+            wait_until_sent(producer, self.client, keys)
 
     def drain(self, **settings):
         """Publishes all that was flushed, and returns a reader."""
