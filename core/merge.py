@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runfold.core.names import worker_order
+from runfold.core.own_values import OwnValues
 from runfold.core.reducers.base import WIRE_FLOAT, Columnar, Fields, Floats, Indexes, Reducer, Spec
 from runfold.core.reducers.record import Record, RecordState, merge_records
 from runfold.core.wire.snapshot import Snapshot
@@ -37,14 +38,15 @@ class Merged:
         return {k + suffix: v for k, fields in self.metrics.items() for suffix, v in fields.items()}
 
 
-def merge(snapshots: Iterable[Snapshot]) -> Merged:
+def merge(snapshots: Iterable[Snapshot], own: OwnValues | None = None) -> Merged:
+    """`own`, if given, gets each worker's own values on the way."""
     merged = Merged()
     ordered = sorted(snapshots, key=_order)
     if len({snapshot.header.worker for snapshot in ordered}) < len(ordered):
         ordered = _drop_replaced(ordered)
     ordered = _drop_conflicting(ordered, merged.conflicts)
     with np.errstate(all="ignore"):  # A total may overflow; it then shows as inf.
-        _Merger(ordered, merged).run()
+        _Merger(ordered, merged, own).run()
     drop_shadowed(merged)
     return merged
 
@@ -130,8 +132,9 @@ class _Stack:
 class _Merger:
     """Merges ordered snapshots that agree on every key's reducer."""
 
-    def __init__(self, ordered: Sequence[Snapshot], merged: Merged) -> None:
+    def __init__(self, ordered: Sequence[Snapshot], merged: Merged, own: OwnValues | None) -> None:
         self._ordered = ordered
+        self._own = own
         self._merged = merged
         self._workers = [snapshot.header.worker for snapshot in ordered]
         numbers = {worker: number for number, worker in enumerate(dict.fromkeys(self._workers))}
@@ -144,6 +147,10 @@ class _Merger:
 
     def run(self) -> None:
         """Records come last, because their fields give way to keys logged in any other way."""
+        if self._own:
+            self._own.workers = self._names
+            for snapshot in self._ordered:
+                self._own.add_spoiler(snapshot.header.worker, snapshot.nonfinite)
         for columnar, stacks in self._stacks().items():
             self._merge_columns(columnar, stacks)
         sent: dict[tuple[str, Reducer[Any]], list[tuple[str, Any]]] = defaultdict(list)
@@ -188,12 +195,14 @@ class _Merger:
         metrics = self._merged.metrics
         for key, row in zip(keys, zip(*fields.values(), strict=True), strict=True):
             metrics[key] = {s: v for s, v in zip(fields, row, strict=True) if v is not None}
+        if self._own:
+            self._own.add_numbers(keys, bounds, workers, reducer.own_values(states))
         if reducer.accumulates:
             self._merged.deltas.update(zip(keys, fields[""], strict=True))
         for number, key in enumerate(keys if self._timed else ()):
             if key in self._timed:
                 span = slice(*bounds[number : number + 2])
-                own = reducer.fields(states[:, span], np.arange(span.stop - span.start))[""]
+                own = reducer.own_values(states[:, span]).tolist()
                 names = [self._names[worker] for worker in workers[span].tolist()]
                 metrics[key].update(_straggler(names, own))
 
@@ -203,9 +212,13 @@ class _Merger:
         fields = self._merged.metrics[key] = reducer.compute(list(parts.values()), spec)
         if reducer.accumulates:
             self._merged.deltas[key] = fields[""]
-        if key in self._timed:
-            values = [reducer.own_value(part, spec) for part in parts.values()]
-            fields.update(_straggler(list(parts), values))
+        if self._own or key in self._timed:
+            own = [fields[""]] if len(parts) == 1 else []
+            own = own or [reducer.own_value(part, spec) for part in parts.values()]
+            if self._own:
+                self._own.add(key, dict(zip(parts, own, strict=True)))
+            if key in self._timed:
+                fields.update(_straggler(list(parts), own))
 
     def _merge_records(self, parts: Mapping[str, RecordState]) -> None:
         """Gives each of a record's fields a key, unless that key was logged in another way."""
@@ -217,6 +230,14 @@ class _Merger:
         merged.metrics.update({k: fields for k, fields in own.metrics.items() if k not in taken})
         merged.valueless |= own.valueless - taken
         merged.conflicts |= conflicts | taken
+        if self._own:
+            by_key: dict[str, dict[str, Any]] = defaultdict(dict)
+            for worker, part in parts.items():
+                self._own.add_spoiler(worker, part.nonfinite.keys() - taken)
+                for name, value in merge_records([part])[0].items():
+                    by_key[name][worker] = value
+            for name in by_key.keys() - taken:
+                self._own.add(name, by_key[name])
 
 
 def _parts(reducer: Reducer[Any], flushes: Sequence[tuple[str, Any]]) -> dict[str, Any]:

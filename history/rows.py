@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from runfold.core.own_values import OwnValues
 from runfold.core.stored.text import render
 
 Integers = NDArray[np.int64]
@@ -61,6 +62,32 @@ class Rows:
         names = pa.array([each[1] for each in listed], pa.string()).take(owners)
         cells = rows.cells.append_column("worker", names)
         return cls(rows.fields, rows.codes, rows.iterations, cells)
+
+    @classmethod
+    def of_own_values(cls, listed: Sequence[tuple[int, OwnValues]]) -> "Rows":
+        """The same, from iterations in rising order and what their merges kept."""
+        texts: dict[int, dict[str, dict[str, str]]] = {}
+        fields, workers = _Codes(), _Codes()
+        codes, owners, values, iterations = [], [], [], []
+        for iteration, own in listed:
+            for key, by_worker in own.texts.items():
+                for worker, text in by_worker.items():
+                    texts.setdefault(iteration, {}).setdefault(worker, {})[key] = text
+            for numbers in own.numbers:
+                codes.append(fields.of(numbers.keys).repeat(numbers.counts))
+                owners.append(workers.of(own.workers)[numbers.workers])
+                values.append(numbers.values)
+                iterations.append(iteration)
+        if not values:
+            return cls.of_workers(texts)
+        repeated = np.repeat(np.array(iterations, np.int64), list(map(len, values)))
+        cells = {
+            "value": np.concatenate(values),
+            "text": pa.nulls(len(repeated), pa.string()),
+            "worker": pa.array(workers.names(), pa.string()).take(np.concatenate(owners)),
+        }
+        rows = cls(fields.names(), np.concatenate(codes), repeated, pa.table(cells))
+        return cls.joined([rows, cls.of_workers(texts)]) if texts else rows
 
     @classmethod
     def of_records(cls, records: Mapping[int, Mapping[str, bytes]]) -> Self:
@@ -159,19 +186,32 @@ def _stretches(values: NDArray[Any]) -> Iterator[tuple[int, int]]:
     return pairwise([0, *changes, len(values)] if len(values) else [])
 
 
+class _Codes:
+    """Numbers names in the order in which they first come."""
+
+    def __init__(self) -> None:
+        self._code_of: dict[Any, int] = {}
+        self._last: Sequence[Any] = []
+        self._last_codes = np.empty(0, np.int32)
+
+    def of(self, names: Sequence[Any]) -> NDArray[np.int32]:
+        if names != self._last:  # Most iterations have the names of the one before.
+            codes = [self._code_of.setdefault(name, len(self._code_of)) for name in names]
+            self._last, self._last_codes = names, np.array(codes, np.int32)
+        return self._last_codes
+
+    def names(self) -> list[str]:
+        return [name if isinstance(name, str) else name.decode() for name in self._code_of]
+
+
 def _flattened(
     iterations: Sequence[int], hashes: Sequence[Mapping[Any, Any]]
 ) -> tuple[Any, Any, Any, Any]:
     """The fields, and each row's code, iteration and bytes."""
-    code_of: dict[Any, int] = {}
-    codes, names, own_codes = [np.empty(0, np.int32)], None, np.empty(0, np.int32)
-    for stored in hashes:
-        if (listed := list(stored)) != names:  # Most iterations have the fields of the last.
-            names = listed
-            own_codes = np.array([code_of.setdefault(n, len(code_of)) for n in names], np.int32)
-        codes.append(own_codes)
+    fields = _Codes()
+    codes = [np.empty(0, np.int32), *(fields.of(list(stored)) for stored in hashes)]
     return (
-        [name if isinstance(name, str) else name.decode() for name in code_of],
+        fields.names(),
         np.concatenate(codes),
         np.repeat(np.array(iterations, np.int64), list(map(len, hashes))),
         pa.array(list(chain.from_iterable(stored.values() for stored in hashes)), pa.binary()),

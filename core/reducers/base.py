@@ -105,6 +105,10 @@ class Columnar(Reducer[Floats]):
     def fields(self, states: Floats, starts: Indexes) -> dict[str, list[Any]]:
         """Suffix → a value for each group of workers' states, or None where it has none."""
 
+    def own_values(self, states: Floats) -> Floats:
+        """The key's value from each state alone."""
+        return np.array(self.fields(states, np.arange(states.shape[1]))[""], np.float64)
+
     def lift(self, values: Floats, weights: Floats | None) -> Floats:
         """One state for each value."""
         states = np.zeros((len(self.columns), len(values)))

@@ -18,6 +18,9 @@ class Mean(Columnar):
     def pool(self, states: Floats, starts: Indexes) -> Floats:
         return add_up(states, starts)
 
+    def own_values(self, states: Floats) -> Floats:
+        return np.divide(states[1], states[0], dtype=np.float64)
+
     def fields(self, states: Floats, starts: Indexes) -> dict[str, list[Any]]:
         count, total = self.pool(states, starts)
         of_means = add_up(states[1] / states[0], starts) / lengths(starts, states.shape[1])

@@ -59,6 +59,9 @@ class Percentiles(Reducer[Runs]):
         runs = self.combine(parts)
         return median_first(percentile_fields(runs, with_median(spec)), spec, sum(map(len, runs)))
 
+    def own_value(self, state: Runs, spec: Spec) -> Any:
+        return percentile_fields(state, [50.0])[":p50"]
+
     def dump(self, state: Runs) -> bytes:
         (run,) = state
         return dump_floats(run)

@@ -1,0 +1,126 @@
+"""Each worker's own value of each key, which outlasts the snapshots that it came from.
+
+Of a key that more than `ALL_UP_TO` workers sent, only the lowest and the highest are kept, and
+those of the workers that sent it a NaN or an infinity.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import msgpack
+import numpy as np
+from numpy.typing import NDArray
+
+from runfold.core.reducers.base import WIRE_FLOAT, Floats, Indexes
+from runfold.core.stored.text import render
+
+ALL_UP_TO = 64
+AT_EACH_END = 8
+
+_INDEX = np.dtype("<i4")
+
+
+class Numbers(NamedTuple):
+    """Many keys' values as arrays: the first key's, then the second's, and so on."""
+
+    keys: Sequence[str]
+    counts: NDArray[Any]  # Of each key's values.
+    workers: NDArray[Any]  # Each value's worker, as its place in `OwnValues.workers`.
+    values: Floats
+
+
+class OwnValues:
+    """Those of one merge, which fills it in."""
+
+    def __init__(self) -> None:
+        self.workers: Sequence[str] = ()
+        self.numbers: list[Numbers] = []
+        self.texts: dict[str, dict[str, str]] = {}  # Key → worker → the value, as in a hash.
+        self._spoilers: dict[str, set[str]] = {}  # Key → who sent it a NaN or an infinity.
+
+    def add_spoiler(self, worker: str, keys: Collection[str]) -> None:
+        """Notes a sender of NaNs or infinities, before the values of those keys are added."""
+        for key in keys:
+            self._spoilers.setdefault(key, set()).add(worker)
+            self.texts.setdefault(key, {})[worker] = render(math.nan)
+
+    def add_numbers(
+        self, keys: Sequence[str], bounds: Indexes, workers: NDArray[Any], values: Floats
+    ) -> None:
+        """The values of `keys[n]` lie from `bounds[n]` to `bounds[n + 1]`."""
+        counts = bounds[1:] - bounds[:-1]
+        for number, key in enumerate(keys if self._spoilers else ()):
+            if key in self._spoilers:
+                span = slice(*bounds[number : number + 2])
+                own = zip(workers[span].tolist(), values[span].tolist(), strict=True)
+                self._replace_spoiled(key, {self.workers[place]: value for place, value in own})
+        if len(self.workers) > ALL_UP_TO or self._spoilers:
+            kept = [
+                start + self._places_to_keep(key, workers[start:stop], values[start:stop])
+                for key, start, stop in zip(keys, bounds[:-1], bounds[1:], strict=True)
+            ]
+            counts, places = np.array(list(map(len, kept))), np.concatenate(kept)
+            workers, values = workers[places], values[places]
+        self.numbers.append(Numbers(keys, counts, workers, values))
+
+    def add(self, key: str, values: Mapping[str, Any]) -> None:
+        """One key's values of any kind, in worker order, which ranks those that are no numbers."""
+        self._replace_spoiled(key, values)
+        names = list(values)
+        if len(names) > ALL_UP_TO:
+            if all(type(value) in (int, float) for value in values.values()):
+                names.sort(key=values.__getitem__)
+            del names[AT_EACH_END:-AT_EACH_END]
+        self.texts.setdefault(key, {}).update({name: render(values[name]) for name in names})
+
+    def _replace_spoiled(self, key: str, values: Mapping[str, Any]) -> None:
+        """A worker that sent finite values too has a value of its own."""
+        for worker in self._spoilers.get(key, set()) & values.keys():
+            self.texts[key][worker] = render(values[worker])
+
+    def _places_to_keep(self, key: str, workers: NDArray[Any], values: Floats) -> Indexes:
+        places = np.arange(len(values))
+        if len(values) > ALL_UP_TO:
+            order = np.argpartition(values, (AT_EACH_END, -AT_EACH_END))
+            places = np.sort(np.concatenate((order[:AT_EACH_END], order[-AT_EACH_END:])))
+        if spoilers := self._spoilers.get(key):  # Theirs are among the texts.
+            places = places[[self.workers[each] not in spoilers for each in workers[places]]]
+        return places
+
+    def cells(self) -> Iterator[tuple[str, str, str]]:
+        """Each value's worker, key and text."""
+        for keys, counts, workers, values in self.numbers:
+            owners = np.repeat(np.arange(len(keys)), counts).tolist()
+            for key, worker, value in zip(owners, workers.tolist(), values.tolist(), strict=True):
+                yield self.workers[worker], keys[key], render(value)
+        for name, texts in self.texts.items():
+            yield from ((worker, name, text) for worker, text in texts.items())
+
+    def pack(self) -> bytes:
+        numbers = [
+            # No key has a line break, and one text is far quicker to pack than a list of them.
+            ["\n".join(keys), _dump(counts, _INDEX), _dump(workers, _INDEX), _dump(values)]
+            for keys, counts, workers, values in self.numbers
+        ]
+        packed: bytes = msgpack.packb([self.workers, numbers, self.texts])
+        return packed
+
+    @classmethod
+    def unpack(cls, data: bytes) -> Self:
+        own = cls()
+        own.workers, numbers, own.texts = msgpack.unpackb(data)[:3]
+        own.numbers = [
+            Numbers(
+                keys.split("\n"),
+                np.frombuffer(counts, _INDEX),
+                np.frombuffer(workers, _INDEX),
+                np.frombuffer(values, WIRE_FLOAT),
+            )
+            for keys, counts, workers, values in numbers
+        ]
+        return own
+
+
+def _dump(array: NDArray[Any], kind: np.dtype[Any] = WIRE_FLOAT) -> bytes:
+    return array.astype(kind, copy=False).tobytes()
