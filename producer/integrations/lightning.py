@@ -1,14 +1,16 @@
 """A callback for Lightning's Trainer.
 
 It is not a Logger, because a Logger gets a sample of the steps, and only after a device sync.
+What the hooks don't tell, it learns by listening to a few of the Trainer's methods.
 """
 
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial, wraps
 from typing import Any
 
 from runfold.config.extras import import_extra
+from runfold.producer.integrations.lightning_logs import Logged, SelfLogs
 from runfold.producer.integrations.managed import Integration, ManagedProducer, place_in, shielded
 from runfold.producer.process.identity import whole_number
 
@@ -17,10 +19,22 @@ _IS_STANDALONE = "pytorch_lightning" in sys.modules and "lightning.pytorch" not 
 _PACKAGE = "pytorch_lightning" if _IS_STANDALONE else "lightning.pytorch"
 _Callback: Any = import_extra(_PACKAGE, package="lightning").Callback
 _batch_size = import_extra(f"{_PACKAGE}.utilities.data").extract_batch_size
+_torch = import_extra("torch", package="lightning")
 
 _LOSS, _SAMPLES = "train/loss", "train/samples"
 _WAIT, _FORWARD, _STEP = "time/data_wait", "time/forward", "time/step"
-_LOADER_MARK = "/dataloader_idx_"
+
+
+def _attached(hook: Callable[..., None]) -> Callable[..., None]:
+    """For a method that needs the `_Stage`, and has nothing to do without one."""
+
+    @shielded
+    @wraps(hook)
+    def call(self: "LightningCallback", *args: Any, **kwargs: Any) -> None:
+        if self._stage:
+            hook(self, self._stage, *args, **kwargs)
+
+    return call
 
 
 class LightningCallback(Integration, _Callback):  # type: ignore[misc]
@@ -32,6 +46,8 @@ class LightningCallback(Integration, _Callback):  # type: ignore[misc]
         weight: What a batch weighs, such as its tokens, given the batch. Default: its size.
         **options: For the `Producer`.
     """
+
+    _stage: "_Stage | None" = None
 
     def __init__(
         self,
@@ -48,26 +64,59 @@ class LightningCallback(Integration, _Callback):  # type: ignore[misc]
         self._weigh = weight or _batch_size
         self._flushed_step = 0
         self._loaded_step: int | None = None
-        self._is_fitting = self._has_unflushed = False
-        self._seen: dict[str, Any] = {}  # The tensor that each `self.log` name last had.
-        self._epoch_weight: Any = None  # Until the epoch's first batch.
-        self._loader_weights: dict[int, Any] = defaultdict(int)
+        self._has_unflushed = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is attached to no Trainer."""
+        return vars(self) | {"_stage": None}
 
     @shielded
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._managed.patches.undo()
+        self._stage = None
+        if trainer.fast_dev_run or not self._managed.enabled:  # Lightning's loggers are off too.
+            return
+        self._stage = _Stage(trainer)
+
+        def listen(owner: Any, name: str, listener: Callable[..., None]) -> None:
+            @_torch.compiler.disable  # type: ignore[untyped-decorator]
+            def guarded(*args: Any, **kwargs: Any) -> None:
+                # The Tuner takes all callbacks away for its trial steps.
+                if self in trainer.callbacks and not trainer.sanity_checking:
+                    with self._managed.shield(f"following {name}"):
+                        listener(*args, **kwargs)
+
+            self._managed.patches.after(owner, name, guarded)
+
+        training = trainer.fit_loop.epoch_loop
+        listen(training._results, "log", partial(self._stage.training.note, training._results))
+        for loop in (training.val_loop, trainer.validate_loop, trainer.test_loop):
+            listen(loop._results, "log", partial(self._stage.evaluation.note, loop._results))
+        # No hook comes after the module's own at the end of a batch or an epoch, but these do.
+        connector = trainer._logger_connector
+        listen(connector, "update_train_step_metrics", self._end_batch)
+        listen(connector, "update_eval_step_metrics", self._end_evaluated_batch)
+        listen(connector, "update_train_epoch_metrics", self._end_epoch)
+        if trainer.loggers and trainer.is_global_zero:
+            listen(trainer.loggers[0], "log_metrics", self._log_what_the_logger_got)
+
+    @_attached
+    def on_train_start(self, stage: "_Stage", trainer: Any, pl_module: Any) -> None:
         # The first hook at which the ranks are launched and a checkpoint's step is restored.
-        self._flushed_step, self._epoch_weight = trainer.global_step, None
-        self._seen, self._is_fitting = dict(trainer.logged_metrics), True  # The sanity check's.
-        goes_on = trainer.ckpt_path or trainer.global_step  # The latter in a second `fit`.
-        self._managed.open(
+        self._flushed_step, self._has_unflushed = trainer.global_step, False
+        self._managed.open_training(
+            trainer.global_step or None,
+            config=_logged_hyperparameters(pl_module, trainer.datamodule),
             **place_in(trainer.global_rank, trainer.world_size),
-            resume_from=trainer.global_step if goes_on else None,
-            config=pl_module.hparams,
         )
 
-    @shielded
-    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        self._end_epoch(trainer)  # No hook comes after the module's own `on_train_epoch_end`.
+    @_attached
+    def on_train_epoch_start(self, stage: "_Stage", trainer: Any, pl_module: Any) -> None:
+        if trainer.global_step == 0 and (
+            early := stage.training.take_epoch(trainer.logged_metrics)
+        ):
+            self._log_all(early)
+            self._flush(0)
         self._managed.start(_WAIT)
 
     @shielded
@@ -80,58 +129,44 @@ class LightningCallback(Integration, _Callback):  # type: ignore[misc]
     def on_before_backward(self, *_: Any) -> None:
         self._managed.stop(_FORWARD)
 
-    @shielded
+    @_attached
     def on_train_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+        self, stage: "_Stage", trainer: Any, pl_module: Any, outputs: Any, batch: Any, *_: Any
     ) -> None:
         self._managed.stop(_STEP)
         self._has_unflushed = True
-        weight = self._weight_of(batch)
-        self._epoch_weight = weight if self._epoch_weight is None else self._epoch_weight + weight
-        with self._managed.shield("logging the loss"):
-            self.metrics.log_value(_SAMPLES, weight, reduce="lifetime_sum", with_throughput=True)
-            loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-            if loss is not None:  # Lightning has divided it by the accumulation count.
-                scale = trainer.accumulate_grad_batches
-                self.metrics.log_value(_LOSS, loss if scale == 1 else loss * scale, weight=weight)
-        self._forward(trainer, lambda name: weight)
-        every = self._every or max(trainer.log_every_n_steps, 1)
-        if trainer.global_step // every > self._flushed_step // every:
-            self._flush(trainer.global_step)
-        self._managed.start(_WAIT)
+        stage.batch_weight = weight = self._weight_of(batch, stage.training)
+        self._managed.log(_SAMPLES, weight, reduce="lifetime_sum", with_throughput=True)
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if loss is not None:  # Lightning has divided it by the accumulation count.
+            scale = trainer.accumulate_grad_batches
+            self._managed.log(_LOSS, loss if scale == 1 else loss * scale, weight=weight)
 
-    @shielded
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._loader_weights.clear()
-        if not (self._is_fitting or trainer.sanity_checking):
-            # `validate` or `test` on its own adds to an iteration, and must not start an attempt.
-            self._managed.open(guest=True, worker=f"evaluation-{trainer.global_rank}")
-
-    @shielded
-    def on_validation_batch_end(
-        self,
-        trainer: Any,
-        pl_module: Any,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
-        if not trainer.sanity_checking:
-            weight = self._weight_of(batch)
-            self._loader_weights[dataloader_idx] = self._loader_weights[dataloader_idx] + weight
-            self._forward(trainer, lambda name: weight)
-
-    @shielded
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+    @_attached
+    def on_validation_start(self, stage: "_Stage", trainer: Any, pl_module: Any) -> None:
         if trainer.sanity_checking:
             return
-        self._forward(trainer, self._evaluated_weight)
-        if self._is_fitting:
-            self._flush(trainer.global_step)
-            self._managed.start(_WAIT)
-        else:
-            self._flush(trainer.global_step if self._loaded_step is None else self._loaded_step)
+        stage.evaluated_step = trainer.global_step
+        if trainer.state.fn != "fit":
+            self._managed.open_evaluation(f"evaluation-{trainer.global_rank}")
+            if self._loaded_step is not None:
+                stage.evaluated_step = self._loaded_step
+        stage.rename = self._managed.renamer(stage.evaluated_step)
+
+    @_attached
+    def on_validation_batch_end(
+        self, stage: "_Stage", trainer: Any, pl_module: Any, outputs: Any, batch: Any, *_: Any
+    ) -> None:
+        stage.batch_weight = self._weight_of(batch, stage.evaluation)
+
+    @_attached
+    def on_validation_end(self, stage: "_Stage", trainer: Any, pl_module: Any) -> None:
+        if not trainer.sanity_checking:
+            self._log_all(stage.evaluation.take_epoch(stage.values), stage.rename)
+            self._flush(stage.evaluated_step)
+            stage.rename = str
+            if self._managed.is_training:
+                self._managed.start(_WAIT)
 
     on_test_start = on_validation_start
     on_test_batch_end = on_validation_batch_end
@@ -145,51 +180,93 @@ class LightningCallback(Integration, _Callback):  # type: ignore[misc]
 
     @shielded
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
-        self._loaded_step = checkpoint.get("global_step")  # Only `fit` restores the Trainer's.
-
-    @shielded
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._end_epoch(trainer)
+        # Only `fit` restores the Trainer's step. A second checkpoint is the Tuner's.
+        if self._loaded_step is None:
+            self._loaded_step = checkpoint.get("global_step")
 
     @shielded
     def teardown(self, trainer: Any, *_: Any, **__: Any) -> None:
         if self._has_unflushed:
             self._flush(trainer.global_step)
-        self._is_fitting, self._loaded_step, self._seen = False, None, {}
+        self._stage = self._loaded_step = None
+        self._managed.patches.undo()
         self._managed.close()
 
     on_exception = teardown
 
-    def _end_epoch(self, trainer: Any) -> None:
-        weight, self._epoch_weight = self._epoch_weight, None
-        if self._forward(trainer, lambda name: 1 if weight is None else weight):
-            self._flush(trainer.global_step)
+    @_attached
+    def _end_batch(self, stage: "_Stage") -> None:
+        self._log_all(stage.training.take_batch(stage.values, stage.batch_weight))
+        step, every = stage.trainer.global_step, self._every or stage.trainer.log_every_n_steps or 1
+        # A checkpoint may have flushed this step, before the last of its values came.
+        is_due = step // every > self._flushed_step // every or not self._has_unflushed
+        if is_due:
+            self._flush(step)
+        self._managed.start(_WAIT)
+
+    @_attached
+    def _end_evaluated_batch(self, stage: "_Stage", *_: Any) -> None:
+        self._log_all(stage.evaluation.take_batch(stage.values, stage.batch_weight), stage.rename)
+
+    @_attached
+    def _end_epoch(self, stage: "_Stage") -> None:
+        step = stage.trainer.global_step
+        if logged := stage.training.take_epoch(stage.values):
+            self._log_all(logged, self._managed.renamer(step))
+        if logged or self._has_unflushed:
+            self._flush(step)
+
+    @_attached
+    def _log_what_the_logger_got(
+        self, stage: "_Stage", metrics: Mapping[str, Any], *_: Any, **__: Any
+    ) -> None:
+        """For `LearningRateMonitor`, and all else that writes to loggers without `self.log`."""
+        for name, value in metrics.items():
+            if name in stage.training.names or name in stage.evaluation.names:
+                continue
+            if name != "epoch":
+                self._managed.log_reported(stage.rename(_key_for(name)), value)
+            elif self._managed.is_training:
+                self._managed.log(name, value, reduce="max")
+
+    def _log_all(self, values: Iterable[Logged], rename: Callable[[str], str] = str) -> None:
+        for name, value, options in values:
+            self._managed.log(rename(_key_for(name)), value, **options)
 
     def _flush(self, step: int) -> None:
         self._flushed_step, self._has_unflushed = step, False
-        self.metrics.flush(step)
+        self._managed.flush(step)
 
-    def _weight_of(self, batch: Any) -> Any:
+    def _weight_of(self, batch: Any, logs: SelfLogs) -> Any:
+        if self._weigh is _batch_size and logs.batch_size is not None:
+            return logs.batch_size
         with self._managed.shield("weighing a batch, which therefore counts as 1,"):
             return self._weigh(batch)
         return 1
 
-    def _evaluated_weight(self, name: str) -> Any:
-        _, mark, loader = name.rpartition(_LOADER_MARK)
-        weights = self._loader_weights
-        return weights[int(loader)] if mark else sum(weights.values())
 
-    def _forward(self, trainer: Any, weight_of: Callable[[str], Any]) -> bool:
-        """Logs the `self.log` values that are new, and says whether there were any."""
-        # Lightning keeps old values among the new ones, which alone have storage of their own.
-        fresh = {
-            name: value
-            for name, value in trainer.logged_metrics.items()
-            if name not in self._seen or self._seen[name].data_ptr() != value.data_ptr()
-        }
-        self._seen.update(fresh)
-        for name, value in fresh.items():
-            if name != _LOSS:
-                with self._managed.shield(f"logging {name!r}"):
-                    self.metrics.log_value(name, value, weight=weight_of(name))
-        return bool(fresh)
+class _Stage:
+    """What the callback knows during one call of `fit`, `validate` or `test`."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        self.training, self.evaluation = SelfLogs(), SelfLogs()
+        self.batch_weight: Any = 1
+        self.evaluated_step = 0
+        self.rename: Callable[[str], str] = str  # Within an evaluation, to keys that are free.
+
+    @property
+    def values(self) -> Mapping[str, Any]:
+        """Each name's last value. The public `logged_metrics` would compute epochs early."""
+        values: Mapping[str, Any] = self.trainer._logger_connector._logged_metrics
+        return values
+
+
+def _key_for(name: str) -> str:
+    return f"logged/{name}" if name in (_LOSS, _SAMPLES, _WAIT, _FORWARD, _STEP) else name
+
+
+def _logged_hyperparameters(*owners: Any) -> dict[str, Any]:
+    """Those that Lightning gives to its loggers."""
+    shown = [each.hparams_initial for each in owners if each is not None and each._log_hyperparams]
+    return {name: own[name] for own in shown for name in own if name != "_class_path"}

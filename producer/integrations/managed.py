@@ -1,19 +1,41 @@
 """What all integrations share: a Producer that opens late, and hooks that never raise."""
 
+import atexit
 import functools
 import inspect
+import os
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any, TypeVar, cast
 
+from runfold.config.redis.client import Server
+from runfold.config.redis.faults import FAULTS
 from runfold.config.settings import Settings, load_settings
 from runfold.core.names import run_name
+from runfold.core.stored.keys import RunKeys
+from runfold.producer.integrations.patches import Patches
+from runfold.producer.integrations.step_keys import StepKeys
 from runfold.producer.producer import Producer
 from runfold.producer.recording.configs import config_text
 from runfold.producer.recording.timer import Timer
 from runfold.producer.warner import log
 
 _Hook = TypeVar("_Hook", bound=Callable[..., None])
+
+
+@dataclass
+class _RunSoFar:
+    """What this thread has done in one run, through any callback."""
+
+    keys: StepKeys = field(default_factory=StepKeys)
+    trainer: "weakref.ref[ManagedProducer] | None" = None  # The last to have trained it.
+
+
+_RUNS: dict[tuple[object, ...], _RunSoFar] = {}
 
 
 class ManagedProducer:
@@ -28,6 +50,14 @@ class ManagedProducer:
         self.run = run
         self.options = dict(options)
         self.producer = Producer(enabled=False)
+        self.patches = Patches()
+        self.is_training = False
+        self.trial: str | None = None  # Of a hyperparameter search. Each is a run of its own.
+        self._so_far = _RunSoFar()
+        self._afterwards: Producer | None = None
+        self._has_opened = False
+        self._finish: Callable[[], None] | None = None
+        self._pid = os.getpid()
         self._timers: dict[str, Timer] = {}
         self._warned: set[str] = set()
 
@@ -49,21 +79,133 @@ class ManagedProducer:
         run = settings.run if self.run is None else run_name(self.run)
         if run is None:
             raise ValueError("no run name: pass run=... or set RUNFOLD_RUN")
-        return settings, run
+        return settings, run if self.trial is None else f"{run}-{self.trial}"
 
-    def open(self, config: Mapping[str, Any] | None = None, **found: Any) -> None:
-        """Starts a Producer with what the framework has `found`; the user's options win."""
-        self.close()
+    def open_training(
+        self,
+        resume_from: int | None,
+        *,
+        config: Mapping[str, Any] | None = None,
+        trial: str | None = None,
+        finish: Callable[[], None] | None = None,
+        **place: Any,
+    ) -> None:
+        """Starts a Producer with what the framework has found; the user's options win.
+
+        Most frameworks have no hook for a training that raised. So `finish`, which should flush the
+        last steps under their own number, is called when it is closed or the process exits.
+        """
+        self._let_go()
+        self.trial = trial
+        if not self.enabled:
+            return
+        so_far = self._look_up_run()
+        if so_far.trainer:
+            if earlier := so_far.trainer():
+                earlier._let_go()
+            # Said outright, as the last training may have failed before any iteration they share.
+            resume_from = -1 if resume_from is None else resume_from
+        if resume_from is not None:
+            so_far.keys.forget_after(resume_from)
+        so_far.trainer = weakref.ref(self)
         if config:
             with self.shield("keeping the hyperparameters"):
                 config_text(config)
-                found["config"] = config
-        self.producer = Producer(self.run, **{**found, **self.options})
+                place["config"] = config
+        self.producer = self._new_producer(resume_from=resume_from, **place)
+        self.is_training, self._finish, self._pid = True, finish, os.getpid()
+
+    def open_evaluation(self, worker: str) -> None:
+        """An evaluation on its own adds to an iteration, and must not start an attempt."""
+        self.close()
+        if self.enabled:
+            self._look_up_run()
+            self.producer = self._new_producer(guest=True, worker=worker)
+
+    def go_on_from(self, other: "ManagedProducer", finish: Callable[[], None]) -> None:
+        """Takes over the training that `other` has open."""
+        if other is not self:
+            self._let_go()
+            self.producer, other.producer = other.producer, self.producer
+            other.is_training, self.is_training, self._has_opened = False, True, True
+            self._look_up_run().trainer = weakref.ref(self)
+        self._finish = finish
+
+    def finish(self) -> None:
+        finish, self._finish = self._finish, None
+        if finish and self._pid == os.getpid():  # A forked child would count the steps again.
+            with self.shield("flushing the last steps"):
+                finish()
 
     def close(self) -> None:
+        self.finish()
         producer, self.producer = self.producer, Producer(enabled=False)
+        self.is_training = False
         self._timers.clear()
         producer.close()
+
+    def for_user(self) -> Producer:
+        """The open Producer or, once that has closed, a guest that adds to the last iteration."""
+        if self.is_training or not self.enabled:
+            return self.producer
+        if not self._has_opened:
+            self.warn("early", "a callback's `metrics` ignores values until training starts")
+        elif self._afterwards is None:
+            with self.shield("logging after training"):
+                self._afterwards = self._new_producer(guest=True)
+        return self._afterwards or self.producer
+
+    def log(self, key: str, value: Any, **options: Any) -> None:
+        """Logs a value that the user has named, so that a fault of one key spares the others."""
+        self._so_far.keys.note(key)
+        with self.shield(f"logging {key!r}"):
+            self.producer.log_value(key, value, **options)
+
+    def log_reported(self, key: str, value: Any, reduce: str = "mean") -> None:
+        """Logs whatever a framework's logger was handed: a number, or else an item."""
+        if is_number(value):
+            self.log(key, value, reduce=reduce)
+        elif isinstance(value, str | list | tuple | Mapping) or hasattr(value, "shape"):
+            self.log(key, value, reduce="item")
+        elif value is not None:
+            self.warn(key, f"{key!r} is left out: a {type(value).__name__} is no number or text")
+
+    def flush(self, step: int) -> None:
+        self._so_far.keys.flushed(step)
+        self.producer.flush(step)
+
+    def renamer(self, step: int) -> Callable[[str], str]:
+        """Gives each of an evaluation's keys a name that `step` does not have yet."""
+        may_wait = self.enabled and not self.is_training
+        return self._so_far.keys.renamer(step, self._stored_keys if may_wait else None)
+
+    def _stored_keys(self, step: int) -> list[str]:
+        settings, run = self.target()
+        try:
+            with Server(settings) as server:
+                result = RunKeys(settings.prefix, run).current.result(step)
+                return [name.decode() for name in server.client.hkeys(result)]
+        except FAULTS as error:  # An outage, of which the Producer warns, or a worker's ACL.
+            log.debug("runfold: can't see which keys step %d has: %r", step, error)
+            return []
+
+    def _look_up_run(self) -> _RunSoFar:
+        settings, run = self.target()
+        who = os.getpid(), threading.get_ident(), self.options.get("worker")
+        name = *who, str(settings.address), settings.prefix, run
+        self._so_far = _RUNS.setdefault(name, _RunSoFar())
+        return self._so_far
+
+    def _new_producer(self, **found: Any) -> Producer:
+        producer = Producer(self.target()[1], **found | self.options)
+        self._has_opened = True
+        return producer
+
+    def _let_go(self) -> None:
+        self.close()
+        afterwards, self._afterwards = self._afterwards, None
+        if afterwards:
+            afterwards.close()
 
     def start(self, key: str, device: Any = None) -> None:
         """Starts timing a span that ends in another hook. Started again, it begins anew."""
@@ -92,10 +234,23 @@ class ManagedProducer:
         try:
             yield
         except Exception as error:
-            if what not in self._warned:
-                self._warned.add(what)
-                log.warning("runfold: %s failed, and training goes on: %r", what, error)
+            if self.warn(what, f"{what} failed, and training goes on: {error!r}"):
                 log.debug("runfold: the traceback of that error", exc_info=True)
+
+    def warn(self, topic: str, message: str) -> bool:
+        """Warns once for each topic, and says whether this was the time."""
+        is_new = topic not in self._warned
+        if is_new:
+            self._warned.add(topic)
+            log.warning("runfold: %s", message)
+        return is_new
+
+
+@atexit.register  # Later than the Producers' own handler, and so it runs before they close.
+def _finish_all() -> None:
+    for so_far in list(_RUNS.values()):
+        if managed := so_far.trainer and so_far.trainer():
+            managed.finish()
 
 
 # Attributes, by their names in the pickles of the first release.
@@ -117,7 +272,7 @@ class Integration(LoadsOldPickles):
     @property
     def metrics(self) -> Producer:
         """The Producer, for values of your own. Before training starts, it ignores them."""
-        return self._managed.producer
+        return self._managed.for_user()
 
 
 def shielded(hook: _Hook) -> _Hook:
@@ -134,6 +289,12 @@ def shielded(hook: _Hook) -> _Hook:
 def place_in(rank: int, world_size: int) -> dict[str, Any]:
     """A single process names no rank, so that a script run again starts its run afresh."""
     return {"worker": rank, "world_size": world_size} if world_size > 1 else {}
+
+
+def is_number(value: Any) -> bool:
+    """A tensor or an array of one element is one too."""
+    shape = getattr(value, "shape", None)
+    return isinstance(value, Real) or (shape is not None and all(size == 1 for size in shape))
 
 
 def leaves(mapping: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -2,13 +2,18 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from runfold.config.extras import import_extra
-from runfold.producer.integrations.managed import Integration, ManagedProducer, leaves, shielded
+from runfold.producer.integrations.managed import (
+    Integration,
+    ManagedProducer,
+    is_number,
+    leaves,
+    shielded,
+)
 
 _Callback: Any = import_extra("ray.rllib.callbacks.callbacks", package="'ray[rllib]'").RLlibCallback
 
@@ -33,7 +38,6 @@ class RLlibCallback(Integration, _Callback):  # type: ignore[misc]
         self._managed = ManagedProducer(
             run, options
         )  # Not checked: an env runner may lack the settings.
-        self._run = run
         self._iteration: int | None = None
 
     @shielded
@@ -59,32 +63,38 @@ class RLlibCallback(Integration, _Callback):  # type: ignore[misc]
         if not self._managed.enabled:
             return
         iteration, last = int(result["training_iteration"]), self._iteration
-        if last is None or iteration <= last:  # The first result, or one after a restore.
-            self._open(algorithm, iteration, result.get("config"))
+        trial = getattr(algorithm, "trial_id", _OUTSIDE_TUNE)
+        trial = None if trial == _OUTSIDE_TUNE else trial
+        goes_on = last is not None and iteration > last and trial == self._managed.trial
+        if not (goes_on and self._managed.is_training):  # The first result, or one after a restore.
+            resume_from = iteration - 1 if iteration > 1 else None
+            self._managed.open_training(resume_from, config=result.get("config"), trial=trial)
         self._iteration = iteration
         metrics = {name: value for name, value in result.items() if name not in _NOT_METRICS}
         for key, value in leaves(metrics):
             with self._managed.shield(f"logging {key!r}"):
                 self._log(key, value)
-        self.metrics.flush(iteration)
+        self._managed.producer.flush(iteration)
         _remove_episodes(result)
-
-    def _open(self, algorithm: Any, iteration: int, config: Any) -> None:
-        managed = self._managed
-        managed.run = self._run
-        if (trial := getattr(algorithm, "trial_id", _OUTSIDE_TUNE)) != _OUTSIDE_TUNE:
-            managed.run = f"{managed.target()[1]}-{trial}"
-        managed.open(config, resume_from=iteration - 1 if iteration > 1 else None)
 
     def _log(self, key: str, value: Any) -> None:
         if f"{_EPISODES}/" in key:
             # RLlib gives a series of one as its element, and an empty one as [] or NaN.
             if isinstance(value, list) or not math.isnan(value):
                 name = key.replace(f"{_EPISODES}/", "")
-                self.metrics.log_values(name, np.ravel(value), reduce="percentiles")
-        elif isinstance(value, Real) and not isinstance(value, bool) and not math.isnan(value):
+                self._managed.producer.log_values(name, np.ravel(value), reduce="percentiles")
+        elif (
+            isinstance(value, list) or getattr(value, "ndim", None) == 1
+        ):  # Tune's loggers show a histogram.
+            if all(map(_is_metric, value)):
+                self._managed.producer.log_values(key, value)
+        elif _is_metric(value) and not math.isnan(value):
             is_total = key.endswith(("_lifetime", "_total", "_total_s")) or "_lifetime/" in key
-            self.metrics.log_value(key, value, reduce="item" if is_total else "mean")
+            self._managed.producer.log_value(key, value, reduce="item" if is_total else "mean")
+
+
+def _is_metric(value: Any) -> bool:
+    return is_number(value) and not isinstance(value, bool | np.bool_)
 
 
 def _remove_episodes(result: Mapping[str, Any]) -> None:

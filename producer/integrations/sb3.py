@@ -1,14 +1,15 @@
 """A callback for Stable-Baselines3.
 
-It is not a KVWriter, which gets averages, `train/*` one dump late, and at uneven steps.
+It is not a KVWriter, which gets averages, `train/*` one dump late, and at uneven steps. It reads
+episodes and updates as they happen, and takes all else from the logger's dumps.
 """
 
 import weakref
-from numbers import Real
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from runfold.config.extras import import_extra
-from runfold.producer.integrations.managed import Integration, ManagedProducer, shielded
+from runfold.producer.integrations.managed import Integration, ManagedProducer, is_number, shielded
 from runfold.producer.process.identity import whole_number
 from runfold.producer.worker import CLOSE_TIMEOUT_S
 
@@ -17,6 +18,15 @@ _BaseCallback: Any = import_extra(
 ).BaseCallback
 
 _COLLECT, _UPDATE = "time/collect", "time/update"
+_COUNTERS = frozenset(
+    {
+        "time/episodes",
+        "time/iterations",
+        "time/time_elapsed",
+        "time/total_timesteps",
+        "train/n_updates",
+    }
+)
 
 
 class _Paused(NamedTuple):
@@ -52,16 +62,21 @@ class SB3Callback(Integration, _BaseCallback):  # type: ignore[misc]
 
     @shielded
     def _on_training_start(self) -> None:
+        self._managed.finish()  # The last `learn` may have raised.
+        self._managed.patches.undo()
         self._counted = self._stepped = steps = self.model.num_timesteps
+        self._taken = self._latest_update()  # Logged already, and yet to be dumped.
+        self._has_recorded = False  # Since the last flush. A dump may come before the first step.
         self._updates = self.model._n_updates
         if not self._managed.enabled:
             return
-        if paused := _PAUSED.pop(self._name(), None):
-            if paused.model() is self.model and paused.timesteps == steps:
-                self._managed.producer = paused.managed.producer
-                return
-            paused.managed.close()
-        self._managed.open(resume_from=steps // self._every if steps else None)
+        paused = _PAUSED.pop(self._name(), None)
+        is_same = paused and paused.model() is self.model and paused.timesteps == steps
+        if paused and is_same and paused.managed.is_training:
+            self._managed.go_on_from(paused.managed, self._flush)
+        else:
+            self._managed.open_training(steps // self._every if steps else None, finish=self._flush)
+        self._managed.patches.wrap(self.logger, "dump", self._around_dump)
 
     @shielded
     def _on_rollout_start(self) -> None:
@@ -80,23 +95,46 @@ class SB3Callback(Integration, _BaseCallback):  # type: ignore[misc]
     @shielded
     def _on_training_end(self) -> None:
         self._end_update()
-        self._flush()
+        self._managed.finish()
+        self._managed.patches.undo()
         if self._managed.enabled:
             _PAUSED[self._name()] = _Paused(self._managed, weakref.ref(self.model), self._stepped)
-        self.metrics.drain(CLOSE_TIMEOUT_S)
+        self._managed.producer.drain(CLOSE_TIMEOUT_S)
+
+    def _around_dump(self, dump: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with self._managed.shield("logging what the model's logger shows"):
+            self._catch_up()  # A callback that comes before this one may dump at a new step.
+            for key, value in self.logger.name_to_value.items():
+                if key not in self._taken or self._taken[key] is not value:
+                    self._log_recorded(key, value)
+            self._taken = {}
+        dump(*args, **kwargs)
+
+    def _log_recorded(self, key: str, value: Any) -> None:
+        self._has_recorded = True
+        self._managed.log_reported(key, value, "max" if key in _COUNTERS else "mean")
+
+    def _catch_up(self) -> None:
+        # An iteration is flushed only at the next one's first step, so its last update is in it.
+        if self._iteration(self.model.num_timesteps) > self._iteration(self._stepped):
+            self._flush()
+        self._stepped = self.model.num_timesteps
 
     @shielded
     def _log_step(self) -> None:
-        # An iteration is flushed only at the next one's first step, so its last update is in it.
-        if self._iteration(self.num_timesteps) > self._iteration(self._stepped):
-            self._flush()
-        self._stepped = self.num_timesteps
+        self._catch_up()
         for info in self.locals["infos"]:
             if episode := info.get("episode"):
-                self.metrics.log_value("episode/return", episode["r"], reduce="percentiles")
-                self.metrics.log_value("episode/length", episode["l"], reduce="percentiles")
+                self._managed.producer.log_value(
+                    "episode/return", episode["r"], reduce="percentiles"
+                )
+                self._managed.producer.log_value(
+                    "episode/length", episode["l"], reduce="percentiles"
+                )
                 if (success := info.get("is_success")) is not None:
-                    self.metrics.log_value("episode/success", success, reduce="pooled_mean")
+                    self._managed.producer.log_value(
+                        "episode/success", success, reduce="pooled_mean"
+                    )
 
     def _end_update(self) -> None:
         # Before `learning_starts` no update follows a rollout, and old values stay until a dump.
@@ -105,17 +143,24 @@ class SB3Callback(Integration, _BaseCallback):  # type: ignore[misc]
             self._managed.cancel(_UPDATE)
             return
         self._managed.stop(_UPDATE)
-        for key, value in self.model.logger.name_to_value.items():
-            if key.startswith("train/") and isinstance(value, Real):
-                reduce = "max" if key == "train/n_updates" else "mean"
-                self.metrics.log_value(key, value, reduce=reduce)
+        self._taken = self._latest_update()
+        for key, value in self._taken.items():
+            self._log_recorded(key, value)
+
+    def _latest_update(self) -> dict[str, Any]:
+        recorded = self.logger.name_to_value.items()
+        return {
+            key: value for key, value in recorded if key.startswith("train/") and is_number(value)
+        }
 
     def _flush(self) -> None:
         if steps := self._stepped - self._counted:
             self._counted = self._stepped
-            self.metrics.log_value("steps", steps, reduce="sum", with_throughput=True)
-            self.metrics.log_value("timesteps", self._stepped, reduce="max")
-            self.metrics.flush(self._iteration(self._stepped))
+            self._managed.producer.log_value("steps", steps, reduce="sum", with_throughput=True)
+            self._managed.producer.log_value("timesteps", self._stepped, reduce="max")
+        if steps or self._has_recorded:
+            self._has_recorded = False
+            self._managed.flush(self._iteration(self._stepped))
 
     def _iteration(self, timestep: int) -> int:
         return -(-timestep // self._every)

@@ -5,7 +5,6 @@ It overrides the four `log_*_data` methods, because `write` gets only a sample o
 
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,13 @@ from runfold.config.redis.client import Server
 from runfold.core.epochs.stats import is_summary
 from runfold.core.stored.keys import RunKeys
 from runfold.core.stored.text import parse
-from runfold.producer.integrations.managed import Integration, ManagedProducer, leaves, shielded
+from runfold.producer.integrations.managed import (
+    Integration,
+    ManagedProducer,
+    is_number,
+    leaves,
+    shielded,
+)
 from runfold.producer.process.identity import whole_number
 from runfold.producer.warner import log
 
@@ -36,6 +41,8 @@ class TianshouLogger(Integration, _BaseLogger):  # type: ignore[misc]
         **options: For the `Producer`.
     """
 
+    _has_finalized = False
+
     def __init__(self, run: str | None = None, *, save_interval: int = 1, **options: Any) -> None:
         super().__init__()
         self.save_interval = whole_number(save_interval, "save_interval", 1)
@@ -55,7 +62,9 @@ class TianshouLogger(Integration, _BaseLogger):  # type: ignore[misc]
         self._open()
         self._collected["train"].append(self._log_episodes("train", log_data))
         steps = log_data["n_collected_steps"]
-        self.metrics.log_value("train/steps", steps, reduce="lifetime_sum", with_throughput=True)
+        self._managed.producer.log_value(
+            "train/steps", steps, reduce="lifetime_sum", with_throughput=True
+        )
         if "collect_time" in log_data:  # An offline trainer collects nothing.
             self._managed.log_seconds("time/collect", log_data["collect_time"])
 
@@ -71,7 +80,7 @@ class TianshouLogger(Integration, _BaseLogger):  # type: ignore[misc]
         self._has_tested = True
         if self._resume_from is None:
             self._log_episodes("test", log_data)
-            self.metrics.flush(0)
+            self._managed.producer.flush(0)
 
     @shielded
     def log_update_data(self, log_data: Mapping[str, Any], step: int) -> None:
@@ -82,8 +91,8 @@ class TianshouLogger(Integration, _BaseLogger):  # type: ignore[misc]
         self._managed.log_seconds("time/update", log_data["train_time"])
         own = {name: _mean_of(value) for name, value in log_data.items() if name not in _NOT_LOSSES}
         for key, value in leaves(own, "update"):
-            if isinstance(value, Real):
-                self.metrics.log_value(key, value)
+            if is_number(value):
+                self._managed.log(key, value)
 
     @shielded
     def log_info_data(self, log_data: Mapping[str, Any], step: int) -> None:
@@ -93,8 +102,8 @@ class TianshouLogger(Integration, _BaseLogger):  # type: ignore[misc]
         with self._managed.shield("logging the epoch's report"):
             sections = {f"{name}_collect_stat": _total(each) for name, each in collected.items()}
             report = {"epoch": step, "info_stat": log_data, "training_stat": update, **sections}
-            self.metrics.log_stats(report)
-        self.metrics.flush(step)
+            self._managed.producer.log_stats(report)
+        self._managed.producer.flush(step)
 
     def save_data(
         self,
@@ -110,8 +119,10 @@ class TianshouLogger(Integration, _BaseLogger):  # type: ignore[misc]
         self._saved_epoch = epoch
         with self._managed.shield("noting the checkpoint"):
             for key, value in zip(_CHECKPOINT, (epoch, env_step, update_step), strict=True):
-                self.metrics.log_value(key, value, reduce="max")
-            self.metrics.flush(epoch)  # Now, since the job may be killed in the test that follows.
+                self._managed.producer.log_value(key, value, reduce="max")
+            self._managed.producer.flush(
+                epoch
+            )  # Now, since the job may be killed in the test that follows.
 
     def restore_data(self) -> tuple[int, int, int]:
         """The counters of the run's last checkpoint, for `resume_from_log=True`."""
@@ -124,13 +135,15 @@ class TianshouLogger(Integration, _BaseLogger):  # type: ignore[misc]
 
     @shielded
     def finalize(self) -> None:
+        self._has_finalized = self._has_finalized or self._is_open
         self._forget_training()
         self._managed.close()
 
     @shielded
     def write(self, step_type: str, step: int, data: Mapping[str, Any]) -> None:
-        """For values of your own, which go into the current epoch."""
-        self._open()
+        """For values of your own, which go into the current epoch; after `finalize`, the last."""
+        if not self._has_finalized:
+            self._open()
         self.metrics.log_dict(data)
 
     def prepare_dict_for_logging(self, log_data: dict[str, Any]) -> dict[str, Any]:
@@ -143,13 +156,13 @@ class TianshouLogger(Integration, _BaseLogger):  # type: ignore[misc]
     def _open(self) -> None:
         if not self._is_open:
             self._is_open = True
-            self._managed.open(resume_from=self._resume_from)
+            self._managed.open_training(self._resume_from)
 
     def _log_episodes(self, phase: str, collected: Mapping[str, Any]) -> dict[str, Any]:
         """Returns what the epoch's report needs, without the large arrays that come along."""
         raw = {name: np.ravel(collected.get(name, ())) for name in _RAW}
         for name, label in _RAW.items():
-            self.metrics.log_values(f"{phase}/{label}", raw[name], reduce="percentiles")
+            self._managed.producer.log_values(f"{phase}/{label}", raw[name], reduce="percentiles")
         return raw | {name: collected.get(name, 0) for name in _TOTALS}
 
     def _stored_counters(self) -> tuple[int, int, int] | None:

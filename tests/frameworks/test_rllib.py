@@ -6,18 +6,30 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import ray
+import torch
 from pytest import approx
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
+from ray.tune.logger import TBXLoggerCallback
 
 import runfold
+from support.beside import tensorboard_points
 from support.pickles import unpickled
 
 
 @pytest.fixture(autouse=True)
 def no_cluster(monkeypatch):
     monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("this would start Ray"))
+
+
+class Trial:
+    """As much of one as Tune's loggers need."""
+
+    local_path, evaluated_params = "board", None
+
+    def init_local_path(self):
+        pass
 
 
 def report(callback, root, iteration, trial="default", **more):
@@ -102,6 +114,47 @@ def test_a_callback_pickled_by_the_first_release_works(pickled):
     report(callback := unpickled("rllib"), MetricsLogger(root=True), 1, loss=3)
     callback.metrics.close()
     assert pickled.drain().get(1)["loss"] == 3
+
+
+def test_every_key_and_step_of_tunes_own_logger_is_there(rig, failures):
+    """Real env runners train and evaluate; after iteration 3 the job goes back to 1."""
+    config = PPOConfig().environment("CartPole-v1").callbacks(lambda: runfold.RLlibCallback("run"))
+    config.rl_module(model_config={"fcnet_hiddens": [8]})
+    trains, evaluates = (SingleAgentEnvRunner(config=config, worker_index=n) for n in (1, 2))
+    callback, root, results = config.callbacks_class(), MetricsLogger(root=True), {}
+    for iteration in (1, 2, 3, 2):
+        trains.sample(num_timesteps=100)
+        root.aggregate([trains.get_metrics()], key="env_runners")
+        root.log_value(("learners", "loss"), torch.tensor(1 / iteration), reduce="mean")
+        if iteration == 2:
+            evaluates.sample(num_episodes=2)
+            root.aggregate([evaluates.get_metrics()], key=("evaluation", "env_runners"))
+        results[iteration] = report(callback, root, iteration, config={"lr": 1})
+    callback.metrics.close()
+
+    board, trial = TBXLoggerCallback(), Trial()
+    for iteration in (1, 2):
+        board.log_trial_result(iteration, trial, results[iteration])
+    board.log_trial_end(trial)
+    shown = tensorboard_points(trial.local_path).items()
+    points = {(step, tag.removeprefix("ray/tune/")): value for (step, tag), value in shown}
+    assert (2, "evaluation/env_runners/episode_return_mean") in points
+    ours = {
+        (r.iteration, key): r[key] for r in rig.drain().history() for key in r if ":" not in key
+    }
+    exact = [key for key in ours if key[1].endswith(("/episode_return", "/episode_len"))]
+    assert len(exact) == 6
+    assert {key: ours[key] for key in ours.keys() - exact} == approx(points, rel=1e-5)
+    assert failures() == []
+
+
+def test_a_series_is_logged_as_its_values(rig, failures):
+    callback, root = runfold.RLlibCallback("run"), MetricsLogger(root=True)
+    report(callback, root, 1, heights=[1.0, 5.0], names=["a"], loss=np.array(2.0))
+    callback.metrics.close()
+    result = rig.drain().get(1)
+    assert (result["heights"], result["heights:count"], result["loss"]) == (3, 2, 2)
+    assert failures() == []
 
 
 def both(rig, iterations, **options):

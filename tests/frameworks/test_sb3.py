@@ -1,10 +1,20 @@
 import gymnasium
 import numpy as np
+import pytest
+import torch
 from pytest import approx
 from stable_baselines3 import DQN, PPO
+from stable_baselines3.common.callbacks import (
+    BaseCallback,
+    CheckpointCallback,
+    ConvertCallback,
+    EvalCallback,
+)
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.logger import HParam, configure
 
 import runfold
+from support.beside import assert_shows, csv_points
 from support.pickles import unpickled
 
 
@@ -87,3 +97,74 @@ def test_an_error_in_the_callback_warns_once_and_training_goes_on(rig, failures)
 def test_a_callback_pickled_by_the_first_release_works(pickled):
     ppo().learn(64, used := unpickled("sb3"))
     assert {r.iteration: r["steps"] for r in finish(pickled, used).history()} == {1: 32, 2: 32}
+
+
+OWN_KEYS = ("episode/", "steps", "timesteps", "time/collect", "time/update")
+
+
+class Recorder(BaseCallback):
+    """As SB3's guide to TensorBoard logs values of one's own."""
+
+    def _on_training_start(self):
+        self.logger.record("hparams", HParam({"lr": 1}, {"x": 0}), exclude=("csv", "log", "json"))
+
+    def _on_step(self):
+        self.logger.record_mean("own/mean", self.num_timesteps)
+        self.logger.record("own/last", float(self.num_timesteps))
+        return True
+
+
+def shown_by_sb3(folder, every):
+    """SB3 shows an update's `train/*` at its next dump, and runfold in the update's iteration."""
+    points = csv_points(f"{folder}/progress.csv", "time/total_timesteps")
+    return {
+        (-(-step // every) - key.startswith("train/"), key): value
+        for (step, key), value in points.items()
+    }
+
+
+@pytest.mark.parametrize("comes_first", [True, False])
+def test_every_key_and_step_of_sb3s_own_logger_is_there(rig, failures, comes_first):
+    model, ours = ppo(), runfold.SB3Callback("run", every_n_steps=64)
+    model.set_logger(configure("log", ["csv"]))
+    evaluator = EvalCallback(
+        make_vec_env("CartPole-v1"), n_eval_episodes=1, eval_freq=65, verbose=0
+    )
+    others = [evaluator, CheckpointCallback(100, "saved")]
+    for resets in (True, False):
+        used = [ours, *others] if comes_first else [*others, ours]
+        model.learn(128, used, reset_num_timesteps=resets)
+    model.logger.record("time/total_timesteps", 257)
+    model.logger.dump()  # For the last update.
+    points = shown_by_sb3("log", 64)
+    del points[5, "time/total_timesteps"]
+    assert (2, "eval/mean_reward") in points
+    assert_shows(finish(rig, ours), points, but_for=OWN_KEYS)
+    assert failures() == []
+
+
+def test_values_that_a_callback_records_arrive_as_the_logger_shows_them(rig, failures, caplog):
+    model = ppo()
+    model.set_logger(configure("log", ["csv"]))
+    tensors = ConvertCallback(
+        lambda *_: model.logger.record("own/t", torch.ones(()), "csv") or True
+    )
+    model.learn(128, [Recorder(), tensors, ours := runfold.SB3Callback("run", every_n_steps=64)])
+    shown = shown_by_sb3("log", 64)
+    for result in finish(rig, ours).history():
+        for key in ("own/mean", "own/last"):
+            assert result[key] == approx(shown[result.iteration, key])
+        assert result["own/t"] == 1
+    assert "'hparams' is left out: a HParam is no number or text" in caplog.text
+    assert "dump" not in vars(model.logger)
+    assert failures() == []
+
+
+def test_a_second_learn_starts_the_run_afresh_and_a_failed_one_keeps_its_steps(rig, failures):
+    model, used = ppo(), callback()
+    with pytest.raises(ZeroDivisionError):
+        model.learn(256, [used, ConvertCallback(lambda *_: 1 / (model.num_timesteps - 200))])
+    model.learn(64, used)
+    assert [(r.iteration, r["steps"]) for r in finish(rig, used).history()] == [(1, 64)]
+    assert [r["steps"] for r in rig.reader(attempt=0).history()] == [128, 72]
+    assert failures() == []

@@ -1,8 +1,11 @@
 import dataclasses
+from collections import defaultdict
+from functools import partial
 
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from pytest import approx
 from tianshou import data
 from tianshou.algorithm import DQN
@@ -12,9 +15,12 @@ from tianshou.algorithm.modelfree.reinforce import SimpleLossTrainingStats
 from tianshou.algorithm.optim import AdamOptimizerFactory
 from tianshou.env import DummyVectorEnv
 from tianshou.trainer import OffPolicyTrainerParams
+from tianshou.utils import TensorboardLogger
 from tianshou.utils.net.common import Net
+from torch.utils.tensorboard import SummaryWriter
 
 import runfold
+from support.beside import tensorboard_points
 from support.pickles import unpickled
 
 
@@ -165,3 +171,56 @@ def test_a_logger_pickled_by_the_first_release_works(pickled):
     saved = []
     Job(unpickled("tianshou"), max_epochs=2, save_checkpoint_fn=lambda *each: saved.append(each))
     assert (saved, pickled.drain().get(2)["train/steps"]) == ([(2, 400, 20)], 400)
+
+
+class Both(TensorboardLogger):
+    """Tianshou's own logger, which hands each call to runfold's too: a trainer takes only one."""
+
+    def __init__(self, ours):
+        super().__init__(SummaryWriter("board"), training_interval=1, update_interval=1)
+        self.finalize = ours.finalize
+        for name in ("log_training_data", "log_test_data", "log_update_data", "log_info_data"):
+            both = getattr(self, name), getattr(ours, name)
+            setattr(self, name, lambda *arguments, both=both: [f(*arguments) for f in both])
+
+
+def test_every_key_and_step_of_tianshous_own_logger_is_accounted_for(rig, failures):
+    Job(Both(runfold.TianshouLogger("run")), max_epochs=2)
+    reader, by_epoch = rig.drain(), defaultdict(lambda: defaultdict(list))
+    steps_in_epoch = {"training": 200, "test": 200, "update": 10, "info": 1}
+    for (step, tag), value in sorted(tensorboard_points("board").items()):
+        by_epoch[-(-step // steps_in_epoch[tag.split("/")[0]])][tag].append(value)
+    assert list(by_epoch) == [result.iteration for result in reader.history()] == [0, 1, 2]
+    first_test = [reader.get(0)[f"test/return:p{percent}"] for percent in (0, 100)]
+    assert first_test == by_epoch[0]["test/returns_stat/min"] + by_epoch[0]["test/returns_stat/max"]
+    for epoch in (1, 2):
+        result, shown = reader.get(epoch), by_epoch[epoch]
+        episodes = [n for n in shown["training/n_collected_episodes"] if n]
+        for tag, values in shown.items():
+            scope, _, name = tag.partition("/")
+            if name in ("env_step", "update_step", "epoch") and tag != "info/update_step":
+                continue  # The x axis.
+            if name == "collect_speed" or (tag.startswith("training/") and name.endswith("/std")):
+                continue  # They follow from the rest, and don't pool by a simple rule.
+            if scope == "training":
+                pools = {"min": min, "max": max, "mean": partial(np.average, weights=episodes)}
+                own = values if "/" not in name else [value for value in values if value]
+                wanted = pools.get(name.rpartition("/")[2], sum)(own)
+                assert result[f"train_collect_stat/{name}"] == approx(wanted, rel=1e-5), tag
+            else:
+                section = {"test": "test_collect", "update": "training", "info": "info"}[scope]
+                assert result[f"{section}_stat/{name}"] == approx(values[-1], rel=1e-5), tag
+        assert result["update/loss"] == approx(np.mean(shown["update/loss"]), rel=1e-5)
+    assert failures() == []
+
+
+def test_a_new_logger_in_the_same_process_ends_the_last_ones_training(rig, failures):
+    first, second = (runfold.TianshouLogger("run") for _ in range(2))
+    Job(first, finalize=False, max_epochs=2)
+    Job(second)
+    second.write("final", 0, {"score": torch.tensor(3.0)})
+    second.metrics.close()
+    result = rig.drain().latest()
+    assert (result.iteration, result.attempt, result.status) == (1, 1, "complete")
+    assert (result["train/steps"], result["score"]) == (200, 3)
+    assert failures() == []

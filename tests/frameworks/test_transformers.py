@@ -1,6 +1,8 @@
 import copy
 import itertools
 import pickle
+import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import transformers
 from pytest import approx
 
 import runfold
+from support.beside import assert_shows, tensorboard_points
 from support.pickles import unpickled
 from support.servers import free_port
 
@@ -28,14 +31,14 @@ def llama():
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**TINY))
 
 
-def trainer_for(model, *, per_token=True, callback=None, **arguments):
+def trainer_for(model, *, per_token=True, callback=None, kind=transformers.Trainer, **arguments):
     def collate(rows):
         tokens = torch.randint(1, 20, (len(rows), 4 + rows[0] % 5))
         return {"input_ids": tokens, "labels": tokens if per_token else tokens[:, 0] % 2}
 
     defaults = {"max_steps": 2, "logging_steps": 2, "save_strategy": "no"}
     quiet = {"use_cpu": True, "disable_tqdm": True, "remove_unused_columns": False}
-    return transformers.Trainer(
+    return kind(
         model,
         transformers.TrainingArguments(
             "out", per_device_train_batch_size=3, **quiet, **defaults | arguments
@@ -156,12 +159,41 @@ def test_a_copy_of_the_model_logs_nothing(rig):
     assert rig.drain().get(2)["train/loss:count"] == 2
 
 
-def test_a_loss_computed_outside_the_model_warns_once_and_training_goes_on(rig, failures):
-    assert trainer_for(llama(), label_smoothing_factor=0.1).train().global_step == 2
-    result = rig.drain().get(2)
-    assert "trainer/loss" in result and "train/loss" not in result
-    (warning,) = failures()
-    assert "no loss" in warning
+class Scaled(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, **kwargs):
+        loss, outputs = super().compute_loss(model, inputs, True, **kwargs)
+        return (0.1 * loss, outputs) if return_outputs else 0.1 * loss
+
+
+class Twice(transformers.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        self.log({"passes": torch.tensor(2)})
+        return model(**inputs).loss + model(**inputs).loss
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"kind": Scaled},
+        {"kind": Twice},
+        {"label_smoothing_factor": 0.1},
+        {"kind": partial(transformers.Trainer, compute_loss_func=lambda o, *_, **__: o[0].sum())},
+    ],
+    ids=["scaled", "two passes", "smoothed", "compute_loss_func"],
+)
+def test_a_loss_computed_outside_the_model_is_the_one_that_is_trained(rig, failures, arguments):
+    trainer = trainer_for(llama(), gradient_accumulation_steps=3, logging_steps=1, **arguments)
+    tokens, step = [], trainer.training_step
+    trainer.model.register_forward_pre_hook(
+        lambda _, __, inputs: tokens.append(inputs["input_ids"][:, 1:].numel()), with_kwargs=True
+    )
+    trainer.train()
+    results = list(rig.drain().history(start=1))
+    shown = [log["loss"] for log in trainer.state.log_history if "loss" in log]
+    assert [result["train/loss"] for result in results] == approx(shown)
+    assert results[-1]["train/tokens"] == sum(tokens) / (2 if type(trainer) is Twice else 1)
+    assert trainer.training_step == step
+    assert failures() == []
 
 
 BY_HAND = {
@@ -239,3 +271,116 @@ def test_the_callback_and_the_model_can_be_copied_while_training(rig, failures):
 def test_a_callback_pickled_by_the_first_release_works(pickled):
     trainer_for(llama(), callback=unpickled("transformers"), max_steps=3, logging_steps=9).train()
     assert {r.iteration: r["train/loss:count"] for r in pickled.drain().history()} == {2: 2, 3: 1}
+
+
+OWN_KEYS = ("train/loss", "train/tokens", "time/")
+
+
+def beside_tensorboard(monkeypatch, folder="board", **arguments):
+    monkeypatch.setenv("TENSORBOARD_LOGGING_DIR", folder)
+    evaluating = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps"}
+    defaults = {"report_to": "tensorboard", "max_steps": 5, "save_steps": 2, **evaluating}
+    return trainer_for(llama(), **defaults | arguments)
+
+
+def as_ours(points):
+    """What is under `train/` in TensorBoard is under `trainer/` here."""
+    return {(step, re.sub("^train/", "trainer/", tag)): v for (step, tag), v in points.items()}
+
+
+def test_every_key_and_step_of_the_trainers_own_logger_is_there(rig, failures, monkeypatch):
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "a_loss"}
+    more = {"eval_on_start": True, "include_num_input_tokens_seen": "all"}
+    trainer = beside_tensorboard(monkeypatch, **best, **more)
+    trainer.eval_dataset = {"a": [0, 1], "b": [2]}
+    trainer.add_callback(transformers.EarlyStoppingCallback(3))
+    trainer.train()
+    assert_shows(rig.drain(), as_ours(tensorboard_points("board")), but_for=OWN_KEYS)
+    assert failures() == []
+
+
+def test_a_resumed_job_shows_what_the_trainers_own_logger_does(rig, failures, monkeypatch):
+    beside_tensorboard(monkeypatch, "first", max_steps=4).train()
+    beside_tensorboard(monkeypatch, "second").train(resume_from_checkpoint="out/checkpoint-2")
+    before = {key: v for key, v in tensorboard_points("first").items() if key[0] <= 2}
+    points = before | tensorboard_points("second")
+    assert_shows(rig.drain(), as_ours(points), but_for=OWN_KEYS)
+    assert failures() == []
+
+
+def test_later_evaluations_at_a_step_get_keys_of_their_own(rig, failures):
+    callback = runfold.TransformersCallback("run")
+    trainer = trainer_for(llama(), callback=callback, eval_strategy="steps", eval_steps=2)
+    trainer.train()
+    later = [trainer.evaluate(rows)["eval_loss"] for rows in ([0], [1, 2])]
+    predicted = [trainer.predict(rows).metrics["test_loss"] for rows in ([3], [4])]
+    callback.metrics.log_value("by hand", 9)
+    callback.metrics.close()
+    result = rig.drain().get(2)
+    curve = next(log["eval_loss"] for log in trainer.state.log_history if "eval_loss" in log)
+    assert [result[f"eval/loss{mark}"] for mark in ("", "#2", "#3")] == [curve, *later]
+    assert [result["test/loss"], result["test/loss#2"], result["by hand"]] == [*predicted, 9]
+    assert not any(name.startswith("trainer/epoch#") for name in result)
+    assert failures() == []
+
+
+def test_an_evaluation_before_training_is_kept(rig):
+    trainer = trainer_for(llama())
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    assert rig.drain().get(0)["eval/loss"] == before
+
+
+def test_tensors_lists_and_text_that_the_trainer_logs_are_kept(rig, failures):
+    trainer = trainer_for(llama())
+    trainer.train()
+    trainer.log({"a": torch.tensor([1.5]), "b": np.float32(2), "c": np.arange(2), "d": "text"})
+    result = rig.drain().get(2)
+    assert [result[f"trainer/{name}"] for name in "abcd"] == [1.5, 2, [0, 1], "text"]
+    assert failures() == []
+
+
+def test_the_config_keeps_out_the_tokens_that_the_trainer_hides(rig):
+    trainer_for(llama(), hub_token="hf_secret").train()
+    assert "hf_secret" not in str(rig.drain().config())
+
+
+@pytest.mark.parametrize("fails_at", [0, 1, 3])
+def test_a_retry_with_a_smaller_batch_counts_only_its_own_steps(rig, failures, fails_at):
+    trainer = trainer_for(llama(), auto_find_batch_size=True, max_steps=4, logging_steps=4)
+    tokens = []
+
+    def run_out_of_memory(model, args, inputs):
+        if len(inputs["input_ids"]) == 3 and trainer.state.global_step == fails_at:
+            tokens.clear()
+            raise RuntimeError("CUDA out of memory.")
+        tokens.append(inputs["input_ids"][:, 1:].numel())
+
+    trainer.model.register_forward_pre_hook(run_out_of_memory, with_kwargs=True)
+    trainer.train()
+    (result,) = rig.drain().history()
+    assert (result.iteration, result["train/loss:count"]) == (4, 4)
+    assert result["train/tokens"] == sum(tokens)
+    if fails_at:
+        assert rig.reader(attempt=0).get(fails_at)["train/loss:count"] == fails_at
+    assert failures() == []
+
+
+def test_each_trial_of_a_search_is_a_run_of_its_own(rig, failures):
+    kind = partial(transformers.Trainer, model_init=llama)
+    trainer = trainer_for(None, kind=kind)
+    trials = []
+
+    def space(trial):
+        trials.append(trial)
+        return {"learning_rate": trial.suggest_float("learning_rate", 1e-4, 1e-1)}
+
+    best = trainer.hyperparameter_search(space, n_trials=2, backend="optuna")
+    trainer.train()
+    assert [r.attempt for r in rig.drain().history()] == [0]
+    for trial in trials:
+        reader = runfold.Reader(f"run-{trial.number}")
+        assert reader.config()["learning_rate"] == trial.params["learning_rate"]
+        assert reader.get(2)["train/loss:count"] == 2
+    assert runfold.Reader(f"run-{best.run_id}").get(2)["eval/loss"] == best.objective
+    assert failures() == []
