@@ -6,17 +6,19 @@ A repeated XREADGROUP skips entries, so every retry is left to the caller, who k
 import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from importlib.resources import files
 from typing import Any
 
 import redis
 from redis import exceptions
 from redis.backoff import NoBackoff
-from redis.cluster import ClusterNode, RedisCluster
+from redis.cluster import ClusterNode
 from redis.retry import Retry
 
 from runfold.config.redis.address import Address
 from runfold.config.redis.faults import FAULTS, explain
+from runfold.config.redis.handshake import Cluster, greet, introduce
 from runfold.config.settings import Settings
 
 
@@ -103,16 +105,20 @@ def _connect(address: Address, timeout_s: float) -> Any:
         "socket_connect_timeout": timeout_s,
     }
     own = {k: v for k, v in address.options.items() if not k.startswith("sentinel_")}
+    name = own.pop("client_name", "")
     if address.topology == "cluster":
         nodes = [ClusterNode(host, port) for host, port in address.hosts]  # type: ignore[no-untyped-call]
         # Without full coverage, one shard that is down stalls only the runs that it holds.
-        return RedisCluster(startup_nodes=nodes, require_full_coverage=False, **fixed, **own)
+        own["redis_connect_func"] = partial(introduce, name=name)
+        return Cluster(startup_nodes=nodes, require_full_coverage=False, **fixed, **own)
+    own["redis_connect_func"] = partial(greet, name=name)
     if address.topology == "sentinel":
         of_sentinels = {
-            name.removeprefix("sentinel_"): value
-            for name, value in address.options.items()
-            if name.startswith(("ssl", "sentinel_"))
+            option.removeprefix("sentinel_"): value
+            for option, value in address.options.items()
+            if option.startswith(("ssl", "sentinel_"))
         }
+        of_sentinels["redis_connect_func"] = greet
         sentinel = redis.Sentinel(address.hosts, sentinel_kwargs={**fixed, **of_sentinels})
         return sentinel.master_for(address.service, **fixed, **own)
     for host, port in address.hosts:

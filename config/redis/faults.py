@@ -25,6 +25,10 @@ class Fault(Enum):
     BAD_LOGIN = "refuses the user name or password"
     DENIED = "denies this user a command or key"
     OUT_OF_MEMORY = "is out of memory"
+    TOO_MANY_CLIENTS = "has as many clients as its maxclients allows"
+    PROTECTED = "is in protected mode, which keeps other machines out"
+    LOADING = "is still loading its data"
+    NO_REPLICA = "takes no writes without the replicas that min-replicas-to-write asks for"
     READ_ONLY = "is read-only"
     DISK_FAILING = "can't write to its disk"
     NO_SUCH_DATABASE = "has no such database"
@@ -44,6 +48,10 @@ _SIGNS: tuple[tuple[Fault, tuple[type[BaseException], ...], str | None], ...] = 
         (exceptions.AuthenticationError,),
         "invalid username-password|Authentication required",
     ),
+    (Fault.TOO_MANY_CLIENTS, (), "max number of clients"),
+    (Fault.PROTECTED, (), "running in protected mode"),
+    (Fault.LOADING, (exceptions.BusyLoadingError,), "loading the dataset"),
+    (Fault.NO_REPLICA, (), "Not enough good replicas"),
     (Fault.DENIED, (exceptions.NoPermissionError,), "ACL|can't run this"),
     (Fault.OUT_OF_MEMORY, (exceptions.OutOfMemoryError,), "maxmemory"),
     (Fault.READ_ONLY, (exceptions.ReadOnlyError,), "read only replica"),

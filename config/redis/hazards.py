@@ -19,7 +19,8 @@ class Hazard:
 def hazards(info: Mapping[str, Any]) -> Iterator[Hazard]:
     """Those that a server's reply to INFO shows."""
     policy = info.get("maxmemory_policy", "noeviction")
-    if policy != "noeviction":
+    # The volatile policies evict only keys that are set to expire, and none of runfold's is.
+    if policy != "noeviction" and not policy.startswith("volatile-"):
         yield Hazard(
             f"maxmemory-policy is {policy}, so Redis may evict snapshots and results; "
             "set it to noeviction",

@@ -48,7 +48,7 @@ class Finding(NamedTuple):
 
 def findings(report: Report) -> list[Finding]:
     """Problems first."""
-    found = _of_server(report)
+    found = _of_server(report.service)
     for run in report.runs:
         name = run.health.run
         found += [Finding(is_bad, f"run {name!r}: {text}") for is_bad, text in _of_run(run, report)]
@@ -59,12 +59,23 @@ def findings(report: Report) -> list[Finding]:
     return sorted(found, key=lambda finding: not finding.is_problem)
 
 
-def _of_server(report: Report) -> list[Finding]:
-    found = [Finding(each.needs_no_fault, each.text) for each in report.service.hazards]
-    for node in report.service.memory:
+def _of_server(service: ServiceHealth) -> list[Finding]:
+    found = [Finding(each.needs_no_fault, each.text) for each in service.hazards]
+    for node in service.memory:
         if node.limit_bytes and node.used_bytes >= _NEARLY_FULL * node.limit_bytes:
             use = f"Redis uses {size(node.used_bytes)} of its {size(node.limit_bytes)}"
-            found.append(Finding(True, f"{use}; raise maxmemory, or `runfold rm` old runs"))
+            # A server that is also somebody's cache is always full, and makes room as needed.
+            is_problem = not service.has_evictable_keys
+            found.append(Finding(is_problem, f"{use}; raise maxmemory, or `runfold rm` old runs"))
+    for clients in service.clients:
+        is_full = clients.connected >= _NEARLY_FULL * clients.limit
+        if is_full or clients.rejected:
+            use = f"Redis has {counted(clients.connected, 'client')} of {clients.limit:,} allowed"
+            if clients.rejected:
+                use += (
+                    f", and has refused {counted(clients.rejected, 'connection')} since its start"
+                )
+            found.append(Finding(is_full, f"{use}; raise maxclients"))
     return found
 
 

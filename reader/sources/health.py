@@ -1,5 +1,6 @@
 """What a source hands over about how its runs, workers and server are doing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -61,9 +62,20 @@ class Memory:
 
 
 @dataclass(frozen=True)
+class Clients:
+    """One server's connections."""
+
+    connected: int
+    limit: int  # Its `maxclients`.
+    rejected: int  # For being over the limit, since the server started.
+
+
+@dataclass(frozen=True)
 class ServiceHealth:
     """What keeps all of a source's runs going."""
 
     aggregators: dict[str, Presence]  # Those that are live, by id.
     memory: list[Memory]  # Of each server that will say.
     hazards: list[Hazard]
+    clients: Sequence[Clients] = ()
+    has_evictable_keys: bool = False  # Other programs' keys make way when memory is full.

@@ -55,7 +55,7 @@ def denials(node):
 
 
 def test_the_three_users_can_do_a_whole_job(guarded):
-    url = guarded.url.replace("/0", "/3")
+    url = guarded.url.replace("/0", "/3?client_name=x")
     check_whole_job(*(as_user(url, user) for user in ("worker", "aggregator", "reader")))
     assert denials(guarded) == []
 
@@ -66,7 +66,8 @@ def test_the_three_users_can_do_a_whole_job_on_a_cluster(redis_binary, tmp_path,
         for node in cluster.nodes:
             for line in ACL_LINES:
                 node.client.execute_command("ACL", "SETUSER", *line.split()[1:])
-        check_whole_job(*(as_user(cluster.url, u) for u in ("worker", "aggregator", "reader")))
+        url = f"{cluster.url}?client_name=x"
+        check_whole_job(*(as_user(url, u) for u in ("worker", "aggregator", "reader")))
         assert [denied for node in cluster.nodes for denied in denials(node)] == []
 
 

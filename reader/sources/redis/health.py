@@ -1,22 +1,54 @@
 """How a server, its aggregators and its runs are doing, from the records that they keep."""
 
+import re
 from contextlib import suppress
+from typing import Any
 
 from redis.exceptions import ResponseError
 
 from runfold.config.redis.client import Server
-from runfold.config.redis.safety import unsafe_settings
+from runfold.config.redis.hazards import hazards
 from runfold.config.settings import Settings
 from runfold.core.names import worker_order
 from runfold.core.stored.keys import RunKeys, aggregators_key
 from runfold.core.stored.records import Presence, Process, stored_state
-from runfold.reader.sources.health import DeadLetter, Memory, RunHealth, ServiceHealth, WorkerHealth
+from runfold.reader.sources.health import (
+    Clients,
+    DeadLetter,
+    Memory,
+    RunHealth,
+    ServiceHealth,
+    WorkerHealth,
+)
 
 
 def service_health(server: Server, settings: Settings) -> ServiceHealth:
+    infos = []
+    for node in server.primaries():
+        with suppress(ResponseError):  # Some servers and users have no INFO.
+            infos.append(node.info())
     return ServiceHealth(
-        _live_aggregators(server, settings), _memory(server), unsafe_settings(server)
+        aggregators=_live_aggregators(server, settings),
+        # A server may leave any of these out, as fakeredis does.
+        memory=[
+            Memory(info["used_memory"], info.get("maxmemory") or None)
+            for info in infos
+            if "used_memory" in info
+        ],
+        hazards=list(dict.fromkeys(each for info in infos for each in hazards(info))),
+        clients=[
+            Clients(info["connected_clients"], info["maxclients"], info["rejected_connections"])
+            for info in infos
+            if {"connected_clients", "maxclients", "rejected_connections"} <= info.keys()
+        ],
+        has_evictable_keys=bool(infos) and all(map(_has_evictable_keys, infos)),
     )
+
+
+def _has_evictable_keys(info: dict[str, Any]) -> bool:
+    databases = (each for name, each in info.items() if re.fullmatch(r"db\d+", name))
+    is_volatile = info.get("maxmemory_policy", "").startswith("volatile-")
+    return bool(is_volatile) and any(each["expires"] for each in databases)
 
 
 def _live_aggregators(server: Server, settings: Settings) -> dict[str, Presence]:
@@ -86,16 +118,6 @@ def dead_letters(server: Server, keys: RunKeys, most: int) -> list[DeadLetter]:
         )
         for entry_id, fields in entries
     ]
-
-
-def _memory(server: Server) -> list[Memory]:
-    found = []
-    for node in server.primaries():
-        with suppress(ResponseError):  # Some servers and users have no INFO.
-            info = node.info("memory")
-            if "used_memory" in info:  # fakeredis leaves it out.
-                found.append(Memory(info["used_memory"], info.get("maxmemory") or None))
-    return found
 
 
 def _entry_time(entry_id: bytes) -> float:
