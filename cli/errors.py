@@ -31,6 +31,13 @@ class CommandError(Exception):
         self.status = status
 
 
+def needless_flag(flag: str, *, without: str) -> CommandError:
+    """For a flag that shows that the user expects something that would not happen."""
+    return CommandError(
+        f"{flag} does nothing without {without}\nadd that, or leave it out", status=2
+    )
+
+
 @contextmanager
 def explaining_faults(settings: Settings, but: type[Exception] | tuple[()] = ()) -> Iterator[None]:
     """Turns a fault of Redis into a CommandError."""

@@ -40,6 +40,8 @@ def alert(
     """Watch runs, and report when a rule in runfold.toml starts firing and when it clears."""
     log_to_stderr(logging.WARNING, "%(message)s")
     if test:
+        if runs or as_json:
+            tell("--test posts one fixed message, so RUN and --json are ignored", WARNING)
         _test_webhook(load_settings(config, url=url))
         return
     with connected(url, config) as settings, stoppable() as stop:

@@ -13,7 +13,7 @@ import typer
 from runfold.cli.connection import connected, expect_run, require_run
 from runfold.cli.display.format import console, log_to_stderr, tell, without_credentials
 from runfold.cli.display.keys import tell_unmatched
-from runfold.cli.errors import CommandError
+from runfold.cli.errors import CommandError, needless_flag
 from runfold.cli.options import ConfigOption, KeysOption, RunArgument, UrlOption
 from runfold.cli.signals import Stop, stoppable
 from runfold.reader.export.formats import tables
@@ -26,6 +26,8 @@ from runfold.reader.patterns import Patterns
 from runfold.reader.sources.interface import StoredRun
 from runfold.reader.sources.opening import open_source
 from runfold.reader.wording import counted, some_of
+
+_SETTLE_S = 5.0
 
 
 class Format(StrEnum):
@@ -59,17 +61,21 @@ def export(
         bool, typer.Option("--follow", "-f", help="Go on exporting new results until stopped.")
     ] = False,
     settle: Annotated[
-        float,
+        float | None,
         typer.Option(
-            metavar="S", min=0, help="With --follow, how long a result must be unchanged."
+            metavar="S",
+            min=0,
+            help=f"With --follow, how long a result must be unchanged. Default: {_SETTLE_S:g}.",
         ),
-    ] = 5.0,
+    ] = None,
     url: UrlOption = None,
     config: ConfigOption = None,
 ) -> None:
     """Write a run's results for another tool."""
-    if not math.isfinite(settle):
+    if settle is not None and not math.isfinite(settle):
         raise CommandError("--settle must be a number of seconds")
+    if settle is not None and not follow:
+        raise needless_flag("--settle", without="--follow")
     log_to_stderr(logging.WARNING, "%(message)s")
     with connected(url, config) as settings, closing(open_source(settings)) as source:
         (expect_run if follow else require_run)(settings, run)
@@ -83,7 +89,7 @@ def export(
             with _blaming(out, ()):
                 sink = _open(to, out, run, follow)
             patterns = Patterns(keys or ())
-            follower = Follower(stored, patterns, settle)
+            follower = Follower(stored, patterns, _SETTLE_S if settle is None else settle)
             rows = follower.rows(stop.is_asked) if follow else rows_so_far(stored, patterns)
             transfer = _Transfer(stored, sink, stop, follow)
             try:

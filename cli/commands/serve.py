@@ -11,8 +11,8 @@ from runfold.aggregator.local.server import IN_MEMORY, LocalServer, local_server
 from runfold.aggregator.service.daemon import Aggregator
 from runfold.aggregator.service.monitoring import serve_monitoring
 from runfold.cli.connection import connected
-from runfold.cli.display.format import log_to_stderr, print_json
-from runfold.cli.errors import CommandError, explaining_faults
+from runfold.cli.display.format import WARNING, log_to_stderr, print_json, tell
+from runfold.cli.errors import CommandError, explaining_faults, needless_flag
 from runfold.cli.options import ConfigOption, JsonOption, UrlOption
 from runfold.cli.signals import stopping_on_signals
 from runfold.config.extras import MissingExtraError
@@ -20,6 +20,7 @@ from runfold.config.redis.address import Address
 from runfold.config.settings import DEFAULT_URL, Settings, load_settings
 from runfold.reader.dashboard import DEFAULT_PORT, ListenError, serve
 
+_LOOPBACK = "127.0.0.1"
 _REDIS_PORT = Address.parse(DEFAULT_URL).hosts[0][1]
 
 log = logging.getLogger("runfold")
@@ -46,8 +47,9 @@ def aggregate(
         ),
     ] = None,
     metrics_host: Annotated[
-        str, typer.Option(metavar="HOST", help="The address for --metrics-port.")
-    ] = "127.0.0.1",
+        str | None,
+        typer.Option(metavar="HOST", help=f"The address for --metrics-port. Default: {_LOOPBACK}."),
+    ] = None,
     url: UrlOption = None,
     config: ConfigOption = None,
 ) -> None:
@@ -57,8 +59,12 @@ def aggregate(
     """
     if drain and metrics_port is not None:
         raise CommandError("--drain exits at once, so it takes no --metrics-port", status=2)
+    if metrics_host is not None and metrics_port is None:
+        raise needless_flag("--metrics-host", without="--metrics-port")
     log_to_stderr(logging.INFO)
     if drain:
+        if deadline_s is not None:
+            tell("--deadline is ignored, since --drain waits for nobody", WARNING)
         with connected(url, config, deadline_s=deadline_s) as settings:
             _drain(Aggregator(settings))
         return
@@ -67,7 +73,8 @@ def aggregate(
     aggregator = Aggregator(load_settings(config, url=url, deadline_s=deadline_s))
     with stopping_on_signals(), ExitStack() as stack:
         if metrics_port is not None:
-            stack.enter_context(serve_monitoring(aggregator, metrics_host, metrics_port))
+            host = _LOOPBACK if metrics_host is None else metrics_host
+            stack.enter_context(serve_monitoring(aggregator, host, metrics_port))
         _keep_going(stack.enter_context(aggregator))
 
 

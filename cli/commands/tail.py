@@ -13,7 +13,7 @@ from rich.live import Live
 
 from runfold.cli.connection import connected, expect_run
 from runfold.cli.display.board import board
-from runfold.cli.display.format import console, literal, log_to_stderr, print_json
+from runfold.cli.display.format import WARNING, console, literal, log_to_stderr, print_json, tell
 from runfold.cli.display.keys import shown_fields, tell_unmatched
 from runfold.cli.display.results import troubles
 from runfold.cli.options import ConfigOption, JsonOption, KeysOption, RunArgument, UrlOption
@@ -27,6 +27,7 @@ from runfold.reader.sources.interface import StoredRun
 from runfold.reader.sources.opening import open_source
 from runfold.reader.wording import printable
 
+_LINES_BACK = 10
 _TREND = 40  # Iterations in a sparkline.
 _REDRAW_EVERY_S = 0.5
 _POLL_EVERY_S = 0.1
@@ -36,11 +37,16 @@ def tail(
     run: RunArgument,
     keys: KeysOption = None,
     lines: Annotated[
-        int,
+        int | None,
         typer.Option(
-            "--lines", "-n", min=0, max=10**9, metavar="N", help="When piped, start N results back."
+            "--lines",
+            "-n",
+            min=0,
+            max=10**9,
+            metavar="N",
+            help=f"When piped, start N results back. Default: {_LINES_BACK}.",
         ),
-    ] = 10,
+    ] = None,
     url: UrlOption = None,
     config: ConfigOption = None,
     as_json: JsonOption = False,
@@ -56,8 +62,10 @@ def tail(
     ):
         expect_run(settings, run)
         if is_table:
+            if lines is not None:
+                tell("--lines is ignored by the live table; pipe it, or add --json", WARNING)
             _draw(out, source.run(run), patterns)
-        for result in _results(source.run(run), lines):
+        for result in _results(source.run(run), _LINES_BACK if lines is None else lines):
             if as_json:
                 print_json(as_row(result, patterns.selects))
             else:

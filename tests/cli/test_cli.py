@@ -11,7 +11,7 @@ from runfold import EpochStats, InfoStats, Producer, Reader, TimingStats
 from runfold.cli.connection import expect_run
 from runfold.cli.display.format import number
 from runfold.core.stored.keys import RunKeys, runs_key
-from support.commands import in_process
+from support.commands import in_process, on_terminal, read_until
 from support.servers import free_port, poll
 
 
@@ -287,3 +287,27 @@ def test_help_lists_every_command_and_version_is_the_packages(runfold):
 )
 def test_numbers_are_readable(value, text):
     assert number(value) == text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ("export run --to csv --out out --settle 5", "--settle does nothing without --follow"),
+        ("aggregate --metrics-host 127.0.0.1", "does nothing without --metrics-port"),
+        ("aggregate --drain --metrics-host 127.0.0.1", "does nothing without --metrics-port"),
+    ],
+)
+def test_a_flag_without_the_one_that_it_belongs_to_is_refused(runfold, arguments, said):
+    assert said in runfold(*arguments.split()).error(status=2)
+
+
+@pytest.mark.parametrize("arguments", ["aggregate --drain --deadline 3", "alert --test --json"])
+def test_a_flag_that_the_mode_has_no_use_for_gets_a_warning(rig, runfold, arguments):
+    assert "ignored" in runfold(*arguments.split()).err
+    assert "ignored" not in runfold(*arguments.split()[:2]).err
+
+
+def test_the_live_table_says_that_it_has_no_use_for_lines(rig, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    with on_terminal("tail", "run", "-n", "3") as (_, screen):
+        assert "--lines is ignored" in read_until(screen, "waiting for the first result")
