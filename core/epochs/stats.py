@@ -4,10 +4,10 @@ import dataclasses
 import math
 from collections import deque
 from collections.abc import Mapping, ValuesView
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 import numpy as np
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from runfold.core.fields import base_key
 from runfold.core.numbers import to_floats, without_torch
@@ -57,6 +57,9 @@ class _Stats(BaseModel):
 
     # from_attributes lets Tianshou's dataclasses stand wherever one of these models does.
     model_config = ConfigDict(extra="forbid", from_attributes=True, ser_json_inf_nan="constants")
+
+
+_Model = TypeVar("_Model", bound=BaseModel)
 
 
 class SequenceSummaryStats(_Stats):
@@ -137,16 +140,25 @@ def epoch_from(fields: Mapping[str, Any], key: str = "") -> EpochStats | None:
     report = _under(fields, key)
     info = _under(report, "info_stat")
     timing = _under(info, "timing")
-    info["timing"] = {name: timing[name] for name in TimingStats.model_fields if name in timing}
+    times = {name: timing[name] for name in TimingStats.model_fields if name in timing}
+    info["timing"] = _as_merged(TimingStats, **times)
     info.setdefault("gradient_step", info.get("update_step", 0))
     sections = ("train_collect_stat", "test_collect_stat", "training_stat")
-    return EpochStats.model_validate(
-        {
-            "epoch": report["epoch"],
-            "info_stat": {name: info[name] for name in InfoStats.model_fields if name in info},
-            **{name: _nest(_under(report, name)) or None for name in sections},
-        }
+    known = {name: info[name] for name in InfoStats.model_fields if name in info}
+    return _as_merged(
+        EpochStats,
+        epoch=report["epoch"],
+        info_stat=_as_merged(InfoStats, **known),
+        **{name: _nest(_under(report, name)) or None for name in sections},
     )
+
+
+def _as_merged(model: type[_Model], /, **fields: Any) -> _Model:
+    """A report is readable even if a worker gave a counter that no int can hold, such as NaN."""
+    try:
+        return model.model_validate(fields)
+    except ValidationError:
+        return model.model_construct(**fields)
 
 
 def _under(fields: Mapping[str, Any], path: str) -> dict[str, Any]:
@@ -172,6 +184,8 @@ def _nest(fields: Mapping[str, Any]) -> dict[str, Any]:
     for head, group in groups.items():
         numeric = all(isinstance(value, int | float) for value in group.values())
         nested[head] = (
-            SequenceSummaryStats(**group) if numeric and is_summary(group) else _nest(group)
+            _as_merged(SequenceSummaryStats, **group)
+            if numeric and is_summary(group)
+            else _nest(group)
         )
     return nested

@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 from rich.console import Console
 
 from runfold import EpochStats, InfoStats, TimingStats
@@ -57,3 +58,15 @@ def test_a_report_reads_as_sections_with_summaries_on_one_line_and_nans_named(ri
 
 def test_a_key_that_is_merely_called_epoch_makes_no_report():
     assert epoch_report({"epoch": 1, "loss": 2}) is None
+
+
+@pytest.mark.parametrize(("given", "read"), [(math.nan, "nan"), (math.inf, "nan"), (2.5, "2.5")])
+def test_a_counter_that_is_no_whole_number_leaves_the_report_readable(rig, given, read):
+    info = dict(InfoStats(best_reward=3, test_step=4)) | {"train_step": given}
+    producer = rig.producer(0, 1)
+    producer.log_stats({"epoch": given, "info_stat": info, "training_stat": {"loss": 5}})
+    producer.flush(0)
+    report = rig.drain().epoch(0)
+    assert (str(report.epoch), str(report.info_stat.train_step)) == (read, read)
+    assert (report.info_stat.test_step, report.info_stat.timing.total_time) == (4, 0)
+    assert report.training_stat == {"loss": 5}
