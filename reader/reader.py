@@ -15,9 +15,12 @@ from runfold.core.result import ABOUT, Result
 from runfold.reader.following.watcher import ChangeWatcher
 from runfold.reader.sources.opening import open_source
 from runfold.reader.sources.values import Span
+from runfold.reader.typos import TypoWarner
 
 if TYPE_CHECKING:
     import pandas
+
+_START_S = 10.0  # How long `wait` and `follow` give a run to begin, before they warn of its name.
 
 
 class Reader:
@@ -26,7 +29,7 @@ class Reader:
     `wait` and `follow` outlast an outage of Redis. The other calls raise redis-py's error.
 
     Args:
-        run: The run's name. It need not exist yet.
+        run: The run's name. It need not exist yet, but a read that finds none warns, once.
         url: The server. Default: `RUNFOLD_URL`, else `redis://127.0.0.1:6379/0`.
         attempt: An attempt to read as it was left. Default: the run as it stands.
     """
@@ -38,14 +41,15 @@ class Reader:
         self._settings = settings
         self._attempt = None if attempt is None else operator.index(attempt)
         self._run = open_source(settings).run(run_name(run), self._attempt)
+        self._typos = TypoWarner(self._run, str(settings.address))
 
     def get(self, iteration: int) -> Result | None:
         """An iteration's result, or None if it has not been published."""
-        return self._run.result(operator.index(iteration))
+        return self._checked(self._run.result(operator.index(iteration)))
 
     def latest(self) -> Result | None:
         """Each metric from the highest iteration that has it, or None before the first result."""
-        return self._run.latest()
+        return self._checked(self._run.latest())
 
     def wait(
         self,
@@ -58,17 +62,22 @@ class Reader:
         """The result once it is published (and complete, and has `keys`); else TimeoutError."""
         wanted = _names(keys)
         give_up_at = math.inf if timeout is None else time.monotonic() + timeout
-        watcher, state = ChangeWatcher(self._run, give_up_at), "has no result"
+        watcher, warn_at = ChangeWatcher(self._run, give_up_at), time.monotonic() + _START_S
+        state = "has no result"
         while True:
             with watcher.tolerated():
                 watcher.changed(waits=True)
-                if (result := self.get(iteration)) is not None:
+                if (result := self._run.result(operator.index(iteration))) is not None:
                     if lacking := sorted(wanted - result.keys()):
                         state = f"lacks {lacking}"
                     elif complete and result.status != "complete":
                         state = f"is partial, without {result.missing}"
                     else:
                         return result
+                elif time.monotonic() >= give_up_at and (absence := self._typos.absence()):
+                    state = f"has no result: {absence}"
+                elif time.monotonic() >= warn_at:
+                    self._typos.check_run()
             if time.monotonic() >= give_up_at:
                 why = watcher.fault or f"iteration {iteration} of run {self._run.name!r} {state}"
                 raise TimeoutError(f"after {timeout} s, {why}")
@@ -79,14 +88,23 @@ class Reader:
         """The results from `start` up to but without `stop`. A key brings its derived fields."""
         first = 0 if start is None else operator.index(start)
         span = Span(first, None if stop is None else operator.index(stop))
-        yield from self._run.results(span, None if keys is None else _selecting(_names(keys)))
+        wanted = None if keys is None else _names(keys)
+        unseen, is_empty = set(wanted or ()), True
+        for result in self._run.results(span, None if wanted is None else _selecting(wanted)):
+            unseen, is_empty = {key for key in unseen if key not in result}, False
+            yield result
+        if is_empty:
+            self._typos.check_run()
+        self._typos.check_keys(unseen)
 
     def follow(self) -> Iterator[Result]:
         """Every result so far, then the current version of each iteration that changes."""
         seen: dict[int, int] = {}  # A digest of each result, so that a rescan repeats none.
-        watcher = ChangeWatcher(self._run)
+        watcher, warn_at = ChangeWatcher(self._run), time.monotonic() + _START_S
         while True:
             with watcher.tolerated():
+                if time.monotonic() >= warn_at:
+                    self._typos.check_run()
                 for span in watcher.changed(waits=True):
                     for result in self._run.results(span):
                         digest = hash((repr(result), result.revision, result.attempt, result.time))
@@ -98,7 +116,10 @@ class Reader:
         """Each worker's own value of a key or derived field; empty once the iteration is sealed."""
         name = metric_key(key)
         parts = self._run.worker_fields(operator.index(iteration))
-        return {worker: fields[name] for worker, fields in parts.items() if name in fields}
+        values = {worker: fields[name] for worker, fields in parts.items() if name in fields}
+        if not values:
+            self._typos.check_keys([name])
+        return values
 
     def epoch(self, iteration: int, *, key: Key | None = None) -> EpochStats | None:
         """The merged report that workers gave `log_stats`, or None if the iteration has none."""
@@ -106,7 +127,9 @@ class Reader:
 
     def config(self) -> dict[str, Any]:
         """The config that the run's workers gave, or an empty dict."""
-        return self._run.config()
+        if not (config := self._run.config()):
+            self._typos.check_run()
+        return config
 
     def to_pandas(self) -> "pandas.DataFrame":
         """The history: a row for each iteration, a column for each field."""
@@ -125,6 +148,11 @@ class Reader:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _checked(self, result: Result | None) -> Result | None:
+        if result is None:
+            self._typos.check_run()
+        return result
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_settings": self._settings, "_name": self._run.name, "_attempt": self._attempt}

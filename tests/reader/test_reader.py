@@ -36,14 +36,17 @@ def test_wait_says_what_a_result_still_lacks_when_time_is_up(sim):
 
 
 @pytest.mark.parametrize("wanted", [{"complete": True}, {"keys": ["y"]}, {"keys": "y"}])
-def test_wait_returns_the_revision_that_has_what_it_asked_for(sim, monkeypatch, wanted):
+def test_wait_returns_the_revision_that_has_what_it_asked_for(sim, wanted):
     a, b = sim.ranks(2)
     a.flush(0, x=1)
     sim.drain()
-    reader, looked = sim.reader(), threading.Event()
-    get = reader.get
-    monkeypatch.setattr(reader, "get", lambda iteration: (get(iteration), looked.set())[0])
-    late = threading.Thread(target=lambda: (looked.wait(), b.flush(0, y=2), sim.drain()))
+
+    def come_once_it_waits():
+        poll(lambda: sim.client.info("clients")["blocked_clients"])
+        b.flush(0, y=2)
+        sim.drain()
+
+    reader, late = sim.reader(), threading.Thread(target=come_once_it_waits)
     late.start()
     assert reader.wait(0, timeout=30, **wanted) == {"x": 1, "y": 2}
     late.join()
