@@ -65,3 +65,8 @@ def worker_order(worker: str) -> tuple[int, int, str]:
     if worker.isdecimal():
         return 0, int(worker), worker
     return 1 + worker.startswith(GUEST_PREFIX), 0, worker
+
+
+def is_launch_of(job: str, launch: str | None) -> bool:
+    """Whether a worker's launch id was made from `job`: restart counts follow, and may cut it."""
+    return launch is not None and f"{launch}/".startswith(f"{job}/"[: MAX_NAME_CHARS - 20])

@@ -43,12 +43,20 @@ def owner_of(run: str, aggregators: Mapping[str, Presence], now: float) -> str |
 
 
 class Aggregator:
-    """Serves every run, or `only_run`, between `start` and `stop`."""
+    """Serves every run, or `only_run`, between `start` and `stop`.
 
-    def __init__(self, settings: Settings, only_run: str | None = None) -> None:
+    Args:
+        launch: A promise to its workers that `also_serve` will be called for any run they name.
+    """
+
+    def __init__(
+        self, settings: Settings, only_run: str | None = None, launch: str | None = None
+    ) -> None:
         self.id = f"{socket.gethostname()}-{os.getpid()}-{os.urandom(3).hex()}"
         self._settings = settings
         self._only_run = only_run
+        self._more_runs: list[str] = []
+        self._launch = launch
         self._stopping = threading.Event()
         self._scan_now = threading.Event()
         self._threads = [
@@ -79,6 +87,10 @@ class Aggregator:
         self._stopping.set()
         self._scan_now.set()
         self._threads[0].join()
+
+    def also_serve(self, run: str) -> None:
+        """Adds a run to `only_run`."""
+        self._more_runs = [*self._more_runs, run]  # A new list, since other threads read it.
 
     def drain(self) -> list[str]:
         """Publishes all that is waiting, deadlines aside; needs no `start`. Returns those runs.
@@ -157,9 +169,10 @@ class Aggregator:
         key, lease_s = aggregators_key(self._settings.prefix), self._settings.lease_s
         before = {name for name, peer in self._peers.items() if peer.until > self._server_now}
         now = self._server_now = server.time(key)
-        if self._present_at is None or time.monotonic() - self._present_at > lease_s / 5:
+        is_due = self._present_at is None or time.monotonic() - self._present_at > lease_s / 5
+        if is_due or (self.id in self._peers and self._peers[self.id].more_runs != self._more_runs):
             expired = [name for name, peer in self._peers.items() if peer.until < now - lease_s]
-            own = Presence(now + lease_s, self._only_run).pack()
+            own = Presence(now + lease_s, self._only_run, self._more_runs, self._launch).pack()
             server.call(_PRESENCE, [key], [self.id, own, *expired])
             self._present_at = time.monotonic()
         registry = server.client.hgetall(key)
@@ -173,7 +186,7 @@ class Aggregator:
 
     def _all_runs(self, server: Server) -> list[str]:
         if self._only_run:
-            return [self._only_run]
+            return [self._only_run, *self._more_runs]
         return sorted(self._names(server.client.zrange(runs_key(self._settings.prefix), 0, -1)))
 
     def _names(self, members: list[bytes]) -> set[str]:

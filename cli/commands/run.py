@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -22,15 +22,17 @@ from runfold.cli.display.progress import JsonView, LinesView, LiveResults
 from runfold.cli.errors import CommandError, fault_message
 from runfold.cli.options import ConfigOption, KeysOption, UrlOption
 from runfold.cli.signals import forwarding_signals
-from runfold.cli.spools import spools_left
+from runfold.cli.spools import spool_paths, spools_left
 from runfold.config.redis.faults import FAULTS
 from runfold.config.settings import DEFAULT_FILE, Settings, load_settings
 from runfold.producer.delivery.deaths import report_deaths
+from runfold.reader.following.launch import LaunchRuns
+from runfold.reader.following.outages import Outages
 from runfold.reader.patterns import Patterns
 from runfold.reader.sources.health import RunHealth
-from runfold.reader.sources.interface import StoredRun
+from runfold.reader.sources.interface import RunSource
 from runfold.reader.sources.opening import open_source
-from runfold.reader.wording import counted
+from runfold.reader.wording import counted, some_of
 
 _LOOK_EVERY_S = 0.1
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126  # As a shell has them.
@@ -67,22 +69,61 @@ def run(
         if local and local.in_memory:
             tell(IN_MEMORY, WARNING)
 
-        environment = _environment(settings, name, config)
-        aggregator = Aggregator(settings, only_run=name)
-        patterns = Patterns(keys or ())
-        view = JsonView(patterns) if as_json else LinesView(patterns)
-        stored = stack.enter_context(closing(open_source(settings))).run(name)
-        display = LiveResults(stored, view)
-        display.update()  # Marks where this launch's results begin.
+        launch = settings.launch or os.urandom(8).hex()
+        environment = _environment(settings, name, launch, config)
+        source = stack.enter_context(closing(open_source(settings)))
+        aggregator = Aggregator(settings, only_run=name, launch=launch)
+        patterns, earlier_spools = Patterns(keys or ()), spool_paths(settings)
+        runs = _CommandRuns(source, aggregator, launch, name, patterns, as_json)
+        runs.show()  # Marks where this launch's results begin.
         with aggregator:
-            status = _supervise(command, environment, as_json, display)
-        health = _drain(aggregator, settings, stored)
-        display.update(is_last=True)
+            status = _supervise(command, environment, as_json, runs)
+        healths = _drain(aggregator, settings, runs)
+        runs.show(is_last=True)
         tell_unmatched(patterns)
-        if health:
-            _sum_up(health, _same_server_flags(url, config, settings), local)
-        _tell_of_spools(settings, name)
+        if healths is not None:
+            _sum_up(healths, runs.found.others, _same_server_flags(url, config, settings), local)
+        _tell_of_spools(settings, runs.found.names, earlier_spools)
     raise typer.Exit(status)
+
+
+class _CommandRuns:
+    """The run that the command was told to use, and any others that its script names."""
+
+    def __init__(
+        self,
+        source: RunSource,
+        aggregator: Aggregator,
+        launch: str,
+        name: str,
+        patterns: Patterns,
+        as_json: bool,
+    ) -> None:
+        self.source = source
+        self.found = LaunchRuns(source, launch, name)
+        self._aggregator = aggregator
+        self._patterns, self._as_json = patterns, as_json
+        self._began = time.time()
+        self._outages = Outages(source, warns=False)  # The aggregator does.
+        self._displays = [LiveResults(source.run(name), self._view(name, label=""))]
+
+    def adopt_new(self, is_last: bool = False) -> None:
+        """Has any run that is new served and shown."""
+        # Not even wrong rights may end the wait for the command. The drain reports them.
+        with suppress(*self.source.faults), self._outages.tolerated():
+            self.found.look(is_last)
+        for name in self.found.names[len(self._displays) :]:
+            tell(f"the command logs to run {name}")
+            self._aggregator.also_serve(name)
+            view = self._view(name, label=name)
+            self._displays.append(LiveResults(self.source.run(name), view, since=self._began))
+
+    def show(self, is_last: bool = False) -> None:
+        for display in self._displays:
+            display.update(is_last)
+
+    def _view(self, name: str, label: str) -> JsonView | LinesView:
+        return JsonView(self._patterns, name) if self._as_json else LinesView(self._patterns, label)
 
 
 class _Teller(logging.Handler):
@@ -94,7 +135,7 @@ class _Teller(logging.Handler):
 
 
 def _supervise(
-    command: Sequence[str], environment: dict[str, str], as_json: bool, display: LiveResults
+    command: Sequence[str], environment: dict[str, str], as_json: bool, runs: _CommandRuns
 ) -> int:
     def start() -> subprocess.Popen[bytes]:
         try:
@@ -107,7 +148,8 @@ def _supervise(
 
     with forwarding_signals(start) as child:
         while (status := child.poll()) is None:
-            display.update()
+            runs.adopt_new()
+            runs.show()
             time.sleep(_LOOK_EVERY_S)
     return status if status >= 0 else 128 - status
 
@@ -129,13 +171,13 @@ def _fresh_name(command: Sequence[str]) -> str:
     return f"{stem[:40]}-{time.strftime('%m%d-%H%M')}-{os.urandom(2).hex()}"
 
 
-def _environment(settings: Settings, name: str, config: Path | None) -> dict[str, str]:
+def _environment(settings: Settings, name: str, launch: str, config: Path | None) -> dict[str, str]:
     assert settings.url is not None
     environment = {
         **os.environ,
         "RUNFOLD_URL": settings.url.get_secret_value(),
         "RUNFOLD_RUN": name,
-        "RUNFOLD_LAUNCH": settings.launch or os.urandom(8).hex(),
+        "RUNFOLD_LAUNCH": launch,
         "RUNFOLD_PREFIX": settings.prefix,
         "RUNFOLD_SPOOL_DIR": str(settings.spool_dir),
     }
@@ -146,12 +188,16 @@ def _environment(settings: Settings, name: str, config: Path | None) -> dict[str
     return environment
 
 
-def _drain(aggregator: Aggregator, settings: Settings, run: StoredRun) -> RunHealth | None:
+def _drain(
+    aggregator: Aggregator, settings: Settings, runs: _CommandRuns
+) -> list[RunHealth] | None:
     try:
+        runs.adopt_new(is_last=True)
         aggregator.drain()
         # Workers that crashed would otherwise count as live until their silence was noticed.
-        report_deaths(settings, run.name)
-        return run.health()
+        for name in runs.found.names:
+            report_deaths(settings, name)
+        return [runs.source.run(name).health() for name in runs.found.names]
     except Exception as error:  # Whatever it is, the exit status stays the command's.
         why = fault_message(settings, error) if isinstance(error, FAULTS) else str(error)
         tell(why.partition("\n")[0], WARNING)
@@ -159,17 +205,25 @@ def _drain(aggregator: Aggregator, settings: Settings, run: StoredRun) -> RunHea
         return None
 
 
-def _sum_up(health: RunHealth, flags: str, local: LocalServer | None) -> None:
-    if health.refused or health.lost:
-        counts = f"{counted(health.refused, 'snapshot')} refused and {health.lost:,} lost"
-        tell(f"{counts}; `runfold status` says why", WARNING)
-    if not health.iterations:
+def _sum_up(
+    healths: Sequence[RunHealth], others: Sequence[str], flags: str, local: LocalServer | None
+) -> None:
+    for health in healths:
+        if health.refused or health.lost:
+            counts = f"{counted(health.refused, 'snapshot')} refused and {health.lost:,} lost"
+            tell(f"{counts} in run {health.run}; `runfold status` says why", WARNING)
+        if health.iterations:
+            tell(f"run {health.run} has {counted(health.iterations, 'iteration')}")
+    names = [health.run for health in healths if health.iterations]
+    if not names:
         tell("no results; the command should make a runfold.Producer(), log and flush", WARNING)
-        return
-    tell(f"run {health.run} has {counted(health.iterations, 'iteration')}")
-    if not (local and local.in_memory):
-        separator = "-- " if health.run.startswith("-") else ""
-        tell(f"see it with: runfold show {flags}{separator}{shlex.quote(health.run)}")
+        if others:
+            remedy = "if the script passes launch=, leave that out or name its run with --run"
+            tell(f"another launch wrote to {some_of(others)} meanwhile; {remedy}", WARNING)
+    elif not (local and local.in_memory):
+        separator = "-- " if names[0].startswith("-") else ""
+        which = "it" if len(names) == 1 else "one"
+        tell(f"see {which} with: runfold show {flags}{separator}{shlex.quote(names[0])}")
         tell(f"or chart it: runfold dashboard {flags}".rstrip())
 
 
@@ -182,8 +236,10 @@ def _same_server_flags(url: str | None, config: Path | None, settings: Settings)
     return "".join(f"{shlex.quote(flag)} " for flag in flags)
 
 
-def _tell_of_spools(settings: Settings, name: str) -> None:
-    if count := sum(spool.run == name for spool in spools_left(settings)):
+def _tell_of_spools(settings: Settings, names: Sequence[str], earlier: Sequence[Path]) -> None:
+    """With the server down no run was found, so any file that is new counts too."""
+    spools = spools_left(settings)
+    if count := sum(each.run in names or Path(each.path) not in earlier for each in spools):
         files = counted(count, "spool file")
         tell(
             f"snapshots that Redis did not take are in {files}; `runfold sync` sends them", WARNING

@@ -29,6 +29,8 @@ _LINE_EVERY_S = 0.5
 _TROUBLES_PER_LINE = 3  # So that a key that is NaN every other iteration can't flood the terminal.
 _PIPED_WIDTH = 200
 _DIGITS = 4
+_CATCH_UP = 1_000  # Results, which others may have published before a run was found.
+_QUIET_S, _LONGEST_PAUSE_S = 5.0, 2.0
 
 log = logging.getLogger("runfold")
 
@@ -36,11 +38,12 @@ log = logging.getLogger("runfold")
 class JsonView:
     """Every result, for programs."""
 
-    def __init__(self, patterns: Patterns) -> None:
+    def __init__(self, patterns: Patterns, run: str) -> None:
         self._patterns = patterns
+        self._run = run
 
     def add(self, result: Result) -> None:
-        print_json(as_row(result, self._patterns.selects))
+        print_json({":run": self._run, **as_row(result, self._patterns.selects)})
 
     def tick(self, is_last: bool = False) -> None:
         """Nothing is held back."""
@@ -49,8 +52,9 @@ class JsonView:
 class LinesView:
     """The newest result twice a second, and at once any in which trouble starts."""
 
-    def __init__(self, patterns: Patterns) -> None:
+    def __init__(self, patterns: Patterns, label: str = "") -> None:
         self._patterns = patterns
+        self._label = cell(f"{label}  " if label else "", "bold")
         self._out = console(stderr=True)
         self._held: Result | None = None
         self._troubles: list[str] = []
@@ -79,7 +83,7 @@ class LinesView:
         print_aside(self._line(result))
 
     def _line(self, result: Result) -> Text:
-        line = Text.assemble(("iteration ", QUIET), f"{result.iteration:<4}")
+        line = Text.assemble(self._label, ("iteration ", QUIET), f"{result.iteration:<4}")
         if result.revision:
             line.append(" (revised)", QUIET)
         room = self._out.width if self._out.is_terminal else _PIPED_WIDTH
@@ -103,19 +107,33 @@ class LinesView:
 
 
 class LiveResults:
-    """Feeds a view with the run's results from now on. Nothing that goes wrong here is raised."""
+    """Feeds a view with the run's results from now on. Nothing that goes wrong here is raised.
 
-    def __init__(self, run: StoredRun, view: LinesView | JsonView) -> None:
+    Args:
+        since: For a run that was found under way: the Unix time after which the results that it
+            has already are shown too.
+    """
+
+    def __init__(
+        self, run: StoredRun, view: LinesView | JsonView, since: float | None = None
+    ) -> None:
+        self._since = since
+        self._news_at = self._polled_at = time.monotonic()
         self._run = run
         self._outages = Outages(run.source, warns=False)  # The aggregator beside it does.
         self._feed: ResultFeed | None = None  # Until Redis has answered.
         self._view: LinesView | JsonView | None = view
 
     def update(self, is_last: bool = False) -> None:
-        if self._view is None:
+        now = time.monotonic()
+        # A sweep leaves hundreds of ended runs behind, so a quiet one is asked less often.
+        pause_s = min((now - self._news_at - _QUIET_S) / 10, _LONGEST_PAUSE_S)
+        if self._view is None or (now < self._polled_at + pause_s and not is_last):
             return
+        self._polled_at = now
         try:
             while results := self._take():
+                self._news_at = now
                 for result in results:
                     self._view.add(result)
                 if not is_last:
@@ -128,8 +146,10 @@ class LiveResults:
     def _take(self) -> list[Result]:
         results: list[Result] = []
         with self._outages.tolerated():
-            self._feed = self._feed or ResultFeed(self._run, back=0)
-            results.extend(self._feed.poll())
+            self._feed = self._feed or ResultFeed(self._run, _CATCH_UP if self._since else 0)
+            since = self._since or -math.inf
+            results.extend(result for result in self._feed.poll() if result.time >= since)
+            self._since = None  # From here on all is news, whatever the workers' clocks say.
         return results
 
 

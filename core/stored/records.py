@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import msgpack
 
+from runfold.core.names import is_launch_of
 from runfold.core.stored.keys import LAYOUT_VERSION
 
 FLOATING = -1  # Stands for the iteration of guests' snapshots that have not been given one yet.
@@ -149,9 +150,14 @@ class Presence(Record):
 
     until: float
     only_run: str | None = None
+    more_runs: list[str] = field(default_factory=list)  # That it serves beside `only_run`.
+    launch: str | None = None  # Any run of this launch is soon among `more_runs`.
 
-    def serves(self, run: str, now: float) -> bool:
-        return now < self.until and self.only_run in (None, run)
+    def serves(self, run: str, now: float, launch: str | None = None) -> bool:
+        """Given a worker's `launch`, also whether it is about to."""
+        is_expected = self.launch is not None and is_launch_of(self.launch, launch)
+        is_listed = self.only_run in (None, run) or run in self.more_runs
+        return now < self.until and (is_listed or is_expected)
 
 
 def stored_state(layout: bytes | None, state: bytes | None) -> RunState:

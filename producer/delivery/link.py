@@ -73,13 +73,13 @@ class Link:
     def announce(self) -> None:
         self._server.call(_ANNOUNCE, [runs_key(self._keys.prefix)], [self._keys.run])
 
-    def will_be_served(self, reply: Reply) -> bool:
+    def will_be_served(self, reply: Reply, launch: str | None = None) -> bool:
         """Whether an aggregator holds the run, or lives and is about to find it."""
         if reply.served:
             return True
         registry = self._server.client.hvals(aggregators_key(self._keys.prefix))
         now = reply.now_ms / 1000
-        return any(Presence.unpack(entry).serves(self._keys.run, now) for entry in registry)
+        return any(Presence.unpack(entry).serves(self._keys.run, now, launch) for entry in registry)
 
     def report_deaths(self) -> None:
         """Zeroes the heartbeats of processes that were killed on this machine.

@@ -105,7 +105,8 @@ class Sender:
         self._pass_on_warnings(reply)
         if not reply.served:
             self._link.announce()
-        self._unserved_beats = 0 if self._link.will_be_served(reply) else self._unserved_beats + 1
+        will_be_served = self._link.will_be_served(reply, self._identity.launch)
+        self._unserved_beats = 0 if will_be_served else self._unserved_beats + 1
         if self._unserved_beats > _UNSERVED_BEATS:
             self._warn_unserved()
 
@@ -114,7 +115,7 @@ class Sender:
         self._link.announce()
         give_up_at = time.monotonic() + _VERDICT_WAIT_S
         reply = self._check()
-        if not self._link.will_be_served(reply):
+        if not self._link.will_be_served(reply, self._identity.launch):
             self._warn_unserved()
             give_up_at = 0.0
         pause_s = 0.001

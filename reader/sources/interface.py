@@ -28,8 +28,11 @@ class RunSource(Protocol):
     def check(self) -> None:
         """Raises one of `faults` unless the place answers. It needs only a worker's rights."""
 
-    def run_names(self) -> list[str]:
-        """The most recently active first."""
+    def run_names(self, within_s: float | None = None) -> list[str]:
+        """The most recently active first.
+
+        With `within_s`, only those where a worker began, closed or lacked an aggregator so lately.
+        """
 
     def has_run(self, name: str) -> bool: ...
 
@@ -96,6 +99,9 @@ class StoredRun(Protocol):
         """
 
     def health(self) -> RunHealth: ...
+
+    def launches(self) -> set[str]:
+        """The launch ids of its workers, also of the newest that no aggregator has met yet."""
 
     def backlog_age_s(self) -> float:
         """How long the oldest snapshot that no aggregator has committed has waited."""

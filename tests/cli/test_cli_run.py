@@ -7,6 +7,7 @@ import subprocess
 from contextlib import closing
 from pathlib import Path
 
+from runfold import Producer
 from runfold.cli.display.progress import JsonView, LinesView, LiveResults
 from runfold.config.settings import load_settings
 from runfold.core.result import Result
@@ -45,6 +46,58 @@ def test_run_works_with_no_redis_installed_and_says_so_once(monkeypatch, tmp_pat
     ran = as_process("run", "--json", *python(HALF_A_JOB))
     assert (ran.status, ran.json()["loss"]) == (3, 0.25)
     assert ran.err.count("in memory") == 1 and "runfold show" not in ran.err
+
+
+def test_run_serves_shows_and_names_each_run_that_the_script_names(rig):
+    sweep = python("""
+        import runfold
+        for trial in range(9):
+            with runfold.Producer(f"trial {trial}") as metrics:
+                metrics.log_value("loss", trial)
+                metrics.flush(0)
+    """)
+    ran = as_process("run", "--json", "--", *sweep)
+    shown = [(each[":run"], each["loss"]) for each in map(json.loads, ran.out.splitlines())]
+    assert sorted(shown) == [(f"trial {trial}", trial) for trial in range(9)]
+    assert all(f"run trial {trial} has 1 iteration" in ran.err for trial in range(9))
+    assert "no results" not in ran.err and "no aggregator" not in ran.err
+
+
+def test_a_scripts_own_run_is_live_and_drained_and_other_peoples_are_left_alone(rig):
+    job = python("""
+        import runfold
+        with runfold.Producer("mine", worker=0, world_size=1) as metrics:
+            metrics.log_value("loss", 0.5)
+            metrics.flush(0)
+            runfold.Reader("mine").wait(0, 60)
+        with runfold.Producer("half", worker=0, world_size=2) as metrics:
+            metrics.flush(0)
+    """)
+    with Producer("mine", worker=0, world_size=1, launch="earlier") as earlier:
+        earlier.flush(7)
+    rig.drain()
+    rig.producer(0, 1, launch="another").flush(0)
+    ran = as_process("run", "--", *job)
+    assert ran.status == 0 and "mine  iteration 0     loss 0.5" in ran.err
+    assert "half  iteration 0     missing worker 1" in ran.err and "iteration 7" not in ran.err
+    assert "runfold show mine" in ran.err and rig.hash(0) == {}
+
+
+def test_run_shows_what_a_standing_aggregator_published_before_the_run_was_found(rig):
+    rig.serve()
+    job = python("""
+        import runfold
+        with runfold.Producer("mine", worker=0, world_size=1) as metrics:
+            for iteration in range(20):
+                metrics.flush(iteration)
+    """)
+    shown = map(json.loads, as_process("run", "--json", "--", *job).out.splitlines())
+    assert sorted(each[":iteration"] for each in shown) == list(range(20))
+
+
+def test_run_names_a_run_that_it_cannot_tell_from_somebody_elses(rig):
+    ran = as_process("run", *python("import runfold; runfold.Producer('x', launch='own').flush(0)"))
+    assert "another launch wrote to x meanwhile" in ran.err and "--run" in ran.err
 
 
 def test_run_passes_sigterm_on_and_gives_the_command_its_settings(rig):
@@ -100,7 +153,7 @@ def test_the_display_skips_earlier_launches_and_follows_a_resume(rig, capsys):
 
     flush(range(5))
     with closing(open_source(rig.settings())) as source:
-        display = LiveResults(source.run("run"), JsonView(Patterns()))
+        display = LiveResults(source.run("run"), JsonView(Patterns(), "run"))
         assert shown() == []
         flush([5])
         assert shown() == [(0, 5)]
@@ -111,7 +164,7 @@ def test_the_display_skips_earlier_launches_and_follows_a_resume(rig, capsys):
 def test_the_display_leaves_it_to_the_aggregator_to_report_an_outage(caplog):
     settings = load_settings(url=f"redis://127.0.0.1:{free_port()}")
     with closing(open_source(settings)) as source:
-        LiveResults(source.run("run"), JsonView(Patterns())).update()
+        LiveResults(source.run("run"), JsonView(Patterns(), "run")).update()
     assert caplog.text == ""
 
 

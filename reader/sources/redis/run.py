@@ -13,7 +13,7 @@ from runfold.core.merge import merge
 from runfold.core.names import worker_order
 from runfold.core.result import ABOUT, Result
 from runfold.core.stored.keys import RunKeys
-from runfold.core.stored.records import RunState, stored_state
+from runfold.core.stored.records import Process, RunState, stored_state
 from runfold.core.stored.text import parse
 from runfold.core.wire.decoder import Decoder
 from runfold.core.wire.snapshot import Snapshot
@@ -28,6 +28,7 @@ LONGEST_WAIT_S = 1.0
 _PAGE_FIELDS = 50_000
 _FIRST_PAGE, _LARGEST_PAGE = 8, 500  # Results.
 _SCAN_FIELDS = 10_000
+_NEWEST_SNAPSHOTS = 4
 
 
 class RedisRun:
@@ -134,6 +135,15 @@ class RedisRun:
 
     def health(self) -> RunHealth:
         return health.run_health(self._server, self._keys, self._silence_s)
+
+    def launches(self) -> set[str]:
+        # The stream first: a snapshot leaves it only after its process has got a record.
+        entries = self._server.client.xrevrange(self._keys.snapshots, count=_NEWEST_SNAPSHOTS)
+        decoded = Decoder().decode([fields.get(b"data", b"") for _, fields in entries])
+        found = {each.header.launch for each in decoded if isinstance(each, Snapshot)}
+        records = self._server.client.hvals(self._keys.processes)
+        found |= {Process.unpack(record).launch for record in records}
+        return {launch for launch in found if launch is not None}
 
     def backlog_age_s(self) -> float:
         return health.backlog_age_s(self._server, self._keys)

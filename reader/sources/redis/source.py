@@ -29,8 +29,11 @@ class RedisSource:
     def check(self) -> None:
         self._server.client.exists(runs_key(self._settings.prefix))
 
-    def run_names(self) -> list[str]:
-        names = self._server.client.zrevrange(runs_key(self._settings.prefix), 0, -1)
+    def run_names(self, within_s: float | None = None) -> list[str]:
+        key = runs_key(self._settings.prefix)
+        # Scores are whole seconds.
+        since = "-inf" if within_s is None else int(self._server.time(key) - within_s)
+        names = self._server.client.zrevrangebyscore(key, "+inf", since)
         return [name.decode(errors="replace") for name in names]
 
     def has_run(self, name: str) -> bool:
