@@ -112,7 +112,7 @@ def test_no_key_of_a_run_expires_so_a_volatile_policy_evicts_none(server, own_ri
 
 def test_a_full_server_is_no_problem_while_it_has_a_cache_to_evict(server, runfold):
     server.client.config_set("maxmemory-policy", "volatile-lru")
-    server.client.set("another program's", b"x" * 20_000_000)
+    server.client.setrange("another program's", 20_000_000, b"x")  # It leaves no large buffer.
     server.client.config_set("maxmemory", int(1.05 * server.client.info()["used_memory"]))
     assert "raise maxmemory" in runfold("status", "--json").json()["problems"][0]
     server.client.expire("another program's", 1_000)
