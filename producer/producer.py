@@ -294,6 +294,10 @@ class Producer:
         """Whether it came from another Producer, by a fork or a pickle."""
         return self._worker is not None and self._worker.plan.is_copy
 
+    @property
+    def _has_unflushed(self) -> bool:
+        return self._worker is not None and any(track.entries for track in self._recorder.tracks)
+
     def _track(
         self, key: Any, options: tuple[Any, ...], timed: bool = False, first: Any = 0.0
     ) -> Track | None:

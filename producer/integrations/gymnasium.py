@@ -8,6 +8,7 @@ import numpy as np
 
 from runfold.config.extras import import_extra
 from runfold.core.names import Key, metric_key
+from runfold.core.numbers import without_torch
 from runfold.producer.integrations.managed import LoadsOldPickles, ManagedProducer
 from runfold.producer.producer import Producer
 
@@ -29,6 +30,10 @@ def log_episodes(env: Any, metrics: Producer, *, key: Key = "episode") -> Any:
     if isinstance(env, _gymnasium.Env):
         return EpisodeLogger(env, episodes)
     raise TypeError(f"expected a gymnasium Env or VectorEnv, got {type(env).__name__}")
+
+
+def _as_array(value: Any) -> Any:
+    return np.asarray(without_torch(value))
 
 
 class _Episodes(LoadsOldPickles):
@@ -79,7 +84,7 @@ class EpisodeLogger(_Wrapper):  # type: ignore[misc]
         if self._has_ended:  # With no reset from outside, an Autoreset wrapper has just reset.
             self._return, self._length, self._has_ended = 0.0, 0, False
             return
-        self._return += float(reward) if isinstance(reward, float) else np.asarray(reward).item()
+        self._return += float(reward) if isinstance(reward, float) else _as_array(reward).item()
         self._length += 1
         if terminated or truncated:
             self._has_ended = True
@@ -109,7 +114,7 @@ class VectorEpisodeLogger(_VectorWrapper):  # type: ignore[misc]
     def step(self, actions: Any) -> Any:
         outcome = self.env.step(actions)
         with self._episodes.managed.shield("logging episodes"):
-            self._count(*map(np.asarray, outcome[1:4]))
+            self._count(*map(_as_array, outcome[1:4]))
         return outcome
 
     def _count(self, rewards: Any, terminated: Any, truncated: Any) -> None:

@@ -55,7 +55,8 @@ class ManagedProducer:
         self.trial: str | None = None  # Of a hyperparameter search. Each is a run of its own.
         self._so_far = _RunSoFar()
         self._afterwards: Producer | None = None
-        self._has_opened = False
+        self._is_open = self._has_opened = False
+        self._last_step: int | None = None  # That the open Producer has flushed.
         self._finish: Callable[[], None] | None = None
         self._pid = os.getpid()
         self._timers: dict[str, Timer] = {}
@@ -113,7 +114,8 @@ class ManagedProducer:
                 config_text(config)
                 place["config"] = config
         self.producer = self._new_producer(resume_from=resume_from, **place)
-        self.is_training, self._finish, self._pid = True, finish, os.getpid()
+        self.is_training = self._is_open = True
+        self._finish, self._pid = finish, os.getpid()
 
     def open_evaluation(self, worker: str) -> None:
         """An evaluation on its own adds to an iteration, and must not start an attempt."""
@@ -121,32 +123,41 @@ class ManagedProducer:
         if self.enabled:
             self._look_up_run()
             self.producer = self._new_producer(guest=True, worker=worker)
+            self._is_open = True
 
     def go_on_from(self, other: "ManagedProducer", finish: Callable[[], None]) -> None:
         """Takes over the training that `other` has open."""
         if other is not self:
             self._let_go()
             self.producer, other.producer = other.producer, self.producer
-            other.is_training, self.is_training, self._has_opened = False, True, True
+            self._last_step = other._last_step
+            other.close()
+            self.is_training = self._is_open = self._has_opened = True
             self._look_up_run().trainer = weakref.ref(self)
         self._finish = finish
 
     def finish(self) -> None:
+        """Flushes what is left, which a close would put in an iteration after the last."""
         finish, self._finish = self._finish, None
-        if finish and self._pid == os.getpid():  # A forked child would count the steps again.
-            with self.shield("flushing the last steps"):
+        if self._pid != os.getpid():  # A forked child would count the steps again.
+            return
+        with self.shield("flushing the last steps"):
+            if finish:
                 finish()
+            if self._last_step is not None and self.producer._has_unflushed:
+                self.flush(self._last_step)
 
     def close(self) -> None:
         self.finish()
         producer, self.producer = self.producer, Producer(enabled=False)
-        self.is_training = False
+        self.is_training = self._is_open = False
+        self._last_step = None
         self._timers.clear()
         producer.close()
 
     def for_user(self) -> Producer:
         """The open Producer or, once that has closed, a guest that adds to the last iteration."""
-        if self.is_training or not self.enabled:
+        if self._is_open or not self.enabled:
             return self.producer
         if not self._has_opened:
             self.warn("early", "a callback's `metrics` ignores values until training starts")
@@ -172,6 +183,7 @@ class ManagedProducer:
 
     def flush(self, step: int) -> None:
         self._so_far.keys.flushed(step)
+        self._last_step = step
         self.producer.flush(step)
 
     def renamer(self, step: int) -> Callable[[str], str]:
@@ -191,7 +203,7 @@ class ManagedProducer:
 
     def _look_up_run(self) -> _RunSoFar:
         settings, run = self.target()
-        who = os.getpid(), threading.get_ident(), self.options.get("worker")
+        who = os.getpid(), threading.get_ident(), *map(self.options.get, ("worker", "guest"))
         name = *who, str(settings.address), settings.prefix, run
         self._so_far = _RUNS.setdefault(name, _RunSoFar())
         return self._so_far

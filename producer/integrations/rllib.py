@@ -74,7 +74,7 @@ class RLlibCallback(Integration, _Callback):  # type: ignore[misc]
         for key, value in leaves(metrics):
             with self._managed.shield(f"logging {key!r}"):
                 self._log(key, value)
-        self._managed.producer.flush(iteration)
+        self._managed.flush(iteration)
         _remove_episodes(result)
 
     def _log(self, key: str, value: Any) -> None:

@@ -123,18 +123,13 @@ class SB3Callback(Integration, _BaseCallback):  # type: ignore[misc]
     @shielded
     def _log_step(self) -> None:
         self._catch_up()
+        log = self._managed.producer.log_value
         for info in self.locals["infos"]:
             if episode := info.get("episode"):
-                self._managed.producer.log_value(
-                    "episode/return", episode["r"], reduce="percentiles"
-                )
-                self._managed.producer.log_value(
-                    "episode/length", episode["l"], reduce="percentiles"
-                )
+                log("episode/return", episode["r"], reduce="percentiles")
+                log("episode/length", episode["l"], reduce="percentiles")
                 if (success := info.get("is_success")) is not None:
-                    self._managed.producer.log_value(
-                        "episode/success", success, reduce="pooled_mean"
-                    )
+                    log("episode/success", success, reduce="pooled_mean")
 
     def _end_update(self) -> None:
         # Before `learning_starts` no update follows a rollout, and old values stay until a dump.

@@ -52,7 +52,7 @@ class TianshouLogger(Integration, _BaseLogger):  # type: ignore[misc]
     def _forget_training(self) -> None:
         self._is_open = self._has_tested = False
         self._resume_from: int | None = None
-        self._saved_epoch = 0
+        self._saved_epoch = self._ended_epoch = 0
         self._update_step = 0  # Above 0 once this training has made an update.
         self._collected: dict[str, list[Mapping[str, Any]]] = {"train": [], "test": []}
         self._last_update: Mapping[str, Any] | None = None  # Of this epoch.
@@ -80,7 +80,7 @@ class TianshouLogger(Integration, _BaseLogger):  # type: ignore[misc]
         self._has_tested = True
         if self._resume_from is None:
             self._log_episodes("test", log_data)
-            self._managed.producer.flush(0)
+            self._managed.flush(0)
 
     @shielded
     def log_update_data(self, log_data: Mapping[str, Any], step: int) -> None:
@@ -103,7 +103,8 @@ class TianshouLogger(Integration, _BaseLogger):  # type: ignore[misc]
             sections = {f"{name}_collect_stat": _total(each) for name, each in collected.items()}
             report = {"epoch": step, "info_stat": log_data, "training_stat": update, **sections}
             self._managed.producer.log_stats(report)
-        self._managed.producer.flush(step)
+        self._ended_epoch = step
+        self._managed.flush(step)
 
     def save_data(
         self,
@@ -120,9 +121,7 @@ class TianshouLogger(Integration, _BaseLogger):  # type: ignore[misc]
         with self._managed.shield("noting the checkpoint"):
             for key, value in zip(_CHECKPOINT, (epoch, env_step, update_step), strict=True):
                 self._managed.producer.log_value(key, value, reduce="max")
-            self._managed.producer.flush(
-                epoch
-            )  # Now, since the job may be killed in the test that follows.
+            self._managed.flush(epoch)  # Now, since the job may be killed in the test that follows.
 
     def restore_data(self) -> tuple[int, int, int]:
         """The counters of the run's last checkpoint, for `resume_from_log=True`."""
@@ -136,12 +135,12 @@ class TianshouLogger(Integration, _BaseLogger):  # type: ignore[misc]
     @shielded
     def finalize(self) -> None:
         self._has_finalized = self._has_finalized or self._is_open
-        self._forget_training()
         self._managed.close()
+        self._forget_training()
 
     @shielded
     def write(self, step_type: str, step: int, data: Mapping[str, Any]) -> None:
-        """For values of your own, which go into the current epoch; after `finalize`, the last."""
+        """For values of your own, which go into the current epoch; after training, the last."""
         if not self._has_finalized:
             self._open()
         self.metrics.log_dict(data)
@@ -156,7 +155,12 @@ class TianshouLogger(Integration, _BaseLogger):  # type: ignore[misc]
     def _open(self) -> None:
         if not self._is_open:
             self._is_open = True
-            self._managed.open_training(self._resume_from)
+            self._managed.open_training(self._resume_from, finish=self._flush_unfinished_epoch)
+            self._ended_epoch = self._resume_from or 0
+
+    def _flush_unfinished_epoch(self) -> None:
+        if self._last_update is not None or any(self._collected.values()):
+            self._managed.flush(self._ended_epoch + 1)
 
     def _log_episodes(self, phase: str, collected: Mapping[str, Any]) -> dict[str, Any]:
         """Returns what the epoch's report needs, without the large arrays that come along."""

@@ -357,6 +357,20 @@ def test_later_evaluations_at_a_step_get_keys_of_their_own(rig, failures):
     assert failures() == []
 
 
+def test_values_of_ones_own_go_to_the_step_at_which_training_or_a_test_ends(rig, failures):
+    callback = runfold.LightningCallback("run")
+    own = stock.LambdaCallback(
+        on_fit_end=lambda *_: callback.metrics.log_value("fitted", 1),
+        on_test_batch_end=lambda *_: callback.metrics.log_value("tested", 2),
+    )
+    trainer = trainer_with(callback, own)
+    trainer.fit(Model(), batches(1, 2))
+    trainer.test(Model(), batches(1), verbose=False)
+    (result,) = rig.drain().history()
+    assert (result.iteration, result["fitted"], result["tested"]) == (2, 1, 2)
+    assert failures() == []
+
+
 def test_an_evaluation_in_another_script_leaves_the_curve_alone(rig, failures):
     with rig.producer(0, 1) as earlier:
         earlier.log_value("val/mean", 2, weight=1)

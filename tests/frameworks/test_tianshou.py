@@ -224,3 +224,13 @@ def test_a_new_logger_in_the_same_process_ends_the_last_ones_training(rig, failu
     assert (result.iteration, result.attempt, result.status) == (1, 1, "complete")
     assert (result["train/steps"], result["score"]) == (200, 3)
     assert failures() == []
+
+
+def test_an_epoch_that_fails_keeps_its_own_number(rig, failures):
+    logger = runfold.TianshouLogger("run")
+    with pytest.raises(ZeroDivisionError):
+        Job(logger, max_epochs=2, training_fn=lambda epoch, step: 1 / (step - 260))
+    logger.finalize()
+    steps = {r.iteration: r["train/steps:delta"] for r in rig.drain().history(start=1)}
+    assert steps == {1: 200, 2: 60}
+    assert failures() == []

@@ -324,6 +324,17 @@ def test_later_evaluations_at_a_step_get_keys_of_their_own(rig, failures):
     assert failures() == []
 
 
+def test_a_value_of_ones_own_at_the_end_of_training_goes_to_the_last_step(rig):
+    class Last(transformers.TrainerCallback):
+        def on_train_end(self, *_, **__):
+            callback.metrics.log_value("last", 1)
+
+    trainer = trainer_for(llama(), callback=Last())
+    trainer.add_callback(callback := runfold.TransformersCallback("run"))
+    trainer.train()
+    assert [(r.iteration, r["last"]) for r in rig.drain().history()] == [(2, 1)]
+
+
 def test_an_evaluation_before_training_is_kept(rig):
     trainer = trainer_for(llama())
     before = trainer.evaluate()["eval_loss"]

@@ -7,6 +7,7 @@ from functools import partial
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium.vector import AutoresetMode
 
 import runfold
@@ -114,3 +115,32 @@ def test_a_reward_that_is_no_number_warns_once_and_the_steps_go_on(rig, caplog):
     env.reset()
     assert [env.step(0)[1] for _ in range(3)] == [{"agent": 1}] * 3
     assert caplog.text.count("training goes on") == 1
+
+
+def test_each_iteration_has_the_episodes_that_gymnasiums_own_wrapper_reports(rig):
+    producer = rig.producer(0, 1)
+    env = runfold.log_episodes(gymnasium.make_vec("CartPole-v1", 3, "sync"), producer)
+    env = gymnasium.wrappers.vector.RecordEpisodeStatistics(env)
+    env.action_space.seed(0)
+    reported = []
+    for iteration in range(3):
+        env.reset(seed=iteration)  # This abandons the episodes under way.
+        infos = [env.step(env.action_space.sample())[4] for _ in range(60)]
+        ended = [(info["episode"], info["_episode"]) for info in infos if "episode" in info]
+        reported.append({n: np.concatenate([each[n][mask] for each, mask in ended]) for n in "rl"})
+        producer.flush(iteration)
+    for result, own in zip(rig.drain().history(), reported, strict=True):
+        for key, values in (("episode/return", own["r"]), ("episode/length", own["l"])):
+            assert spread(result, key) == (values.min(), values.max(), len(values))
+            assert result[key] == np.median(values)
+
+
+def test_a_reward_may_be_a_tensor_that_numpy_cant_read(rig):
+    producer = rig.producer(0, 1)
+    reward = torch.tensor(1.5, dtype=torch.bfloat16, requires_grad=True)
+    env = runfold.log_episodes(Corridor(2, reward), producer)
+    env.reset()
+    for _ in range(2):
+        env.step(0)
+    producer.flush(0)
+    assert rig.drain().get(0)["episode/return"] == 3
