@@ -79,7 +79,8 @@ def test_two_ranks_with_unequal_batches_give_the_mean_over_all_samples(rig, two_
     assert "train/loss:nan" not in results[0]
     assert results[1]["train/loss:nonfinite_workers"] == ["1"]
     assert "val/loss" not in results[0]
-    assert results[1]["val/loss"] == approx(np.mean(ledgers[0]["val"] + ledgers[1]["val"]))
+    for key, call in (("val/loss", "fit"), ("val/loss#2", "validate")):
+        assert results[1][key] == approx(np.mean(ledgers[0][call] + ledgers[1][call]))
 
 
 def test_each_logged_value_arrives_once_under_its_own_step(rig, failures):

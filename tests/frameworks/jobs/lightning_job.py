@@ -14,7 +14,7 @@ class Model(lightning.LightningModule):
     def __init__(self):
         super().__init__()
         self.layer = torch.nn.Linear(3, 1)
-        self.ledger = {"train": [], "val": []}
+        self.ledger = {"train": [], "fit": [], "validate": []}
 
     def errors(self, batch):
         return (self.layer(batch).squeeze(1) - 5 * self.global_rank) ** 2
@@ -31,7 +31,7 @@ class Model(lightning.LightningModule):
         errors = self.errors(batch)
         self.log("val/loss", errors.mean())
         if not self.trainer.sanity_checking:
-            self.ledger["val"] += errors.tolist()
+            self.ledger[self.trainer.state.fn] += errors.tolist()
 
     def batches(self, count):
         for number in range(count):
@@ -75,6 +75,7 @@ trainer = lightning.Trainer(
     callbacks=[runfold.LightningCallback("run")],
 )
 trainer.fit(model)
+trainer.validate(model, verbose=False)
 with open(f"ledger-{trainer.global_rank}.json", "w") as file:
     json.dump(model.ledger, file)
 torch.distributed.barrier()
