@@ -12,6 +12,10 @@ _REMEDIES = {
     Fault.BAD_LOGIN: "put them in the URL: redis://USER:PASSWORD@HOST:PORT",
     Fault.DENIED: "give the user the rights listed in docs/servers.md",
     Fault.OUT_OF_MEMORY: "raise maxmemory, or delete a run with `runfold rm`",
+    Fault.TOO_MANY_CLIENTS: "raise maxclients above the number of workers, runs and readers",
+    Fault.PROTECTED: "give the server a password, and put it in the URL",
+    Fault.LOADING: "try again when it has finished",
+    Fault.NO_REPLICA: "bring a replica back, or lower min-replicas-to-write",
     Fault.TLS_HANDSHAKE: "name its CA at the end of the URL: ?ssl_ca_certs=FILE",
     Fault.NO_SUCH_DATABASE: "check the number at the end of the URL",
     Fault.READ_ONLY: "name the primary in --url or RUNFOLD_URL",
@@ -25,6 +29,13 @@ class CommandError(Exception):
     def __init__(self, message: str, *, status: int = 1) -> None:
         super().__init__(message)
         self.status = status
+
+
+def needless_flag(flag: str, *, without: str) -> CommandError:
+    """For a flag that shows that the user expects something that would not happen."""
+    return CommandError(
+        f"{flag} does nothing without {without}\nadd that, or leave it out", status=2
+    )
 
 
 @contextmanager
