@@ -45,6 +45,7 @@ def verdicts(serving=None, age_s=0.0, letters=(), memory=(), **changes):
         ({"backlog": 1, "serving": "another"}, [True]),
         ({"backlog": 1, "serving": "r", "age_s": 61}, [True]),
         ({"workers": [SILENT]}, [True]),
+        ({"workers": [SILENT], "backlog": 1}, [True]),  # Its close may be in the backlog.
         ({"workers": [SILENT], "active_s": LONG_AGO_S}, []),
         ({"workers": [replace(SILENT, guest=True)]}, []),
         ({"refused": 1, "letters": [DeadLetter(NOW - 5, "0", "why")]}, [True]),

@@ -80,9 +80,10 @@ def test_the_line_keeps_its_ends_and_every_buckets_extremes(values, points):
 
 
 def test_a_new_iteration_does_not_shift_the_earlier_buckets():
-    values = np.random.default_rng(0).random(5_001)
-    before, after = curve_of(values[:-1], 100), curve_of(values, 100)
-    assert before["iteration"][:-3] == after["iteration"][: len(before["iteration"]) - 3]
+    values = np.random.default_rng(0).random(5_100)
+    before = curve_of(values[:5_000], 100)["iteration"][:-3]
+    for count in range(5_001, 5_101):  # Buckets of any plain size would grow within these.
+        assert curve_of(values[:count], 100)["iteration"][: len(before)] == before
 
 
 def test_a_lone_nan_keeps_its_mark_beside_thousands_of_others():

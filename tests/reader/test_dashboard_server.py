@@ -266,3 +266,17 @@ def test_the_command_serves_until_it_is_stopped(rig):
             assert (process.wait(30), process.stderr.read()) == (0, b"")
         finally:
             process.kill()
+
+
+def test_a_runs_summary_follows_its_latest_result(rig, start):
+    def summary():
+        rig.drain()
+        [run] = first_event(client)["runs"]
+        return run["partial"], run["nonfinite"]
+
+    client, (a, b) = start(), rig.ranks(2)
+    a.flush(0)
+    assert summary() == (True, [])
+    b.log_value("loss", math.nan)
+    b.flush(0)
+    assert summary() == (False, ["loss"])

@@ -314,3 +314,19 @@ def test_an_interrupted_export_is_valid_and_says_that_it_is_short(rig, monkeypat
     assert export("csv") == 128 + signal.SIGTERM
     assert [row["x"] for row in csv_rows()] == ["0"]
     assert "later results are missing" in capsys.readouterr().err
+
+
+def test_a_resume_in_the_middle_of_an_export_does_not_mix_two_attempts(rig, monkeypatch):
+    log_items(rig.producer(0, 1), [{"x": 1}] * 30)
+    rig.drain()
+    write = Csv.write
+
+    def resume_and_write(sink, row):
+        if row[":iteration"] == 0:
+            log_items(rig.producer(0, 1, resume_from=19), [{"x": 2}] * 10, start=20)
+            rig.drain()
+        write(sink, row)
+
+    monkeypatch.setattr(Csv, "write", resume_and_write)
+    assert execute(["export", "run", "--to", "csv", "--out", "out"]) == 0
+    assert [row["x"] for row in csv_rows()] == ["1"] * 30

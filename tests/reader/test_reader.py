@@ -5,6 +5,7 @@ import math
 import threading
 
 import pytest
+import redis
 
 from runfold import Reader
 from support.servers import poll
@@ -110,11 +111,16 @@ def test_follow_rescans_after_a_gap_in_the_notices_and_repeats_nothing(sim):
     sim.step()
     results = sim.reader().follow()
     take(results, 1)
+    a.flush(0, x=1)  # The first scan, which is still under way, would find the later ones anyway.
+    sim.drain()
     for iteration in (1, 2, 3):
         a.flush(iteration, x=1)
     sim.step()
     sim.client.xtrim(sim.keys.notices, 1, approximate=False)
-    assert take(results, 3) == [(1, 0, 1), (2, 0, 1), (3, 0, 1)]
+    assert sorted(take(results, 4)) == [(0, 1, 2), (1, 0, 1), (2, 0, 1), (3, 0, 1)]
+    a.flush(4, x=1)
+    sim.step()
+    assert take(results, 1) == [(4, 0, 1)]
 
 
 def test_follow_goes_back_with_a_new_attempt(sim):
@@ -182,3 +188,9 @@ def test_to_pandas_has_a_row_for_each_iteration(sim):
     assert frame["x"].to_dict() == {2: 1, 5: 2}
     assert frame["y"].isna().tolist() == [True, False]
     assert frame[":status"].tolist() == ["complete", "complete"]
+
+
+def test_wait_does_not_wait_for_a_wrong_password_to_mend_itself(rig):
+    url = rig.url.replace("//", "//nobody:wrong@")
+    with Reader("run", url=url) as reader, pytest.raises(redis.AuthenticationError):
+        reader.wait(0, timeout=1)
