@@ -41,6 +41,8 @@ _NUMBERS = ("clear_after_s", "for_s", "for_iterations", "skew", "above", "below"
 
 
 class _Rule(BaseModel):
+    """The options that every alert rule has."""
+
     # Built on first use, since every worker imports this and few have rules.
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
@@ -53,16 +55,22 @@ class _Rule(BaseModel):
 
 
 class Nonfinite(_Rule):
+    """Fires when a key has a NaN or ±inf."""
+
     when: Literal["nonfinite"] = "nonfinite"
     keys: _Patterns = ("*",)
 
 
 class Silent(_Rule):
+    """Fires when a worker has not been heard from for `for_s`."""
+
     when: Literal["silent"] = "silent"
     for_s: _Seconds = 60.0
 
 
 class Straggler(_Rule):
+    """Fires when one worker stays `skew` times as slow as the median at a timer."""
+
     when: Literal["straggler"] = "straggler"
     keys: _Patterns = ("*",)
     skew: Annotated[float, Field(gt=1)] = 2.0
@@ -70,11 +78,15 @@ class Straggler(_Rule):
 
 
 class Stalled(_Rule):
+    """Fires when a run that has not finished has no new iteration for `for_s`."""
+
     when: Literal["stalled"] = "stalled"
     for_s: _Seconds = 600.0
 
 
 class Threshold(_Rule):
+    """Fires when a field stays above or below a bound."""
+
     when: Literal["threshold"] = "threshold"
     field: _Pattern
     above: float | None = None

@@ -54,6 +54,8 @@ _NODE = re.compile(
 
 @dataclass(frozen=True)
 class Address:
+    """Where a server is, and how to log in to it."""
+
     shown: str  # The URL without its credentials and query.
     topology: Topology
     hosts: tuple[tuple[str, int], ...]  # Empty for a Unix socket.
