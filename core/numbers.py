@@ -13,7 +13,15 @@ _HINT = "a key with reduce='item' keeps any JSON-like value"
 
 def without_torch(value: Any) -> Any:
     """A tensor as Python numbers: NumPy can't read one with gradients, bfloat16 or a device."""
-    return value.tolist() if hasattr(value, "detach") else value
+    if not hasattr(value, "detach"):
+        return value
+    return (value.to_dense() if hasattr(value, "to_dense") else value).tolist()
+
+
+def as_int_if_whole(value: Any) -> Any:
+    """A count that a division or `1e4` has made a float, as an int. Any other value, as it is."""
+    number = value.item() if getattr(value, "shape", None) == () else value
+    return int(number) if isinstance(number, float) and number.is_integer() else value
 
 
 def to_floats(values: Any) -> Floats:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runfold.core.limits import MAX_PERCENTILES, MAX_WINDOW
+from runfold.core.numbers import as_int_if_whole
 from runfold.core.reducers import CHOICES, DEFAULT_REDUCER
 from runfold.core.reducers.base import Spec, require
 
@@ -56,10 +57,11 @@ class Options(NamedTuple):
     def _given(self) -> dict[str, Any]:
         given: dict[str, Any] = {}
         if self.window is not None:
-            whole = isinstance(self.window, Integral) and not isinstance(self.window, bool)
-            fits = whole and 1 <= self.window <= MAX_WINDOW
+            window = as_int_if_whole(self.window)
+            whole = isinstance(window, Integral) and not isinstance(window, bool)
+            fits = whole and 1 <= window <= MAX_WINDOW
             require(fits, f"window must be an int from 1 to {MAX_WINDOW}, not {self.window!r}")
-            given["window"] = int(self.window)
+            given["window"] = int(window)
         if self.ema_coeff is not None:
             given["ema_coeff"] = coeff = _as_typed(self.ema_coeff, "ema_coeff")
             require(0 < coeff <= 1, f"ema_coeff must be above 0 and at most 1, not {coeff}")

@@ -1,12 +1,14 @@
 """Where recording meets delivery: the queue of batches, and what is in one."""
 
 import struct
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
+from threading import get_ident
 from time import monotonic, time
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -98,6 +100,7 @@ class BatchQueue:
         self._progress = Notifier()
         self._cost_in = self._cost_out = 0  # Estimates: two threads may miss each other's update.
         self._waits_for_device = False
+        self._packers_thread: int | None = None
 
     def calls_to_put(self, batch: Batch) -> list[Callable[[], None]]:
         """For `uninterrupted`, so that filling the batch and queueing it can be one step."""
@@ -124,8 +127,12 @@ class BatchQueue:
             self.wait_for(has_room)
 
     def wait_for(self, condition: Callable[[], object]) -> None:
-        """Until the packer has made it true, or has finished."""
-        self._progress.wait_for(lambda: condition() or self.finished)
+        """Until the packer has made it true, or has finished.
+
+        A finaliser may call from the packer's own thread, or when Python has stopped all threads.
+        """
+        if get_ident() != self._packers_thread and not sys.is_finalizing():
+            self._progress.wait_for(lambda: condition() or self.finished)
 
     def waiting(self) -> list[Batch]:
         """Those that are yet to be packed."""
@@ -134,6 +141,7 @@ class BatchQueue:
     @contextmanager
     def next(self) -> Iterator[Batch]:
         """Waits for a batch, which stays in the queue until the block ends."""
+        self._packers_thread = get_ident()
         while not (self._batches and self._arrivals.empty()):
             self._arrivals.get()
         batch = self._batches[0]

@@ -15,6 +15,7 @@ class Plan:
     identity: Identity
     config: str | None
     every_s: float | None
+    from_checkpoint: bool = False  # A copy whose job is over: it sends only to a named iteration.
 
     @property
     def is_copy(self) -> bool:

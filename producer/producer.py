@@ -17,7 +17,7 @@ from runfold.producer.delivery.tallies import NO_VALUE
 from runfold.producer.plan import Plan
 from runfold.producer.process import lifecycle, pickles
 from runfold.producer.process.identity import identify, whole_number
-from runfold.producer.recording import checkpoint
+from runfold.producer.recording import checkpoint, compiled
 from runfold.producer.recording.configs import config_text
 from runfold.producer.recording.entries import (
     item_entry,
@@ -33,6 +33,10 @@ from runfold.producer.worker import CLOSE_TIMEOUT_S, Worker
 
 _MISUSE = (TypeError, ValueError, OverflowError)
 _MISSING: Any = object()
+_AS_SAMPLES = (
+    "log_dict got several numbers for {}, which count as samples of one mean. Pass "
+    "reduce='mean' if that is meant; for one value for each class, pass a mapping or reduce='item'"
+)
 
 lifecycle.install()
 
@@ -72,6 +76,7 @@ class Producer:
     ) -> None:
         self._worker: Worker | None = None
         self._tracks: dict[Any, Track] = {}
+        compiled.keep_compiler_out()
         if not enabled:
             return
         settings = load_settings(url=url)
@@ -95,6 +100,7 @@ class Producer:
         self._recorder, self._tracks = worker.recorder, worker.recorder.by_spelling
         return worker
 
+    @compiled.made_after_graph
     def log_value(
         self,
         key: Key,
@@ -135,6 +141,7 @@ class Producer:
         else:
             self._log(track, value, weight)
 
+    @compiled.made_after_graph
     def log_values(
         self,
         key: Key,
@@ -151,8 +158,10 @@ class Producer:
         options = reduce, window, ema_coeff, percentiles, with_throughput, weight is not None
         first = values if isinstance(values, list | tuple) else 0.0
         if track := self._track(key, options, first=first):
-            self._log_many(track, values, weight)
+            for entry in _entries(track, values, weight, several=True):
+                self._recorder.add(track, entry)
 
+    @compiled.made_after_graph
     def log_dict(
         self,
         mapping: Mapping[Any, Any],
@@ -165,16 +174,32 @@ class Producer:
         percentiles: Percents = None,
         with_throughput: bool = False,
     ) -> None:
-        """Logs each leaf of a nested mapping under its path, with `key` as a prefix."""
+        """Logs each leaf of a nested mapping under its path, with `key` as a prefix.
+
+        None is skipped, unless its key keeps items. A call that raises logs nothing.
+        """
         if self._worker is None:
             return
         options = reduce, window, ema_coeff, percentiles, with_throughput, weight is not None
+        checked, as_samples = [], []
         for path, value in _leaves(mapping, (key,) if key else ()):
-            if track := self._track(path, options, first=value):
+            if value is None and not self._keeps_items(path, reduce):
+                continue
+            if track := self._track(path, options, first=value, draft=True):
                 several = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
-                log = self._log_many if several and not track.takes_items else self._log
-                log(track, value, weight)
+                several = several and not track.takes_items
+                checked.append((path, _entries(track, value, weight, several)))
+                if several and not track.is_chosen and len(value) > 1:
+                    as_samples.append(track.key)
+        # Even making the tracks can fail, at the limit on keys.
+        for track, entries in [(self._track(path, options), each) for path, each in checked]:
+            assert track is not None
+            for entry in entries:
+                self._recorder.add(track, entry)
+        if as_samples:
+            self._worker.warn("samples", _AS_SAMPLES.format(as_samples[:5]))
 
+    @compiled.never_traced
     def log_time(
         self,
         key: Key,
@@ -195,6 +220,7 @@ class Producer:
         except _MISUSE as error:
             raise _naming(track.key, error) from None
 
+    @compiled.never_traced
     def log_stats(self, obj: Any, *, key: Key | None = None) -> None:
         """Logs a stats dataclass or pydantic model, each field under its path after `key`.
 
@@ -206,6 +232,7 @@ class Producer:
             require(track.reduce == Record.name, f"key {name!r} is in use for {track.reduce!r}")
             self._recorder.add(track, entry)
 
+    @compiled.never_traced
     def metric(
         self,
         key: Key,
@@ -220,6 +247,7 @@ class Producer:
         track = self._track(key, (reduce, window, ema_coeff, percentiles, with_throughput, False))
         return _ignore if track is None else _Handle(self, track).log
 
+    @compiled.never_traced
     def peek(self, key: Key, default: Any = _MISSING) -> Any:
         """This worker's own value since its last flush. Waits for values still on a device.
 
@@ -234,6 +262,7 @@ class Producer:
                 raise KeyError(f"key {metric_key(key)!r} has not been logged")
         return math.nan if default is _MISSING else default
 
+    @compiled.never_traced
     def flush(self, iteration: int | None = None) -> None:
         """Hands over all that was logged since the last flush, and returns at once.
 
@@ -245,19 +274,23 @@ class Producer:
                 None if iteration is None else whole_number(iteration, "iteration", 0)
             )
 
+    @compiled.never_traced
     def state_dict(self) -> dict[str, Any]:
         """This worker's EMA and rolling state, as plain data for a checkpoint."""
         return checkpoint.dump(()) if self._worker is None else self._worker.save()
 
+    @compiled.never_traced
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a `state_dict()`."""
         if self._worker is not None:
             self._worker.restore(state)
 
+    @compiled.never_traced
     def drain(self, timeout: float | None = None) -> bool:
         """Waits until all that was flushed is sent or spooled; False if some is not."""
         return self._worker is None or self._worker.delivery.drain(_seconds(timeout))
 
+    @compiled.never_traced
     def close(self, timeout: float | None = CLOSE_TIMEOUT_S) -> Counts:
         """Flushes what is left, and spools what Redis has not taken within `timeout` seconds."""
         if self._worker is None:
@@ -299,11 +332,17 @@ class Producer:
         return self._worker is not None and any(track.entries for track in self._recorder.tracks)
 
     def _track(
-        self, key: Any, options: tuple[Any, ...], timed: bool = False, first: Any = 0.0
+        self,
+        key: Any,
+        options: tuple[Any, ...],
+        timed: bool = False,
+        first: Any = 0.0,
+        draft: bool = False,
     ) -> Track | None:
         """The key's track, once the call's options are checked; None if not enabled.
 
         If the `first` value needs reduce="item", a new key stays free for a call that says so.
+        For a `draft` it stays free in any case, and its track is a throwaway.
         """
         if self._worker is None:
             return None
@@ -319,24 +358,21 @@ class Producer:
                 _refuse_record(known)
             elif (named := CHOICES.get(options[0] or DEFAULT_REDUCER)) and not named.takes_items:
                 refuse_items(first)
+            if draft and not known:
+                return Track.draft(text, options)
+            compiled.keep_compiler_out()  # torch may have been imported only now.
             return self._recorder.track(text, key, options, timed)
         except _MISUSE as error:
             raise _naming(text, error) from None
 
-    def _log(self, track: Track, value: Any, weight: Any) -> None:
-        try:
-            entry = _item(track, value) if track.takes_items else number_entry(value, weight)
-        except _MISUSE as error:
-            raise _naming(track.key, error) from None
-        self._recorder.add(track, entry)
+    def _keeps_items(self, key: Key, reduce: str | None) -> bool:
+        if reduce is not None:
+            return reduce in CHOICES and CHOICES[reduce].takes_items
+        track = self._tracks.get(metric_key(key))
+        return track is not None and track.takes_items
 
-    def _log_many(self, track: Track, values: Any, weight: Any) -> None:
-        try:
-            entries = many_entries(values, weight, track.takes_items)
-        except _MISUSE as error:
-            raise _naming(track.key, error) from None
-        for entry in entries:
-            self._recorder.add(track, entry)
+    def _log(self, track: Track, value: Any, weight: Any) -> None:
+        self._recorder.add(track, _entries(track, value, weight)[0])
 
     def _log_seconds(self, track: Any, seconds: float | DeviceTime) -> None:
         """A timer pickled by the first release calls this too, with a track that has only a key."""
@@ -361,6 +397,7 @@ class _Handle:
     def log_seconds(self, seconds: float | DeviceTime) -> None:
         self._producer._log_seconds(self._track, seconds)
 
+    @compiled.made_after_graph
     def log(self, value: Any, weight: Any = None) -> None:
         track = self._track
         if type(value) is track.fast and weight is None:
@@ -410,9 +447,16 @@ def _refuse_record(track: Track) -> None:
     require(track.reduce != Record.name, "it is in use by log_stats")
 
 
-def _item(track: Track, value: Any) -> str | Chunk:
-    _refuse_record(track)
-    return item_entry(value)
+def _entries(track: Track, value: Any, weight: Any, several: bool = False) -> list[Any]:
+    try:
+        if several:
+            return many_entries(value, weight, track.takes_items)
+        if not track.takes_items:
+            return [number_entry(value, weight)]
+        _refuse_record(track)
+        return [item_entry(value)]
+    except _MISUSE as error:
+        raise _naming(track.key, error) from None
 
 
 def _naming(key: str, error: Exception) -> Exception:

@@ -12,7 +12,11 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from time import monotonic
+from time import monotonic, sleep
+
+from runfold.producer.warner import Warner
+
+_PAUSE_AFTER_FAILURE_S = 0.1
 
 
 def uninterrupted(*calls: Callable[[], object]) -> None:
@@ -46,5 +50,15 @@ class Notifier:
             self._sleepers.discard(sleeper)
 
 
-def start_thread(name: str, work: Callable[[], None]) -> None:
-    threading.Thread(target=work, name=f"runfold-{name}", daemon=True).start()
+def start_thread(name: str, work: Callable[[], None], warn: Warner) -> None:
+    """If `work` raises, the thread says so and calls it again."""
+
+    def run() -> None:
+        while True:
+            try:
+                return work()
+            except Exception as error:
+                warn.of_failure(name, error)
+                sleep(_PAUSE_AFTER_FAILURE_S)
+
+    threading.Thread(target=run, name=f"runfold-{name}", daemon=True).start()

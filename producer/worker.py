@@ -107,7 +107,7 @@ class Worker:
             self._has_threads = True
             self.delivery.start(self._before_sending, self._on_end)
             if self.plan.every_s:
-                start_thread("timer", partial(self._flush_every, self.plan.every_s))
+                start_thread("timer", partial(self._flush_every, self.plan.every_s), self.warn)
 
     def _flush_every(self, interval_s: float) -> None:
         due = time.monotonic() + interval_s

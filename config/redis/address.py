@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
-from urllib.parse import parse_qsl, unquote
+from urllib.parse import parse_qsl, unquote, urlencode
 
 Topology = Literal["single", "sentinel", "cluster"]
 
@@ -109,6 +109,15 @@ class Address:
         if topology == "single" and len(nodes) > 1:
             raise ValueError("several hosts need redis+sentinel:// or redis+cluster://")
         return cls(shown, topology, nodes, service, options)
+
+
+def without_passwords(url: str) -> str:
+    """The URL itself if it has none. A user's name goes with the password."""
+    if not any(name.endswith("password") for name in Address.parse(url).options):
+        return url
+    base, _, query = url.strip().partition("?")
+    pairs = [each for each in parse_qsl(query) if not each[0].endswith(("password", "username"))]
+    return re.sub("//[^/]*@", "//", base, count=1) + (f"?{urlencode(pairs)}" if pairs else "")
 
 
 def _query_options(query: str) -> dict[str, Any]:

@@ -93,7 +93,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, type):
         return value
     if hasattr(value, "tolist"):
-        return value.tolist()
+        return (value.to_dense() if hasattr(value, "to_dense") else value).tolist()
     return np.asarray(value).tolist() if hasattr(value, "__array__") else value
 
 

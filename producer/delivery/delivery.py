@@ -32,7 +32,7 @@ class Delivery:
         self._queue = queue
         self._warn = warn
         self._outbox = Outbox(plan.settings, label, warn)
-        self._packer = Packer(queue, self._outbox, plan.identity, plan.config, warn)
+        self._packer = Packer(queue, self._outbox, plan, warn)
         self._sender = Sender(plan, self._outbox, warn)
         self.tallies = self._packer.tallies
         self._closing: tuple[float, float] | None = None  # When a close began, and its timeout.
@@ -43,9 +43,9 @@ class Delivery:
         self._dropped_at_drain = 0
 
     def start(self, before_sending: Callable[[], None], on_end: Callable[[], None]) -> None:
-        start_thread("packer", self._packer.run)
-        start_thread("sender", lambda: self._send(before_sending))
-        start_thread("keeper", lambda: self._keep(on_end))
+        start_thread("packer", self._packer.run, self._warn)
+        start_thread("sender", lambda: self._send(before_sending), self._warn)
+        start_thread("keeper", lambda: self._keep(on_end), self._warn)
 
     @property
     def has_sent_its_join(self) -> bool:

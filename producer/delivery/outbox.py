@@ -213,20 +213,23 @@ class Outbox:
 
     def _spool_fresh(self, flushed_by: float) -> None:
         """Moves what was flushed by then, or as much of it as the limit and the disk take."""
-        count = 1 if self._spool_fails else len(self._fresh)  # Trying a full disk stays cheap.
+        fresh = self._fresh.copy()  # The packer may append at any time.
+        due = (parcel for parcel, _ in takewhile(lambda each: each[1] <= flushed_by, fresh))
+        taken: list[Parcel] = []
+        count = 1 if self._spool_fails else len(fresh)  # Trying a full disk stays cheap.
         while count:
-            first = list(islice(self._fresh, count))  # In one call, since `put` takes no lock.
-            due = [parcel for parcel, _ in takewhile(lambda each: each[1] <= flushed_by, first)]
-            if not due:
+            taken += islice(due, max(count - len(taken), 0))
+            if not (parcels := taken[:count]):
                 return
-            self._spool_fails = not self._write(due)
+            self._spool_fails = not self._write(parcels)
             if self._spool_fails:
-                count = len(due) // 2
+                count = len(parcels) // 2
                 continue
-            self._spooled += _flushes(due)
-            for _ in due:
+            self._spooled += _flushes(parcels)
+            for _ in parcels:
                 self._bytes_out += _size(self._fresh.popleft()[0])
-            count *= 2
+            del taken[: len(parcels)]
+            count = 2 * len(parcels)
 
     def _write(self, parcels: list[Parcel]) -> bool:
         """Spools all of them or none."""

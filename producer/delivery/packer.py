@@ -12,28 +12,28 @@ from runfold.producer.batches import Batch, BatchQueue, promises_in
 from runfold.producer.delivery.outbox import Outbox
 from runfold.producer.delivery.spool import Parcel
 from runfold.producer.delivery.tallies import Taken, Tallies
-from runfold.producer.process.identity import Identity
+from runfold.producer.plan import Plan
 from runfold.producer.warner import Warner
+
+_FROM_CHECKPOINT = (
+    "this Producer came from a saved file, so what it logged is ignored and the run stays as it "
+    "was. To add to that run, name the iteration in `flush(N)`, or make a new Producer"
+)
 
 
 class Packer:
     """Takes batches from the queue, numbers their snapshots, and puts those in the outbox."""
 
-    def __init__(
-        self,
-        queue: BatchQueue,
-        outbox: Outbox,
-        identity: Identity,
-        config: str | None,
-        warn: Warner,
-    ) -> None:
+    def __init__(self, queue: BatchQueue, outbox: Outbox, plan: Plan, warn: Warner) -> None:
+        identity = plan.identity
         self.tallies = Tallies()
         self.has_joined = False
         self._queue = queue
         self._outbox = outbox
         self._header = identity.header()
         self._is_guest = identity.guest
-        self._config = config
+        self._from_checkpoint = plan.from_checkpoint
+        self._config = plan.config
         self._warn = warn
         self._iteration = -1 if identity.resume_from is None else identity.resume_from
         self._seq = 0
@@ -46,12 +46,23 @@ class Packer:
 
     def pack_next(self) -> None:
         with self._queue.next() as batch, np.errstate(all="ignore"):
-            self._pack(batch)
+            try:
+                self._pack(batch)
+            except Exception as error:  # As from a lack of memory. The next batch may do better.
+                self._warn.of_failure("packer", error)
+                self._count_as_lost(batch)
+                if batch.kind != "fold":
+                    self.tallies.discard_unflushed()  # Or they would land in the next iteration.
+            if batch.kind in ("close", "drop") and self.has_joined:
+                self._put(batch.kind, batch, Body())
             batch.seq = self._seq
             if batch.then:
                 batch.then()
 
     def _pack(self, batch: Batch) -> None:
+        if batch.kind not in ("fold", "join") and batch.iteration is None and self._from_checkpoint:
+            self._ignore(batch)
+            return
         taken = self._arrived(batch)
         if batch.kind == "fold":
             self.tallies.fold(taken)
@@ -59,11 +70,13 @@ class Packer:
             self._join(batch)
         elif batch.kind == "flush":
             self._flush("flush", batch, taken)
-        else:
-            if taken or self.tallies.has_unflushed:
-                self._flush("rest", batch, taken)
-            if self.has_joined:
-                self._put(batch.kind, batch, Body())
+        elif taken or self.tallies.has_unflushed:
+            self._flush("rest", batch, taken)
+
+    def _ignore(self, batch: Batch) -> None:
+        if any(batch.entries) or self.tallies.has_unflushed:
+            self._warn("checkpoint", _FROM_CHECKPOINT)
+        self.tallies.discard_unflushed()
 
     def _arrived(self, batch: Batch) -> Taken:
         """The batch's entries, once devices have delivered theirs."""

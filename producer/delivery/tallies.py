@@ -87,6 +87,13 @@ class Tallies:
                 self._add(running, body, wall_time, monotonic_time)
         return body
 
+    def discard_unflushed(self) -> None:
+        for running in self._running.values():
+            running.tally.clear()
+        self._due = {
+            k: False for k, each in self._running.items() if each.tally.reducer.carries_over
+        }
+
     def own_value(self, key: str) -> Any:
         """The key's value so far, or NO_VALUE."""
         if (running := self._running.get(key)) is None:

@@ -19,10 +19,11 @@ from runfold.core.names import run_name
 from runfold.core.stored.keys import RunKeys
 from runfold.producer.integrations.patches import Patches
 from runfold.producer.integrations.step_keys import StepKeys
+from runfold.producer.process.pickles import url_from_pickle, url_to_pickle
 from runfold.producer.producer import Producer
 from runfold.producer.recording.configs import config_text
 from runfold.producer.recording.timer import Timer
-from runfold.producer.warner import log
+from runfold.producer.warner import Warner, log
 
 _Hook = TypeVar("_Hook", bound=Callable[..., None])
 
@@ -63,7 +64,10 @@ class ManagedProducer:
         self._warned: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ManagedProducer, (self.run, self.options)
+        options = dict(self.options)
+        if options.get("url"):
+            options["url"] = url_to_pickle(options["url"], Warner(self.run or "", "callback"))
+        return _unpickled, (self.run, options)
 
     @property
     def enabled(self) -> bool:
@@ -263,6 +267,12 @@ def _finish_all() -> None:
     for so_far in list(_RUNS.values()):
         if managed := so_far.trainer and so_far.trainer():
             managed.finish()
+
+
+def _unpickled(run: str | None, options: dict[str, Any]) -> ManagedProducer:
+    if options.get("url"):
+        options["url"] = url_from_pickle(options["url"])
+    return ManagedProducer(run, options)
 
 
 # Attributes, by their names in the pickles of the first release.

@@ -13,6 +13,7 @@ from typing import Any
 
 from runfold.core.limits import MAX_NAME_CHARS, MAX_WHOLE, MAX_WORLD_SIZE
 from runfold.core.names import GUEST_PREFIX, identifier
+from runfold.core.numbers import as_int_if_whole
 
 # Innermost launcher first: torchrun and mpirun both run under Slurm, and inherit its variables.
 _RANK_VARIABLES = (
@@ -91,7 +92,7 @@ def identify(
 
 def whole_number(value: Any, what: str, lowest: int, highest: int = MAX_WHOLE) -> int:
     try:
-        number = operator.index(value)
+        number = operator.index(as_int_if_whole(value))
     except TypeError:
         raise TypeError(f"{what} must be an int, not {type(value).__name__}") from None
     if not lowest <= number <= highest:
@@ -137,6 +138,11 @@ def has_died(process: str) -> bool:
     except OSError as error:
         return isinstance(error, ProcessLookupError)
     return False
+
+
+def is_this_process(process: str) -> bool:
+    """Whether a process id was made by this operating-system process."""
+    return process.startswith(f"{_machine()}-{os.getpid()}-")
 
 
 def _new_ids() -> tuple[str, str]:

@@ -1,19 +1,17 @@
 """This process's open Producers, and what a fork, an exit or the garbage collector does to them."""
 
 import atexit
-import importlib
 import multiprocessing.util
 import os
 import time
 import weakref
 
+import redis
+
 from runfold.producer.plan import Plan
 from runfold.producer.process.notebooks import Predecessors
+from runfold.producer.recording.tensors import keep_inherited_for_ever
 from runfold.producer.worker import CLOSE_TIMEOUT_S, Worker
-
-# A first connection imports these. A fork while the sender's thread was in the middle of that would
-# leave the child waiting for ever on the module's lock, so they are imported beforehand.
-_USED_TO_CONNECT = ("email.parser", "encodings.idna")
 
 _OPEN: dict[Worker, None] = {}
 
@@ -47,11 +45,13 @@ def _forget(worker: Worker) -> None:
 
 
 def _drop(worker: Worker) -> None:
-    worker.begin_close(CLOSE_TIMEOUT_S, "drop")
+    if worker in _OPEN:
+        worker.begin_close(CLOSE_TIMEOUT_S, "drop")
 
 
 def _become_copies() -> None:
     """In a forked child, where no other thread has survived and any lock may be held for ever."""
+    keep_inherited_for_ever()
     for worker in open_workers():
         worker.delivery.forget_spool()
         if worker.recorder.closed:
@@ -67,9 +67,18 @@ def _close_all_when_child_exits(_: object = None) -> None:
     multiprocessing.util.Finalize(None, close_all, exitpriority=100)
 
 
+def _import_what_connecting_needs() -> None:
+    """Goes through the motions, since what they import depends on Python's version.
+
+    If the sender's thread imported them, a fork could leave a child waiting on a module's lock.
+    """
+    # This looks up redis-py's version, and opens no socket.
+    redis.Connection()  # type: ignore[no-untyped-call]
+    "host".encode("idna")
+
+
 def install() -> None:
-    for module in _USED_TO_CONNECT:
-        importlib.import_module(module)
+    _import_what_connecting_needs()
     atexit.register(close_all)
     os.register_at_fork(after_in_child=_become_copies)
     _close_all_when_child_exits()

@@ -17,9 +17,10 @@ from runfold.producer.batches import Chunk
 from runfold.producer.recording.tensors import (
     OnDevice,
     host_floats,
+    is_read_at_once,
     is_tensor,
     is_tensor_type,
-    local,
+    plain_tensor,
 )
 
 _PLAIN = frozenset({float, int, bool, np.float64, np.float32, np.float16, np.int64, np.int32})
@@ -81,14 +82,17 @@ def refuse_items(values: Any) -> None:
 
 def item_entry(value: Any) -> str | Chunk:
     if is_tensor(value):
-        value = local(value)
-        if not value.is_cpu:
+        value = plain_tensor(value)
+        if not is_read_at_once(value):
             # Its text is not known yet. No number takes 32 bytes with its share of the brackets.
             most = MAX_ITEM_BYTES // 32
             fits = value.ndim <= 3 and math.prod(max(n, 1) for n in value.shape) <= most
             require(fits, f"an item on a device may have at most {most} elements in 3 dimensions")
             return Chunk(OnDevice(value), None)
-    return item_text(value)
+    try:
+        return item_text(value)
+    except RuntimeError as error:  # From a tensor inside it that torch can't turn into a list.
+        raise TypeError(str(error)) from None
 
 
 def _is_array(values: Any) -> bool:
@@ -128,23 +132,23 @@ def _number(value: Any) -> float | OnDevice:
         return number
     if is_tensor(value):
         _TENSOR.add(sys.modules["torch"].Tensor)
-        value = local(value)
+        value = plain_tensor(value)
         if value.numel() != 1:
             raise ValueError(_ONE_NUMBER.format(value.numel()))
-        return float(value.item()) if value.is_cpu else OnDevice(value)
+        return float(value.item()) if is_read_at_once(value) else OnDevice(value)
     floats = to_floats(value)
     require(floats.size == 1, _ONE_NUMBER.format(floats.size))
     return floats.item()
 
 
 def _numbers(values: Any, may_be_scalar: bool = False) -> Floats | OnDevice:
-    values = local(values) if is_tensor(values) else to_floats(values)
+    values = plain_tensor(values) if is_tensor(values) else to_floats(values)
     shape = tuple(values.shape)
     require(len(shape) == 1 or (may_be_scalar and not shape), f"expected 1 dimension, got {shape}")
     require(sum(shape) <= MAX_SAMPLES, f"more than the limit of {MAX_SAMPLES} values")
     if isinstance(values, np.ndarray):
         return values.reshape(-1)
-    return host_floats(values).reshape(-1) if values.is_cpu else OnDevice(values)
+    return host_floats(values).reshape(-1) if is_read_at_once(values) else OnDevice(values)
 
 
 def _as_part(number: float | OnDevice) -> Floats | OnDevice:

@@ -3,15 +3,21 @@
 torch is never imported here: if it is not in `sys.modules`, no value can be a tensor.
 """
 
+import ctypes
 import sys
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from runfold.core.limits import MAX_SAMPLES
 from runfold.core.reducers.base import Floats, require
 from runfold.producer.batches import Promise
+
+_ALIVE: "weakref.WeakSet[OnDevice | DeviceTime]" = weakref.WeakSet()  # Made by this process.
+_TIMED_DEVICES = ("cuda", "xpu")
 
 
 def is_tensor(value: object) -> bool:
@@ -22,14 +28,34 @@ def is_tensor_type(kind: type) -> bool:
     return issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def local(tensor: Any) -> Any:
-    """The tensor, or this rank's copy of a DTensor, such as the gradient norm under FSDP2."""
-    if not hasattr(tensor, "placements"):
-        return tensor
-    if not all(placement.is_replicate() for placement in tensor.placements):
-        # Gathering it here would hang the job unless every rank made this same call.
-        raise TypeError("got a DTensor that is not replicated; log .full_tensor() or .to_local()")
-    return tensor.to_local()
+def plain_tensor(tensor: Any) -> Any:
+    """A dense tensor with the same values. Of a DTensor, this rank's copy."""
+    if hasattr(tensor, "placements"):
+        if not all(placement.is_replicate() for placement in tensor.placements):
+            # Gathering it here would hang the job unless every rank made this same call.
+            advice = "log .full_tensor()"
+            if not any(placement.is_partial() for placement in tensor.placements):
+                advice += " or .to_local()"  # A shard holds true values. A partial result does not.
+            raise TypeError(f"got a DTensor that is not replicated; {advice}")
+        tensor = tensor.to_local()
+    if tensor.is_nested:
+        raise TypeError("got a nested tensor; log each tensor of its .unbind()")
+    if tensor.layout is not sys.modules["torch"].strided:
+        require(tensor.numel() <= MAX_SAMPLES, f"more than the limit of {MAX_SAMPLES} values")
+        return tensor.detach().to_dense()
+    return tensor.dequantize() if tensor.is_quantized else tensor
+
+
+def is_read_at_once(tensor: Any) -> bool:
+    """On MPS that means a wait, but a second thread that touches it can kill the process."""
+    return bool(tensor.is_cpu or tensor.is_mps)
+
+
+def keep_inherited_for_ever() -> None:
+    """In a forked child, where freeing one of the parent's CUDA events or tensors aborts it."""
+    inherited = list(_ALIVE)
+    _ALIVE.clear()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))  # Even Python's exit can't free them.
 
 
 def host_floats(tensor: Any) -> Floats:
@@ -54,13 +80,14 @@ class _Arriving(NamedTuple):
 class OnDevice:
     """A copy of a logged tensor, so that neither its graph nor a later change comes along."""
 
-    __slots__ = ("_dtype", "_shape", "held", "size", "stream")
+    __slots__ = ("__weakref__", "_dtype", "_shape", "held", "size", "stream")
 
     def __init__(self, tensor: Any) -> None:
         _refuse_complex(tensor)
         if tensor.is_meta:
             raise ValueError("a tensor on the meta device has no values")
         torch = sys.modules["torch"]
+        _ALIVE.add(self)
         self.size: int = tensor.numel()
         self._shape = tuple(tensor.shape)
         self._dtype = bool if tensor.dtype is torch.bool else float
@@ -139,8 +166,10 @@ def device_to_time(device: Any) -> Any:
         raise ValueError(f"device={device!r} is not a torch device") from None
     if device.type == "cpu":
         return None
-    require(device.type == "cuda", f"device= can time cuda, not {device.type}")
-    require(torch.cuda.is_available(), f"device= names {device}, but CUDA is not available")
+    kind = device.type
+    require(kind in _TIMED_DEVICES, f"device= can time {' and '.join(_TIMED_DEVICES)}, not {kind}")
+    is_there = getattr(torch, kind).is_available()
+    require(is_there, f"device= names {device}, but {kind.upper()} is not available")
     return device
 
 
@@ -150,9 +179,18 @@ class DeviceTime:
     size = 1
 
     def __init__(self, device: Any) -> None:
+        _ALIVE.add(self)
+        self._backend = getattr(sys.modules["torch"], device.type)
+        # On CUDA, a thread that waits for an event spins unless it is told to sleep.
+        self._options = {"blocking": True} if device.type == "cuda" else {}
         # Both marks go on one stream, even if the block changes the current device.
-        self._stream = sys.modules["torch"].cuda.current_stream(device)
+        self._stream = self._backend.current_stream(device)
         self._start = self._stop = self._mark()
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether it began in the parent of this forked process, so that it can't be stopped."""
+        return self not in _ALIVE
 
     def stop(self) -> None:
         self._stop = self._mark()
@@ -168,6 +206,6 @@ class DeviceTime:
         return self.read().item()
 
     def _mark(self) -> Any:
-        event = sys.modules["torch"].cuda.Event(enable_timing=True, blocking=True)
+        event = self._backend.Event(enable_timing=True, **self._options)
         event.record(self._stream)
         return event

@@ -8,6 +8,7 @@ from threading import get_ident
 from time import perf_counter
 from typing import Any, TypeVar, cast
 
+from runfold.producer.recording.compiled import never_traced
 from runfold.producer.recording.tensors import DeviceTime
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -22,10 +23,12 @@ class Timer:
         # A timer that is kept in an attribute may be entered by several threads or tasks at once.
         self._starts: list[tuple[object, float | DeviceTime]] = []
 
+    @never_traced
     def __enter__(self) -> None:
         caller = _caller()
         self._starts.append((caller, DeviceTime(self._device) if self._device else perf_counter()))
 
+    @never_traced
     def __exit__(self, *_: object) -> None:
         now = perf_counter()
         # A block in a generator may end on another thread than the one that began it.
@@ -33,11 +36,11 @@ class Timer:
         entry = next((each for each in starts if each[0] == caller), starts[0])
         self._starts.remove(entry)
         start = entry[1]
-        if isinstance(start, DeviceTime):
+        if not isinstance(start, DeviceTime):
+            self._record(now - start)
+        elif not start.is_inherited:
             start.stop()
             self._record(start)
-        else:
-            self._record(now - start)
 
     def __call__(self, function: _Function) -> _Function:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):

@@ -4,10 +4,10 @@ import operator
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from runfold.core.options import Options
-from runfold.core.reducers import REDUCERS
+from runfold.core.reducers import DEFAULT_REDUCER, REDUCERS
 from runfold.core.reducers.base import Spec
 from runfold.producer.batches import Chunk, promises_in
 
@@ -27,6 +27,7 @@ class Track:
         "entries",
         "fast",
         "has_promises",
+        "is_chosen",
         "key",
         "mixed",
         "reduce",
@@ -42,10 +43,18 @@ class Track:
         self.entries: list[Any] = []
         self.fast: type | None = None  # None until the first `add`, and again after `shut`.
         self.accepted: tuple[Any, ...] = ()  # The last call's options, which need no second check.
+        self.is_chosen = spec.reduce != DEFAULT_REDUCER  # Or a call has named the default.
         # These two are set before the entry is appended, and stay set.
         self.mixed = False  # An entry may be something other than a float.
         self.has_promises = False
         self._restored = restored  # Its spec came from a checkpoint, and gives way to a call's.
+
+    @classmethod
+    def draft(cls, key: str, given: tuple[Any, ...]) -> Self:
+        """As a first call with these options would make it, for checking values against."""
+        track = cls(key, Options(*given).resolve())
+        track.accept(given, timed=False)
+        return track
 
     def accept(self, given: tuple[Any, ...], timed: bool) -> None:
         """Checks a call's options, in the order of `Options`, against the first call's."""
@@ -55,6 +64,7 @@ class Track:
             spec = options._replace(reduce=spec.reduce, window=window, ema_coeff=coeff).resolve()
         self.spec = options.resolve(spec)._replace(timed=timed or spec.timed)
         self._restored = False
+        self.is_chosen = self.is_chosen or options.reduce is not None
         # A list is copied, since the caller may change it before the next call.
         self.accepted = tuple(list(each) if type(each) is list else each for each in given)
 

@@ -1,23 +1,13 @@
 """Whole scripts: forks, multiprocessing, DataLoader workers, exit and kill -9."""
 
-import subprocess
-import sys
-from pathlib import Path
-from textwrap import dedent
-
 import pytest
 
-
-def run(script, *arguments, status=0):
-    Path("script.py").write_text(dedent(script))
-    command = [sys.executable, "script.py", *map(str, arguments)]
-    ended = subprocess.run(command, capture_output=True, text=True, timeout=100, check=False)
-    assert ended.returncode == status, ended.stderr
-    assert "Traceback" not in ended.stderr
+from support.delivery import run_script
+from support.servers import free_port
 
 
 def test_a_forked_child_starts_empty_and_counts_as_a_guest(rig):
-    run("""
+    run_script("""
         import os
         from runfold import Producer
 
@@ -35,7 +25,7 @@ def test_a_forked_child_starts_empty_and_counts_as_a_guest(rig):
 
 
 def test_forking_while_other_threads_log_and_flush_neither_hangs_nor_counts_twice(rig):
-    run("""
+    run_script("""
         import os, sys, threading
         from runfold import Producer
 
@@ -64,10 +54,12 @@ def test_forking_while_other_threads_log_and_flush_neither_hangs_nor_counts_twic
     assert reader.by_worker(0, "smooth") == {"0": 1}
 
 
-def test_no_background_thread_imports_a_module_whose_lock_a_fork_could_leave_held(rig):
-    run("""
+@pytest.mark.parametrize("is_up", [True, False])
+def test_no_background_thread_imports_a_module_whose_lock_a_fork_could_leave_held(rig, is_up):
+    script = """
         import sys, threading
         from runfold import Producer
+        from runfold.core.reducers import CHOICES
 
         def note_import(event, arguments):
             if event == "import" and threading.current_thread() is not threading.main_thread():
@@ -75,15 +67,39 @@ def test_no_background_thread_imports_a_module_whose_lock_a_fork_could_leave_hel
 
         imported = []
         sys.addaudithook(note_import)
-        with Producer("run") as metrics:
-            for reduce in ("mean", "summary", "percentiles", "sketch", "rolling", "item"):
-                metrics.log_value(reduce, 1.0, reduce=reduce)
+        metrics = Producer("run", url=sys.argv[1])
+        for reduce in CHOICES:
+            metrics.log_values(reduce, [1.0, 2.0, float("nan")], reduce=reduce)
+            metrics.peek(reduce)
+        metrics.state_dict()
+        metrics.flush()
+        assert metrics.drain(60)
+        metrics.close(0.5)
         assert not imported, imported
+    """
+    run_script(script, rig.url if is_up else f"redis://127.0.0.1:{free_port()}")
+
+
+def test_a_child_that_is_forked_straight_after_the_producer_is_made_sends(rig):
+    run_script("""
+        import os, time
+        from runfold import Producer
+
+        metrics = Producer("run", worker=0, world_size=1)
+        for _ in range(8):  # Each meets the parent's threads at another point of their start.
+            if os.fork() == 0:
+                metrics.log_value("n", 1, reduce="sum")
+                metrics.flush(0)
+                os._exit(metrics.close(30) != (1, 0, 0))
+            time.sleep(0.001)
+        assert [os.wait()[1] for _ in range(8)] == [0] * 8
+        metrics.flush(0)
     """)
+    assert rig.drain().get(0)["n"] == 8
 
 
 def test_a_child_that_exits_without_closing_sends_what_it_logged(rig):
-    run("""
+    run_script("""
         import multiprocessing, os
         from runfold import Producer
 
@@ -114,8 +130,9 @@ def test_a_child_that_exits_without_closing_sends_what_it_logged(rig):
     assert (result.workers, result.status) == (1, "complete")
 
 
+@pytest.mark.torch
 def test_dataloader_workers_are_guests_whether_forked_or_spawned(rig):
-    run("""
+    run_script("""
         from torch.utils.data import DataLoader
         from runfold import Producer
 
@@ -165,5 +182,5 @@ def test_a_lone_script_run_again_straight_after_a_kill_gives_the_new_numbers(rig
     if served:
         rig.serve(silence_s=600)
     for value in (100, 1):
-        run(script, value, status=-9)
+        run_script(script, value, status=-9)
     assert [(r["n"], r.attempt) for r in rig.drain(silence_s=600).history()] == [(1, 1)] * 2

@@ -1,12 +1,18 @@
 """Tensors on a GPU never make the training thread wait: on a stand-in, and on a GPU if any."""
 
+import gc
 import math
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from pytest import approx
 
+from support.delivery import complaints
 from support.offline import Offline, fields_of
+from support.servers import poll
 from support.standin import Gpu
 
 # Unlike a missing server, this may skip in CI, whose machines have no GPU.
@@ -88,13 +94,84 @@ def test_logging_and_flushing_wait_for_nothing_and_make_one_copy_to_the_host(rig
 
 
 def test_a_device_without_streams_is_read_in_the_background(rig, monkeypatch):
-    gpu = Gpu(monkeypatch, "mps")
+    gpu = Gpu(monkeypatch, "xla")
     (producer,) = rig.ranks(1)
     with gpu.busy():
         prepare(gpu.tensor)(producer)
         producer.flush()
     assert picked(rig.drain().get(0)) == EXPECTED
     assert gpu.stalls == []
+
+
+def test_a_tensor_on_mps_is_touched_by_the_callers_thread_alone(rig, monkeypatch):
+    gpu = Gpu(monkeypatch, "mps")
+    (producer,) = rig.ranks(1, every_s=0.01)
+    producer.log_value("x", gpu.tensor(2.0), reduce="sum")
+    poll(lambda: producer.peek("x", None) is None)  # The timer's thread has flushed it.
+    producer.close()
+    offline = Offline()
+    prepare(gpu.tensor)(offline)
+    with ThreadPoolExecutor(1) as other:
+        assert picked(other.submit(offline.result).result()) == EXPECTED
+    assert rig.drain().latest()["x"] == 2
+    assert gpu.threads == {threading.current_thread()}
+
+
+def test_a_step_is_timed_on_xpu(monkeypatch):
+    gpu, producer = Gpu(monkeypatch, "xpu"), Offline()
+    with producer.log_time("step", device="xpu"):
+        gpu.clock_ms += 250
+    assert (producer.result()["step"], gpu.stalls) == (0.25, [])
+
+
+def test_results_flow_while_the_host_stays_two_steps_ahead_of_the_gpu(rig, gpu):
+    rig.serve()
+    (producer,) = rig.ranks(1)
+    with gpu.busy():
+        for step in range(6):
+            producer.log_value("x", gpu.tensor(step))
+            producer.flush(step)
+            gpu.finish_all_but(4)  # Each flush queues a copy and an event.
+            if step >= 2:
+                assert rig.reader().wait(step - 2, 30)["x"] == step - 2
+    assert gpu.stalls == []
+
+
+def test_heartbeats_go_on_and_no_flush_waits_while_the_gpu_does_not_answer(rig, gpu, monkeypatch):
+    monkeypatch.setenv("RUNFOLD_HEARTBEAT_S", "0.01")
+    (producer,) = rig.ranks(1)
+    with gpu.busy():
+        producer.log_value("x", gpu.tensor(1.0))
+        for _ in range(2000):  # Far more than the packer may otherwise fall behind.
+            producer.flush(0)
+        beats = set()
+        poll(lambda: beats.update(rig.client.hvals(rig.keys.beats)) or len(beats) > 3)
+    assert producer.close(30) == (2000, 0, 0)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_never_frees_or_uses_what_its_parent_holds_on_the_gpu(rig, gpu):
+    (producer,) = rig.ranks(1)
+    with gpu.busy():
+        for flushes in (True, True, False):  # With the packer, in the queue, and in the track.
+            with producer.log_time("step", device="cuda"):
+                producer.log_value("x", gpu.tensor(1.0), reduce="sum")
+            if flushes:
+                producer.flush(0)
+        with producer.log_time("step", device="cuda"):
+            gc.collect()
+            held = len(gpu.live), len(gpu.events)
+            child = os.fork()
+        if child == 0:
+            try:
+                producer.close()
+                del producer
+                gc.collect()
+            finally:
+                os._exit((len(gpu.live), len(gpu.events)) != held)
+    assert held == (1, 9) and os.waitpid(child, 0)[1] == 0
+    producer.flush(0)
+    assert rig.drain().get(0)["x"] == 3
 
 
 def test_each_stream_copies_its_own_values(gpu):
@@ -134,7 +211,7 @@ def test_no_graph_is_kept_on_the_device(gpu):
 
 
 @pytest.mark.parametrize("fails", ["before the flush", "after the flush"])
-def test_after_a_devices_fault_the_hosts_values_are_still_sent(gpu, fails):
+def test_after_a_devices_fault_the_hosts_values_are_still_sent(gpu, fails, caplog):
     producer = Offline()
     producer.log_value("on device", gpu.tensor(1.0))
     producer.log_value("on host", 2.0, reduce="sum")
@@ -142,9 +219,8 @@ def test_after_a_devices_fault_the_hosts_values_are_still_sent(gpu, fails):
     producer.flush(0)
     gpu.fault = "device-side assert"
     assert (fields_of(producer.packed()), producer.outbox.dropped) == ({"on host": 2}, 1)
-    assert producer.outbox.warnings == [
-        "can't read ['on device'] from their device: device-side assert"
-    ]
+    [warning] = complaints(caplog)
+    assert warning.endswith(": can't read ['on device'] from their device: device-side assert")
 
 
 def test_a_negative_weight_on_a_device_counts_as_a_nan(gpu):

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from runfold import Metric, Producer
-from support.offline import Offline, fields_of
+from support.offline import Offline, decoded, fields_of
 
 
 @pytest.fixture
@@ -102,6 +102,51 @@ def test_log_dict_keeps_each_keys_own_reducer_and_names_a_bad_leaf():
         producer.log_dict({"b": {"c": "text"}})
     with pytest.raises(TypeError, match="log_dict takes a mapping, not list"):
         producer.log_dict([1])
+
+
+def test_log_dict_skips_none_unless_its_key_keeps_items():
+    producer = Offline()
+    producer.log_value("note", "warm", reduce="item")
+    producer.log_dict({"loss": 2, "auc": None, "accuracy": 0.5}, reduce="sum")
+    producer.log_dict({"loss": None, "note": None})
+    producer.log_dict({"auc": None}, reduce="item")
+    assert producer.result() == {"loss": 2, "accuracy": 0.5, "note": None, "auc": None}
+
+
+@pytest.mark.parametrize("bad", [{"x": "text"}, {"x": [1, None]}, {"": 1}, {"max": 1}, {"x": 1j}])
+def test_a_log_dict_that_raises_logs_nothing_and_fixes_no_keys_reducer(bad):
+    producer = Offline()
+    producer.metric("max", reduce="max")
+    producer.log_value("known", 1, reduce="sum")
+    with pytest.raises((TypeError, ValueError)):
+        producer.log_dict({"known": 2.0, "new": 2.0, **bad, "later": 2.0}, reduce="sum")
+    producer.log_value("new", "free", reduce="item")
+    assert producer.result() == {"known": 1, "new": "free"}
+
+
+def test_a_list_in_log_dict_counts_as_samples_with_one_warning_unless_a_reducer_was_named(caplog):
+    producer = Offline()
+    producer.log_dict({"named": [1, 0]}, reduce="mean")
+    producer.log_dict({"named": [1, 0], "single": np.array([1])})
+    producer.log_dict({"implied": [1, 0]}, percentiles=True)
+    assert not caplog.text
+    for _ in range(2):
+        producer.log_dict({"recall": [1, 0.5, 0]})
+    assert producer.peek("recall") == 0.5
+    assert caplog.text.count("['recall'], which count as samples") == 1
+
+
+@pytest.mark.parametrize("three", [12 / 4, np.float32(3), torch.tensor(3.0), np.array(3.0)])
+def test_a_whole_number_may_be_a_float(three):
+    producer = Offline()
+    producer.flush(three)
+    assert decoded(producer.packed())[0].header.iteration == 3
+
+
+@pytest.mark.parametrize("number", [2.5, math.nan, math.inf, "3"])
+def test_an_iteration_that_is_not_whole_is_refused(number):
+    with pytest.raises(TypeError, match="iteration must be an int"):
+        Offline().flush(number)
 
 
 def test_log_time_logs_a_block_that_raises_and_lets_the_error_through(clock):

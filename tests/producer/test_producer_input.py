@@ -76,6 +76,7 @@ ONE_TWO_THREE = {
     "bfloat16": lambda: torch.tensor([1, 2, 3], dtype=torch.bfloat16),
     "tensor with gradient": lambda: with_gradient([1.0, 2.0, 3.0]),
     "list of tensors": lambda: [with_gradient(1.0), torch.tensor([2]), torch.tensor(3.0)],
+    "sparse": lambda: torch.tensor([1.0, 2.0, 3.0]).to_sparse(),
     "tensor amid floats": lambda: [1.0, with_gradient(2.0), 3.0],
 }
 every_sequence = pytest.mark.parametrize("make", ONE_TWO_THREE.values(), ids=ONE_TWO_THREE)
@@ -137,7 +138,7 @@ def test_a_later_change_to_what_was_logged_changes_nothing():
 
 def test_a_replicated_dtensor_is_its_value_and_a_sharded_one_is_refused():
     from torch import distributed
-    from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, init_device_mesh
     from torch.testing._internal.distributed.fake_pg import FakeStore  # It opens no socket.
 
     distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
@@ -151,6 +152,8 @@ def test_a_replicated_dtensor_is_its_value_and_a_sharded_one_is_refused():
         assert producer.result() == {"x": 2}
         with pytest.raises(TypeError, match=r"key 'x'.*\.full_tensor\(\)"):
             producer.log_values("x", shard)
+        with pytest.raises(TypeError, match=r"key 'x'.*; log \.full_tensor\(\)$"):
+            producer.log_value("x", DTensor.from_local(torch.ones(1), mesh, [Partial()]))
     finally:
         distributed.destroy_process_group()
 
@@ -214,6 +217,8 @@ def test_a_key_that_cannot_be_is_refused(key, message):
         (np.eye(2, dtype=int), "[[1,0],[0,1]]"),
         (with_gradient([0.5]), "[0.5]"),
         (Foreign([1, 2]), "[1,2]"),
+        (torch.eye(2).to_sparse(), "[[1,0],[0,1]]"),
+        ({"a": torch.tensor([0, 2]).to_sparse()}, '{"a":[0,2]}'),
     ],
 )
 def test_an_item_is_kept_as_its_json(item, text):
@@ -252,6 +257,14 @@ MISTAKES = [
     ("log_value", torch.tensor(1j), {}, TypeError, "complex"),
     ("log_value", torch.empty((), device="meta"), {}, ValueError, "meta device"),
     ("log_value", [with_gradient(1.0)], {}, TypeError, "requires grad"),
+    ("log_value", [torch.empty((), device="meta")], ITEM, TypeError, "meta tensor"),
+    (
+        "log_value",
+        torch.zeros(10**6, 10**6, layout=torch.sparse_coo),
+        ITEM,
+        ValueError,
+        "the limit",
+    ),
     ("log_value", 10**400, {}, ValueError, "too large"),
     ("log_value", [1, 2], {}, ValueError, "got 2; log_values takes several"),
     ("log_value", torch.ones(2), {}, ValueError, "got 2; log_values takes several"),
@@ -315,6 +328,7 @@ def test_a_mistake_raises_at_the_call_names_the_key_and_logs_nothing(
         ({}, {}, {"weight": 2}),
         ({"weight": 1}, {"reduce": "pooled_mean"}, {"reduce": "mean"}),
         ({"window": 5}, {"window": np.int64(5)}, {"window": 6}),
+        ({"window": 1e3}, {"window": 1000}, {"window": 1e2}),
         ({"ema_coeff": 0.1}, {"ema_coeff": np.float32(0.1)}, {"ema_coeff": 0.2}),
         ({"reduce": "ema"}, {"ema_coeff": 0.01}, {"ema_coeff": 0.2}),
         ({"percentiles": [1, 99]}, {"percentiles": np.array([99, 1])}, {"percentiles": [1]}),

@@ -5,6 +5,8 @@ import re
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
+from textwrap import dedent
 
 from runfold.aggregator.service.daemon import Aggregator
 from runfold.config.settings import load_settings
@@ -75,6 +77,16 @@ def python(*arguments, **options):
             yield process
         finally:
             process.kill()
+
+
+def run_script(script, *arguments, status=0):
+    """Runs it as a program of its own, and returns what it printed and warned of."""
+    Path("script.py").write_text(dedent(script))
+    command = [sys.executable, "script.py", *map(str, arguments)]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=100, check=False)
+    assert ended.returncode == status, ended.stderr
+    assert "Traceback" not in ended.stderr
+    return ended
 
 
 def published(rig):

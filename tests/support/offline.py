@@ -10,8 +10,10 @@ from runfold.core.stored.text import render
 from runfold.core.wire.decoder import Decoder, Invalid
 from runfold.producer.batches import BatchQueue
 from runfold.producer.delivery.packer import Packer
+from runfold.producer.plan import Plan
 from runfold.producer.process.identity import Identity
 from runfold.producer.recording.recorder import Recorder
+from runfold.producer.warner import Warner
 from runfold.producer.worker import Worker
 
 
@@ -23,13 +25,22 @@ class _Queue(BatchQueue):
             self.packer.pack_next()
 
 
+class _Warner(Warner):
+    """A failure of the packer fails the test."""
+
+    def of_failure(self, _, error):
+        raise error
+
+
 class _Worker(Worker):
     """The real recorder and packer. It stands in for the rest of delivery itself."""
 
     def __init__(self, identity, config):
-        self.payloads, self.warnings, self.dropped = [], [], 0
+        self.payloads, self.dropped, self.warn = [], 0, _Warner("run", identity.worker)
         self.queue, self.recorder, self.delivery = _Queue(), Recorder(), self
-        self.queue.packer = Packer(self.queue, self, identity, config, self.warn)
+        self.queue.packer = Packer(
+            self.queue, self, Plan(None, "run", identity, config, None), self.warn
+        )
         self.queue.packer.has_joined = True
         self.tallies = self.queue.packer.tallies
         self.recorder.connect(self.queue, self.warn, lambda: None)
@@ -39,9 +50,6 @@ class _Worker(Worker):
 
     def note_dropped(self):
         self.dropped += 1
-
-    def warn(self, _, message):
-        self.warnings.append(message)
 
 
 class Offline(Producer):

@@ -12,6 +12,8 @@ from contextlib import contextmanager
 
 import torch
 
+from support.servers import poll
+
 _ASYNCHRONOUS = {"__get__", "__len__", "cat", "detach", "dim", "is_complex", "numel", "reshape"}
 _ASYNCHRONOUS |= {"__getitem__", "add_", "mul", "requires_grad_", "to", "unbind"}
 _JUNK = -12345
@@ -21,6 +23,8 @@ class Gpu:
     def __init__(self, monkeypatch, kind="cuda"):
         self.kind = kind
         self.stalls = []  # What the training thread waited for.
+        self.threads = set()  # Those that have touched a tensor.
+        self.events = weakref.WeakSet()
         self.copies_to_host = 0
         self.live = weakref.WeakValueDictionary()
         self.clock_ms = 0.0
@@ -38,10 +42,9 @@ class Gpu:
             "synchronize": lambda device=None: self.wait("synchronize"),
             "Event": lambda **options: _Event(self, **options),
         }
+        backend = torch.xpu if kind == "xpu" else torch.cuda
         for name, stand_in in stand_ins.items():
-            monkeypatch.setattr(
-                torch.cuda, name, _as_strict_as(getattr(torch.cuda, name), stand_in)
-            )
+            monkeypatch.setattr(backend, name, _as_strict_as(getattr(backend, name), stand_in))
 
     def tensor(self, values, dtype=None):
         return self.own(torch.as_tensor(values, dtype=dtype), self.stream)
@@ -76,11 +79,16 @@ class Gpu:
         self.check()
         work() if self._idle.is_set() else self._queued.append(work)
 
-    def wait(self, why):
+    def wait(self, why, is_done=None):
         if threading.current_thread() is self._training:
             self.stalls.append(why)
         else:
-            assert self._idle.wait(60)
+            poll(is_done or self._idle.is_set, 60, every_s=0.001)
+
+    def finish_all_but(self, count):
+        """Within `busy`: does what is queued, except for the newest pieces of work."""
+        while len(self._queued) > count:
+            self._queued.pop(0)()
 
     def check(self):
         if self.fault:
@@ -90,6 +98,7 @@ class Gpu:
 class _Event:
     def __init__(self, gpu, enable_timing=False, blocking=False):
         self._gpu, self._times, self._at_ms = gpu, enable_timing, None
+        gpu.events.add(self)
 
     def record(self, stream):
         at_ms = self._gpu.clock_ms
@@ -100,7 +109,7 @@ class _Event:
         return self._at_ms is not None
 
     def synchronize(self):
-        self._gpu.wait("Event.synchronize")
+        self._gpu.wait("Event.synchronize", self.query)
 
     def elapsed_time(self, end):
         assert self._times and end._times and self.query() and end.query()
@@ -117,11 +126,13 @@ def _tensor_type(gpu):
     class OnGpu(torch.Tensor):
         is_cpu = False
         is_cuda = gpu.kind == "cuda"
+        is_mps = gpu.kind == "mps"
         device = torch.device(gpu.kind, 0)
 
         @classmethod
         def __torch_function__(cls, function, types, args=(), kwargs=None):
             name, kwargs = function.__name__, kwargs or {}
+            gpu.threads.add(threading.current_thread())
             with torch._C.DisableTorchFunctionSubclass():
                 to_host = name == "cpu" or (name == "to" and "cpu" in map(str, args[1:]))
                 if to_host and kwargs.get("non_blocking"):
