@@ -9,7 +9,7 @@ export PATH := $(BIN):$(PATH)
 FAULTS ?= 200
 SEED ?= 1
 
-.PHONY: demo test test-servers test-frameworks test-extras test-wheel lint chaos fuzz bench \
+.PHONY: demo test test-servers test-frameworks test-extras test-wheel test-pythons lint chaos fuzz bench \
 	bench-dashboard
 
 demo: $(VENV)/.demo  ## Trains CartPole on 4 workers, with or without a Redis installed.
@@ -30,6 +30,16 @@ test-extras: $(VENV)/.extras  ## The exports, and the dashboard in Chromium.
 test-wheel: $(VENV)/.base
 	PYTHON=$(BIN)/python .ci/installed
 
+# Neither Python gets torch, and these files can't be imported without it.
+WITHOUT_TORCH := $(foreach name,compiled devices producer_input,\
+	--ignore tests/producer/test_$(name).py)
+
+test-pythons: .servers/python-newest/.test .servers/python-free-threaded/.test  ## Needs micromamba.
+	.servers/python-newest/bin/python -m pytest --numprocesses 3 tests/core tests/producer \
+		$(WITHOUT_TORCH)
+	PYTHON_GIL=0 .servers/python-free-threaded/bin/python -m pytest --numprocesses 3 tests/producer \
+		$(WITHOUT_TORCH)
+
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -47,6 +57,15 @@ bench: $(VENV)/.bench  ## SECTIONS="logging merging" runs only those.
 
 bench-dashboard: $(VENV)/.bench  ## Needs Chromium on PATH, and 1 GiB for Redis.
 	$(BIN)/python benchmarks/dashboard.py
+
+.servers/python-newest/.test: PACKAGE = python
+.servers/python-free-threaded/.test: PACKAGE = python-freethreading
+.servers/python-%/.test: pyproject.toml requirements/pythons.txt
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge $(PACKAGE) pip
+	$(@D)/bin/python -m pip --disable-pip-version-check --quiet install \
+		--requirement requirements/pythons.txt
+	touch $@
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -185,14 +185,19 @@ class Producer:
         for path, value in _leaves(mapping, (key,) if key else ()):
             if value is None and not self._keeps_items(path, reduce):
                 continue
-            if track := self._track(path, options, first=value, draft=True):
-                several = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
-                several = several and not track.takes_items
-                checked.append((path, _entries(track, value, weight, several)))
-                if several and not track.is_chosen and len(value) > 1:
-                    as_samples.append(track.key)
-        # Even making the tracks can fail, at the limit on keys.
-        for track, entries in [(self._track(path, options), each) for path, each in checked]:
+            if (track := self._track(path, options, first=value, draft=True)) is None:
+                return
+            if type(value) is track.fast and weight is None:
+                checked.append((path, track, [value]))
+                continue
+            several = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
+            several = several and not track.takes_items
+            checked.append((path, track, _entries(track, value, weight, several)))
+            if several and not track.is_chosen and len(value) > 1:
+                as_samples.append(track.key)
+        # Only now are new keys made, which can still fail at the limit on their number.
+        tracks = [track if track.fast else self._track(path, options) for path, track, _ in checked]
+        for track, (_, _, entries) in zip(tracks, checked, strict=True):
             assert track is not None
             for entry in entries:
                 self._recorder.add(track, entry)

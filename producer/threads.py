@@ -8,7 +8,6 @@ again. So that thread must never hold a lock from one bytecode to the next, whic
 import math
 import operator
 import threading
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
@@ -21,7 +20,7 @@ _PAUSE_AFTER_FAILURE_S = 0.1
 
 def uninterrupted(*calls: Callable[[], object]) -> None:
     """Makes the calls with no bytecode between them. Each must be a built-in, or its `partial`."""
-    deque(map(operator.call, calls), maxlen=0)
+    list(map(operator.call, calls))
 
 
 class Notifier:

@@ -1,7 +1,7 @@
 """A key's logged values, as they wait for a flush. No other module changes a `Track`."""
 
 import operator
-from collections import deque
+import sysconfig
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self
@@ -12,6 +12,8 @@ from runfold.core.reducers.base import Spec
 from runfold.producer.batches import Chunk, promises_in
 
 FOLD_AT = 8192  # Entries. Enough to hide NumPy's cost per call, and few enough to stay in cache.
+
+_HAS_GIL = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
 class Track:
@@ -86,11 +88,16 @@ class Track:
         self.entries.clear()
 
 
-def calls_to_move(lists: Sequence[list[Any]], copies: list[list[Any]]) -> list[Callable[[], None]]:
+def calls_to_move(
+    lists: Sequence[list[Any]], copies: list[list[Any]]
+) -> list[Callable[[], object]]:
     """For `uninterrupted`: they move the contents of tracks' `entries` into the empty `copies`.
 
-    Only as many are deleted as were copied, so what another thread appends meanwhile stays.
+    A map does nothing until it is read, which here is within those calls.
     """
-    deletions = map(operator.delitem, lists, map(slice, map(len, copies)))  # Lazy, as maps are.
-    discard: deque[None] = deque(maxlen=0)
-    return [partial(copies.extend, map(list.copy, lists)), partial(discard.extend, deletions)]
+    if _HAS_GIL:  # No other thread can append between a list's copy and its clearing.
+        moves = zip(map(list.copy, lists), map(list.clear, lists), strict=True)
+        return [partial(copies.extend, map(operator.itemgetter(0), moves))]
+    # Slower, but deletes only as many as were copied.
+    deletions = map(operator.delitem, lists, map(slice, map(len, copies)))
+    return [partial(copies.extend, map(list.copy, lists)), partial(list, deletions)]

@@ -8,8 +8,9 @@ import weakref
 
 import numpy as np
 import pytest
-import torch
 from pytest import approx
+
+from support.needs import torch
 
 
 def flush(producers, iteration=0):

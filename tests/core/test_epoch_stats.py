@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import pydantic
 import pytest
-import torch
 from pytest import approx
 
 from runfold import (
@@ -25,6 +24,7 @@ from runfold import (
     SequenceSummaryStats,
     TimingStats,
 )
+from support.needs import torch
 
 summary_of = SequenceSummaryStats.from_sequence
 

@@ -130,8 +130,8 @@ def test_a_child_that_exits_without_closing_sends_what_it_logged(rig):
     assert (result.workers, result.status) == (1, "complete")
 
 
-@pytest.mark.torch
 def test_dataloader_workers_are_guests_whether_forked_or_spawned(rig):
+    pytest.importorskip("torch")
     run_script("""
         from torch.utils.data import DataLoader
         from runfold import Producer

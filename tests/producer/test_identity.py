@@ -56,7 +56,7 @@ def test_arguments_come_before_the_launcher(who):
 
 
 def test_an_initialised_torch_distributed_comes_before_the_launcher(who, tmp_path):
-    import torch.distributed as distributed
+    distributed = pytest.importorskip("torch.distributed")
 
     store = distributed.FileStore(str(tmp_path / "store"), 1)
     distributed.init_process_group("gloo", store=store, rank=0, world_size=1)

@@ -14,6 +14,7 @@ from runfold import Producer
 from runfold.config.redis.address import without_passwords
 from runfold.producer.integrations.managed import ManagedProducer
 from support.delivery import complaints, run_script
+from support.needs import torch
 from support.pickles import RUN, unpickled
 from support.servers import poll
 
@@ -26,8 +27,6 @@ def url(own_server, own_rig):
 
 
 def torch_saved(value):
-    import torch
-
     torch.save(value, file := io.BytesIO())
     return file.getvalue(), lambda: torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
@@ -37,16 +36,13 @@ def pickled(value):
     return data, lambda: pickle.loads(data)
 
 
-every_file = pytest.mark.parametrize(
-    "save", [pickled, pytest.param(torch_saved, marks=pytest.mark.torch)]
-)
+every_file = pytest.mark.parametrize("save", [pickled, torch_saved])
 
 
 def users_of(server):
     return {client["user"] for client in server.client.client_list()}
 
 
-@pytest.mark.torch
 def test_a_checkpoint_holds_no_password_and_takes_that_of_who_loads_it(
     own_server, url, monkeypatch
 ):

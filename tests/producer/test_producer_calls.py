@@ -11,9 +11,9 @@ import threading
 
 import numpy as np
 import pytest
-import torch
 
 from runfold import Metric, Producer
+from support.needs import torch
 from support.offline import Offline, decoded, fields_of
 
 
@@ -136,7 +136,7 @@ def test_a_list_in_log_dict_counts_as_samples_with_one_warning_unless_a_reducer_
     assert caplog.text.count("['recall'], which count as samples") == 1
 
 
-@pytest.mark.parametrize("three", [12 / 4, np.float32(3), torch.tensor(3.0), np.array(3.0)])
+@pytest.mark.parametrize("three", [12 / 4, np.float32(3), np.array(3.0)])
 def test_a_whole_number_may_be_a_float(three):
     producer = Offline()
     producer.flush(three)
@@ -234,6 +234,7 @@ def test_a_generator_cannot_be_decorated_since_calling_it_takes_no_time():
 
 @pytest.mark.parametrize(("device", "message"), [("gpu", "not a torch device"), ("mps", "not mps")])
 def test_a_device_that_cannot_be_timed_is_named(device, message):
+    pytest.importorskip("torch")
     with pytest.raises(ValueError, match=f"key 't': .*{message}"):
         Offline().log_time("t", device=device)
 

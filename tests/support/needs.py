@@ -12,3 +12,15 @@ def need(found, what):
             pytest.fail(f"{what} is not installed")
         pytest.skip(f"{what} is not installed")
     return found
+
+
+class _Torch:
+    """torch, or a skip at its first use: CI also runs on Pythons that it has no build for."""
+
+    def __getattr__(self, name):
+        if name.startswith("_"):  # pytest looks at everything in a test's module.
+            raise AttributeError(name)
+        return getattr(pytest.importorskip("torch"), name)
+
+
+torch = _Torch()
