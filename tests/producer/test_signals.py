@@ -80,14 +80,19 @@ def save_and_exit(producer):
 
 def run_interrupted(producer, calls, position, handler):
     """What the calls that ended before the handler ran had logged, and the one that it met."""
-    logged = met = 0
-    with interrupted_at(position, lambda: handler(producer)) as reached:
-        for met, call in calls:
-            call()
-            if reached:
-                break
-            logged += met
-    return (logged, met) if reached else None
+
+    def run():
+        logged = met = 0
+        with interrupted_at(position, lambda: handler(producer)) as reached:
+            for met, call in calls:
+                call()
+                if reached:
+                    break
+                logged += met
+        yield (logged, met) if reached else None
+
+    # An exit from the midst of an `except` leaves `sys.exception()` set. A generator has its own.
+    return next(run())
 
 
 @pytest.fixture(autouse=True)
