@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from runfold import Reader
-from runfold.aggregator.service.runner import Feed
+from runfold.aggregator.service.runner import StreamReader
 from runfold.aggregator.store.run_store import Store
 from runfold.config.redis.client import Server
 from runfold.config.settings import load_settings
@@ -116,7 +116,7 @@ class Served:
         self.client.xgroup_create(self.keys.snapshots, GROUP, "0", mkstream=True)
         self.store = Store(self._server, self.keys, self.settings.lease_s)
         self.store.claim("benchmark")
-        self.feed = Feed(self.store, self.settings, lambda counts: None)
+        self.feed = StreamReader(self.store, self.settings, lambda counts: None)
 
     def append(self, payloads: Iterable[bytes]) -> None:
         pipe = self.client.pipeline(transaction=False)

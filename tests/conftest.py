@@ -20,7 +20,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-_FROM_LAUNCHERS = re.compile(r"RUNFOLD_|SLURM_|OMPI_|PMIX_|TORCHELASTIC_|RANK$|WORLD_SIZE$")
+_FROM_LAUNCHERS = re.compile(r"RUNFOLD_|SLURM_|OMPI_|PMIX?_|TORCHELASTIC_|RANK$|WORLD_SIZE$")
 
 
 @pytest.fixture(autouse=True)

@@ -1,15 +1,13 @@
 """The `latest` hash: each metric's fields from the highest iteration that has it."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from runfold.aggregator.store.commit import Commit
+from runfold.aggregator.changes import Change, UpdateLatest
+from runfold.aggregator.run.journal import Journal
 from runfold.aggregator.store.run_store import Store
-from runfold.core.fields import base_key
+from runfold.core.layers import by_metric
 from runfold.core.result import ABOUT
-from runfold.core.stored.records import Source
-
-Texts = dict[str, dict[str, str]]  # Key → suffix → text.
+from runfold.core.stored.records import Source, Texts
 
 
 class Latest:
@@ -17,8 +15,7 @@ class Latest:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._sources = store.load_sources()
-        self._changed: set[str] = set()
+        self._sources = Journal(store.load_sources())
         self._copy_of: int | None = None  # The result that `_fields` and `_stale` apply to.
         self._fields: dict[str, str] = {}
         self._stale: set[str] = set()
@@ -31,8 +28,7 @@ class Latest:
             return False
         for key, texts in metrics.items():
             first = sources[key].first if key in sources else iteration
-            sources[key] = Source(iteration, first, list(texts))
-        self._changed.update(metrics)
+            sources.put(key, Source(iteration, first, list(texts)))
         self._copy_of, self._fields, self._stale = iteration, {}, set()
         return True
 
@@ -42,12 +38,11 @@ class Latest:
                 continue
             source = self._sources.get(key)
             if source is None:
-                source = self._sources[key] = Source(iteration, iteration, [])
-            elif iteration < source.first:
-                source.first = iteration
-            elif iteration < source.iteration:
+                self._sources.put(key, Source(iteration, iteration, []))
+            elif source.first <= iteration < source.iteration:
                 continue
-            self._changed.add(key)
+            source = self._sources.edit(key)
+            source.first = min(source.first, iteration)
             if iteration >= source.iteration:
                 suffixes = list(texts)
                 if suffixes != source.suffixes:
@@ -77,8 +72,7 @@ class Latest:
         for key in keys:
             if (source := self._sources.get(key)) and source.iteration == iteration:
                 self._remove([key + suffix for suffix in source.suffixes])
-                source.suffixes = []
-                self._changed.add(key)
+                self._sources.edit(key).suffixes = []
                 self._retracted.add(key)
 
     def mend(self) -> bool:
@@ -107,22 +101,18 @@ class Latest:
             found = self._store.fields_present(page, list(wanted))
             for iteration, keys in zip(page, found, strict=True):
                 if keys := keys & wanted.keys():
-                    metrics = _by_metric(self._store.result(iteration))
+                    metrics = by_metric(self._store.result(iteration))
                     self.update(iteration, {key: metrics[key] for key in keys if key in metrics})
                     for key in keys & metrics.keys():
-                        self._sources[key].first = wanted.pop(key)
+                        self._sources.edit(key).first = wanted.pop(key)
 
-    def write(self, commit: Commit) -> None:
-        keys, sources = self._store.keys, self._sources
-        if self._copy_of is not None:
-            commit.copy_to_latest(self._copy_of)
-        commit.remove_fields(keys.current.latest, self._stale - self._fields.keys())
-        commit.set_texts(keys.current.latest, self._fields)
-        commit.remove_fields(keys.sources, [key for key in self._changed if key not in sources])
-        commit.set_fields(
-            keys.sources, _packed({k: sources[k] for k in self._changed if k in sources})
-        )
-        self._copy_of, self._changed, self._fields, self._stale = None, set(), {}, set()
+    def changes(self) -> list[Change]:
+        """All that has changed since the last call."""
+        removed, sources = self._stale - self._fields.keys(), self._sources
+        changed = sources.take_edits()
+        update = UpdateLatest(self._copy_of, removed, self._fields, changed)
+        self._copy_of, self._fields, self._stale = None, {}, set()
+        return [update] if update.copy_of is not None or any(update[1:]) else []
 
     def _is_shadowed(self, key: str) -> bool:
         """Whether a key equals another's derived field, which then stands."""
@@ -131,28 +121,9 @@ class Latest:
 
     def _drop(self, keys: Iterable[str]) -> None:
         for key in keys:
-            self._remove([key + suffix for suffix in self._sources.pop(key).suffixes])
-            self._changed.add(key)
+            self._remove([key + suffix for suffix in self._sources.take(key).suffixes])
 
     def _remove(self, names: list[str]) -> None:
         self._stale.update(names)
         for name in names:
             self._fields.pop(name, None)
-
-
-def _packed(sources: Mapping[str, Source]) -> dict[str, bytes]:
-    """Most metrics' sources are equal, and comparing is cheaper than packing."""
-    packed, last, data = {}, None, b""
-    for key, source in sources.items():
-        if source != last:
-            last, data = source, source.pack()
-        packed[key] = data
-    return packed
-
-
-def _by_metric(result: Mapping[str, str]) -> Texts:
-    metrics: Texts = defaultdict(dict)
-    for name, text in result.items():
-        key = base_key(name) if base_key(name) in result else name
-        metrics[key][name.removeprefix(key)] = text
-    return metrics

@@ -1,165 +1,190 @@
-"""Merged snapshots turned into result hashes, `latest` and notices."""
+"""Layers turned into result hashes, lifetime totals, `latest` and notices."""
 
-import logging
-from collections.abc import Iterable, Mapping, Sequence, Set
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from runfold.aggregator.publish.latest import Latest, Texts
+from runfold.aggregator import changes as change
+from runfold.aggregator.changes import Change
+from runfold.aggregator.publish.latest import Latest
+from runfold.aggregator.publish.layering import Draft
 from runfold.aggregator.publish.lifetime import Lifetime
-from runfold.aggregator.run.roster import Roster
-from runfold.aggregator.run.windows import Window
-from runfold.aggregator.store.commit import Commit
 from runfold.aggregator.store.run_store import Store
-from runfold.core.merge import Merged, merge
-from runfold.core.result import ABOUT
-from runfold.core.stored.records import RunState
-from runfold.core.stored.text import parse, render
-from runfold.core.wire.snapshot import Snapshot
+from runfold.core.layers import Composed, Lineage, compose, deltas_of
+from runfold.core.stored.records import Body, Layer, Place, RunState, Stack
 
-log = logging.getLogger("runfold.aggregator")
+NOTICE_VERSION = 1
+
+
+class Written(NamedTuple):
+    """What has become of a draft."""
+
+    changes: list[Change]
+    layers: list[Layer]
+    result: Composed | None = None  # If the run as it stands has changed, and has one there.
+
+    @property
+    def overwriters(self) -> list[str]:
+        return self.result.overwriters if self.result else []
 
 
 class Results:
-    def __init__(self, store: Store, state: RunState, roster: Roster) -> None:
+    """Owns the public results, which are always those of the last attempt."""
+
+    def __init__(self, store: Store, state: RunState) -> None:
+        self.highest = state.highest
+        self.published = state.published
+        self.notices = state.notices
         self.lifetime = Lifetime(store, state)
-        self.latest = Latest(store)
+        self._latest = Latest(store)
         self._store = store
-        self._state = state
-        self._roster = roster
-        self._published_at = 0.0
-        self._last_missing: list[str] = []
 
-    def publish(self, iteration: int, window: Window, now: float, commit: Commit) -> None:
-        """Writes an iteration's result, or its next revision, from all its snapshots."""
-        merged = merge(window.snapshots.values())
-        self.lifetime.add_to(merged, iteration, now, commit)
-        record, attempt = window.record, self._roster.attempt_of(iteration)
-        expected = self._take_attendance(iteration, window, attempt)
-        record.revision += 1
-        record.written, record.merged = now, len(window.snapshots) + window.gone
-        about = {
-            ":iteration": str(iteration),
-            ":status": "complete" if len(window.workers) >= expected else "partial",
-            ":workers": str(len(window.workers)),
-            ":expected": str(expected),
-            ":missing": render(record.missing),
-            ":revision": str(record.revision),
-            ":attempt": str(attempt),
-            ":time": render(round(window.time(), 6)),
-        }
-        if merged.conflicts:
-            about[":conflicts"] = render(sorted(merged.conflicts))
-        texts = _texts(merged)
-        fields = about | _fields(texts)
-        if record.revision:
-            commit.replace_result(iteration, fields)
-            self.latest.retract(iteration, self.latest.keys_from(iteration) - texts.keys())
-        else:
-            # Strictly rising, so that those of one step are sealed in order, too.
-            self._published_at = max(now, self._published_at + 1e-6)
-            commit.add_result(iteration, fields, self._published_at)
-            self._state.published += 1
-            self._state.highest = max(self._state.highest, iteration)
-            self._log_missing(iteration, record.missing)
-        if iteration < self._state.highest or not self.latest.replace(iteration, texts):
-            self._patch_latest(iteration, texts, about)
-        self._announce(iteration, about, commit)
-
-    def supplement(
-        self, iteration: int, late: Sequence[Snapshot], now: float, commit: Commit
-    ) -> Set[str]:
-        """Adds to a sealed iteration the keys that it lacks. Returns those that it refuses."""
-        result = self._store.result(iteration)
-        old = self.lifetime.stored(iteration)
-        merged = merge(late)
-        # A total that was only carried along still lacks this iteration's share.
-        carried = old.totals.keys() - old.deltas.keys() - set(old.hidden)
-        refused = {
-            key
-            for key, fields in merged.metrics.items()
-            if not (key in carried and key in merged.deltas)
-            and (not result or any(key + suffix in result for suffix in fields))
-        }
-        taken = {key: fields for key, fields in merged.metrics.items() if key not in refused}
-        if not taken:
-            return refused
-        if deltas := {key: delta for key, delta in merged.deltas.items() if key in taken}:
-            for key, total in self.lifetime.add_shares(iteration, deltas, now, commit).items():
-                taken[key][""] = total
-        about = {name: result[name] for name in ABOUT if name in result}
-        about[":revision"] = str(int(about[":revision"]) + 1)
-        if conflicts := merged.conflicts | set(parse(about.get(":conflicts", "[]"))):
-            about[":conflicts"] = render(sorted(conflicts))
-        texts = _texts(Merged(taken))
-        commit.patch_result(iteration, about | _fields(texts))
-        self._patch_latest(iteration, texts, about)
-        self._announce(iteration, about, commit)
-        return refused
-
-    def correct_totals(self, count: int, commit: Commit) -> None:
-        if changed := self.lifetime.correct(count, commit, self.latest):
-            self._notify(commit, "totals", self._roster.attempt, changed[0], through=changed[-1])
-
-    def archive(self, kept: int, later: Sequence[int], commit: Commit) -> None:
-        """Ends the attempt before the current one. All its results must be committed."""
-        state = self._state
-        commit.archive(self._roster.attempt - 1, kept, later)
-        state.published -= len(later)
-        state.highest = next(self._store.iterations_down_from(kept), [-1])[0]
-        state.head, state.floor = min(state.head, state.highest), min(state.floor, kept)
-        self.lifetime.reload(kept)
-        self.latest.rewind(kept)
-        self._notify(commit, "attempt", self._roster.attempt, kept)
-
-    def finish(self, commit: Commit) -> None:
-        self.latest.write(commit)
+    def changes(self) -> list[Change]:
+        """What is gathered, to be written once for each commit."""
         self.lifetime.committed()
+        return self._latest.changes()
 
-    def _take_attendance(self, iteration: int, window: Window, attempt: int) -> int:
-        """Sets who is missing, and returns how many workers are expected."""
-        record, present = window.record, window.workers
-        size = window.world_size() or self._state.attempts[attempt].world_size
-        if size and len(present) >= size:
-            record.missing = []
-        elif window.is_published and not size:  # Whoever has joined since does not owe it.
-            record.missing = [name for name in record.missing if name not in present]
-        else:
-            record.missing = self._roster.missing(iteration, present, size, record.last)
-        return size or len(present) + len(record.missing)
+    def mend(self) -> bool:
+        """After a commit: whether `latest` has had to look back, and so needs another."""
+        return self._latest.mend()
 
-    def _patch_latest(self, iteration: int, texts: Texts, about: Mapping[str, str]) -> None:
-        self.latest.update(iteration, texts)
-        if iteration == self._state.highest:
-            self.latest.describe(about)
+    def publish(self, draft: Draft, lineage: Lineage, now: float) -> Written:
+        """Stores an iteration's new layers and, if the run shows them, its next result."""
+        iteration, attempt = draft.iteration, lineage.tree.current
+        shown = lineage.shown(draft.layers, iteration, attempt)
+        before = lineage.shown(draft.stored, iteration, attempt)
+        if shown == before and draft.bodies.keys().isdisjoint(each.number for each in shown):
+            bodies = draft.bodies
+            layers = [
+                replace(e, place=Place.SHELF) if e.number in bodies else e for e in draft.layers
+            ]
+            return Written([_save_stack(draft, layers, bodies)], layers)
+        was_published = any(each.place != Place.NOWHERE for each in before)
+        stored = self._store.bodies(bodies_needed(draft, lineage))
+        written = self._write(draft, lineage, stored, was_published, now)
+        if written.result:
+            about = written.result.about
+            status, revision = about[":status"], int(about[":revision"])
+            written.changes.append(
+                change.Count("revisions" if was_published else f"results_{status}")
+            )
+            more = {"revision": revision, "status": status}
+            written.changes.append(self.notice("result", int(about[":attempt"]), iteration, **more))
+        return written
 
-    def _announce(self, iteration: int, about: Mapping[str, str], commit: Commit) -> None:
-        revision, status = int(about[":revision"]), about[":status"]
-        commit.counts["revisions" if revision else f"results_{status}"] += 1
-        attempt = int(about[":attempt"])
-        self._notify(commit, "result", attempt, iteration, revision=revision, status=status)
+    def rewind(self, kept: int) -> list[Change]:
+        """Forgets all that follows from results past `kept`, which `rewrite` then goes through."""
+        self.highest = next(self._store.iterations_down_from(kept), [-1])[0]
+        self._latest.rewind(kept)
+        return self.lifetime.rewind(kept)
 
-    def _notify(self, commit: Commit, kind: str, attempt: int, iteration: int, **more: Any) -> None:
-        self._state.notices += 1
-        commit.notify(self._state.notices, kind, attempt, iteration, **more)
+    def rewrite(self, drafts: Sequence[Draft], lineage: Lineage, now: float) -> list[Written]:
+        """Writes the next iterations after a `rewind` as the last attempt shows them."""
+        needed = [each for draft in drafts for each in bodies_needed(draft, lineage)]
+        stored = self._store.bodies(needed)
+        there = set(self._store.iterations_between(drafts[0].iteration, drafts[-1].iteration))
+        return [self._write(d, lineage, stored, d.iteration in there, now) for d in drafts]
 
-    def _log_missing(self, iteration: int, missing: list[str]) -> None:
-        if missing and missing != self._last_missing:
-            run, names = self._store.keys.run, _some(missing)
-            log.warning("run %r: iteration %d is partial, without %s", run, iteration, names)
-        self._last_missing = missing
+    def remove(self, stack: Stack, shown: Sequence[Layer]) -> list[Change]:
+        """Removes a result and the layers behind it, all but their shares of lifetime totals."""
+        layers = [
+            Layer(each.author, each.number, Place.NOWHERE, deltas=each.deltas) if gone else each
+            for each in stack.layers
+            if not (gone := each in shown) or each.deltas
+        ]
+        self.published -= 1
+        draft = Draft(stack.iteration, stack.layers, layers)
+        return [_save_stack(draft, layers, {}), change.RemoveResult(stack.iteration)]
+
+    def correct_totals(self, count: int, attempt: int) -> list[Change]:
+        changes: list[Change] = []
+        corrected = []
+        for iteration, own, values, replaced in self.lifetime.correct(count, self.highest):
+            changes += own
+            corrected.append(iteration)
+            self._latest.update(iteration, {key: texts for key, texts in replaced.items() if texts})
+            self._latest.retract(iteration, [key for key, texts in replaced.items() if not texts])
+            for key, text in values.items():
+                self._latest.correct(iteration, key, text)
+        if corrected:
+            changes.append(self.notice("totals", attempt, corrected[0], through=corrected[-1]))
+        return changes
+
+    def notice(self, kind: str, attempt: int, iteration: int, **more: Any) -> Change:
+        self.notices += 1
+        about = {"attempt": attempt, "iteration": iteration, "revision": None, "status": None}
+        return change.Notice(
+            {"v": NOTICE_VERSION, "kind": kind, **about, **more, "n": self.notices}
+        )
+
+    def _write(
+        self,
+        draft: Draft,
+        lineage: Lineage,
+        stored: Mapping[tuple[int, int], Body | None],
+        was_published: bool,
+        now: float,
+    ) -> Written:
+        iteration = draft.iteration
+        shown = lineage.shown(draft.layers, iteration, lineage.tree.current)
+        bodies = {
+            each.number: draft.bodies.get(each.number) or stored.get((iteration, each.number))
+            for each in draft.layers
+        }
+        standing = [(each, body) for each in shown if (body := bodies[each.number])]
+        alone = standing[0][0] if len(standing) == 1 else None
+        layers = [_placed(each, bodies[each.number], each is alone) for each in draft.layers]
+        shelved = {
+            new.number: body
+            for old, new in zip(draft.layers, layers, strict=True)
+            if new.place == Place.SHELF
+            and (body := bodies[new.number])
+            and (old.place != Place.SHELF or new.number in draft.bodies)
+        }
+        changes = [_save_stack(draft, layers, shelved)] if layers != draft.stored or shelved else []
+        result = compose(iteration, standing, lineage) if standing else None
+        if shown:
+            changes += self.lifetime.add(iteration, deltas_of(shown), result, self.highest, now)
+        self.published += bool(result) - was_published
+        if result:
+            changes.append(change.SaveResult(iteration, result.fields(), not was_published))
+            self._show_in_latest(iteration, result)
+        elif was_published:
+            changes.append(change.RemoveResult(iteration))
+        return Written(changes, layers, result)
+
+    def _show_in_latest(self, iteration: int, result: Composed) -> None:
+        latest, metrics = self._latest, result.metrics
+        if iteration <= self.highest:
+            latest.retract(iteration, latest.keys_from(iteration) - metrics.keys())
+        self.highest = max(self.highest, iteration)
+        if iteration < self.highest or not latest.replace(iteration, metrics):
+            latest.update(iteration, metrics)
+            if iteration == self.highest:
+                latest.describe(result.about)
 
 
-def _texts(merged: Merged) -> Texts:
-    return {
-        key: {suffix: render(value) for suffix, value in fields.items()}
-        for key, fields in merged.metrics.items()
-    }
+def bodies_needed(draft: Draft, lineage: Lineage) -> list[tuple[int, Layer]]:
+    """Those that the result is made of, and the one that its hash may have to give up."""
+    shown = lineage.shown(draft.layers, draft.iteration, lineage.tree.current)
+    return [
+        (draft.iteration, each)
+        for each in draft.layers
+        if each.number not in draft.bodies
+        and (each.place == Place.RESULT or (each.place == Place.SHELF and each in shown))
+    ]
 
 
-def _fields(texts: Texts) -> dict[str, str]:
-    return {key + suffix: text for key in sorted(texts) for suffix, text in texts[key].items()}
+def _placed(layer: Layer, body: Body | None, is_alone: bool) -> Layer:
+    if body:
+        place = Place.RESULT if is_alone else Place.SHELF
+    else:  # It was not needed, or someone has deleted the hash that held it.
+        place = Place.SHELF if layer.place == Place.SHELF else Place.NOWHERE
+    return layer if place == layer.place else replace(layer, place=place)
 
 
-def _some(names: Iterable[str]) -> str:
-    listed = list(names)
-    return ", ".join(listed[:10]) + (f" and {len(listed) - 10} more" if len(listed) > 10 else "")
+def _save_stack(draft: Draft, layers: list[Layer], shelved: Mapping[int, Body]) -> Change:
+    staying = {each.number for each in layers if each.place == Place.SHELF}
+    leaving = [e.number for e in draft.stored if e.place == Place.SHELF and e.number not in staying]
+    stack = Stack(draft.iteration, layers)
+    return change.SaveStack(stack, not draft.stored, {**dict.fromkeys(leaving), **shelved})

@@ -1,310 +1,351 @@
-"""Who takes part in a run, in which attempt, and who is still worth waiting for. Pure."""
+"""A run's processes: the evidence about each, and the verdict that it leads to. Pure."""
 
+import hashlib
 import math
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from runfold.config.settings import Settings
+from runfold.aggregator import changes as change
+from runfold.aggregator.changes import Change
+from runfold.aggregator.run.arrivals import Arrival
+from runfold.aggregator.run.attempts import Verdict, choose_configs, decide, evidence, warnings
+from runfold.aggregator.run.attempts.starts import flushed_at
+from runfold.aggregator.run.attendance import Liveness, Team
+from runfold.aggregator.run.journal import Journal
+from runfold.aggregator.run.sequence import Forgotten, note_arrival
+from runfold.core.layers import Lineage
 from runfold.core.names import worker_order
-from runfold.core.stored.records import Attempt, Process, RunState
-from runfold.core.wire.snapshot import Header
+from runfold.core.stored.records import Process
+from runfold.core.stored.tree import Tree
+from runfold.core.wire.snapshot import Header, Snapshot
 
-_REPLAY_WAIT_S = 3.0  # After an outage, workers need their longest back-off to show that they live.
+_FORGOTTEN = "forgotten: this guest was silent for so long that it may have been counted already"
+
+Repeat = tuple[str, str]  # The author of a layer, and of an earlier start's whose keys it repeats.
+
+
+class Revision(NamedTuple):
+    """How a new verdict, or new evidence, bears on what is published."""
+
+    first: int  # No result before this one changes.
+    regroups: bool = False  # Processes have changed start, so layers must be merged again.
+    opens_attempt: bool = False
+
+    def joined(self, other: "Revision | None") -> "Revision":
+        if other is None:
+            return self
+        regroups, opens = self.regroups or other.regroups, self.opens_attempt or other.opens_attempt
+        return Revision(min(self.first, other.first), regroups, opens)
+
+
+@dataclass(slots=True)
+class Intake:
+    """What a batch of arrivals has brought."""
+
+    flushes: list[Arrival] = field(default_factory=list)  # Valid, and not seen before.
+    changes: list[Change] = field(default_factory=list)
+    has_guests: bool = False
+    reached_before: dict[str, int] = field(default_factory=dict)  # By each process that flushed.
 
 
 class Roster:
+    """Owns the processes and the tree. `judge` brings the tree up to date with the evidence."""
+
     def __init__(
-        self, state: RunState, processes: dict[str, Process], settings: Settings, now: float
+        self,
+        processes: dict[str, Process],
+        tree: Tree,
+        forgotten: Forgotten,
+        floor: int,
+        liveness: Liveness,
     ) -> None:
-        self.processes = processes
-        self.changed: set[str] = set()  # The processes that the next commit must store.
-        self._attempts = state.attempts
-        self._settings = settings
+        """`floor` is the last iteration that keep_iterations has removed."""
+        self._floor = floor
+        self._floors: dict[int, int] = {}  # By start, as far as they have been worked out.
+        self._processes = Journal(processes)
+        self._stored_tree = tree
+        self._forgotten = forgotten
+        self._liveness = liveness
         self._beats: Mapping[str, float] = {}
-        # Around a takeover, silence proves nothing: Redis may have been away.
-        patience_s = min(_REPLAY_WAIT_S, settings.deadline_s, settings.silence_s) * bool(processes)
-        self._patient_from, self.patient_until = now - patience_s, now + patience_s
-        self.workers = self._workers_of(self.attempt)  # Each one's newest process.
+        self._has_news = True  # The evidence may lead to another verdict.
+        self._horizon = -math.inf  # Once a process has flushed after this, going on is no news.
+        self._unjudged: set[str] = set()
+        self._configs: dict[str, str] = {}  # By process, until it is judged.
+        self._repeats: dict[tuple[int, int], tuple[int, Repeat]] = {}  # By pair of starts.
+        self.lineage = Lineage(tree, self._processes)
+        self.teams: list[Team] = []  # One for each start.
+
+    @property
+    def processes(self) -> Mapping[str, Process]:
+        return self._processes
 
     @property
     def attempt(self) -> int:
-        return len(self._attempts) - 1
+        return self.lineage.tree.current
+
+    def changes(self) -> list[Change]:
+        """All that has changed since the last call."""
+        found: list[Change] = []
+        if edited := self._processes.take_edits():
+            found.append(change.SaveProcesses(edited))
+        if self.lineage.tree is not self._stored_tree:
+            if self.lineage.tree != self._stored_tree:
+                found.append(change.SetMeta({"tree": self.lineage.tree.pack()}))
+            self._stored_tree = self.lineage.tree
+        return found
+
+    # Evidence
+
+    def take(self, arrivals: Sequence[Arrival]) -> Intake:
+        intake, unfiled = Intake(), []
+        for arrival in arrivals:
+            if self._take(arrival, intake):
+                intake.flushes.append(arrival)
+            else:
+                unfiled.append(arrival.id)
+        intake.changes += (
+            change.Discard(unfiled),
+            change.Acknowledge([arrival.id for arrival in arrivals]),
+            change.Count("snapshots", len(arrivals)),
+            change.Count("bytes", sum(len(arrival.data) for arrival in arrivals)),
+        )
+        return intake
+
+    def _take(self, arrival: Arrival, intake: Intake) -> bool:
+        """Whether it is a flush to be filed."""
+        decoded, changes = arrival.decoded, intake.changes
+        header = decoded.header
+        if header is not None and not self._is_new(header, arrival, intake):
+            return False
+        if not isinstance(decoded, Snapshot):
+            reason = f"invalid: {decoded.reason}"
+            changes.append(change.Refusal(arrival.id, header, reason, arrival.data))
+            return False
+        header = decoded.header
+        if header.guest and self._forgotten.may_have_counted(header):
+            if decoded.keys():
+                changes.append(change.Refusal(arrival.id, header, _FORGOTTEN, arrival.data))
+            return False
+        if decoded.config is not None:
+            self._configs[header.process] = decoded.config
+        if header.kind in ("close", "drop"):
+            changes.append(change.ForgetBeats([header.process]))
+        intake.has_guests |= header.guest
+        return header.kind in ("flush", "rest")
+
+    def _is_new(self, header: Header, arrival: Arrival, intake: Intake) -> bool:
+        """Adds a snapshot to the evidence, unless it is a duplicate."""
+        name = header.process
+        if name in self._processes:
+            process = self._processes.edit(name)
+        else:
+            process = self._processes.put(name, evidence.new_process(header, arrival))
+            process.seen = self._beats.get(name, 0.0)
+            if not process.guest:
+                self._unjudged.add(name)
+                self._has_news = True
+        missing = note_arrival(process, header.seq)
+        if missing != 0:
+            intake.changes.append(change.Count("lost", missing) if missing else _DUPLICATE)
+            if missing is None:
+                return False
+        if not arrival.was_synced and arrival.time > process.seen:
+            process.seen = arrival.time
+        intake.reached_before.setdefault(name, process.iteration)
+        if process.guest or self._has_news:
+            evidence.note(process, header, arrival)
+        else:
+            was_quiet = flushed_at(process) <= self._horizon
+            is_news = evidence.note(process, header, arrival)
+            self._has_news = is_news or was_quiet or self.teams[process.start].is_superseded
+        return True
+
+    def note_refusal(self, refusal: change.Refusal) -> None:
+        header, reason = refusal.header, refusal.reason
+        if header and header.process in self._processes:
+            process = self._processes.edit(header.process)
+            process.refused += 1
+            process.reason, process.last_refused = reason, max(process.last_refused, header.seq)
+
+    def note_guest(self, host: str | None, iteration: int) -> None:
+        """A layer may come to name the host as its author."""
+        process = self._processes.get(host or "")
+        if process and (process.lowest is None or iteration < process.lowest):
+            self._processes.edit(process.name).lowest = iteration
+
+    def note_overwrites(self, names: Iterable[str], iteration: int) -> None:
+        for name in names:
+            process = self._processes.get(name)
+            if process and (process.overwrote is None or iteration < process.overwrote):
+                self._processes.edit(name).overwrote = iteration
+                if process.guest:
+                    process.warning = warnings.overwrite(iteration)
+                else:
+                    self._has_news = True
+
+    def forget_overwrites(self, revision: Revision) -> None:
+        """The rewrite notes again those that still hold."""
+        for name, process in self._processes.items():
+            is_noted_again = not process.guest and (revision.regroups or not process.came_back)
+            overwrote = process.overwrote
+            if is_noted_again and overwrote is not None and overwrote >= revision.first:
+                self._processes.edit(name).overwrote = None
+                self._has_news = True
+
+    def note_removal(self, authors: Iterable[str], iteration: int) -> None:
+        self._floor, self._floors = max(self._floor, iteration), {}
+        for name in authors:
+            if name in self._processes and iteration > self._processes[name].removed_through:
+                self._processes.edit(name).removed_through = iteration
+
+    def may_repeat(self, later: int, earlier: int, iteration: int) -> bool:
+        """Whether it matters if one start repeats another's keys at this iteration."""
+        known = self._repeats.get((later, earlier))
+        return not self.teams[later].resumes and (known is None or iteration <= known[0])
+
+    def note_repeats(self, found: Sequence[Repeat], iteration: int) -> Revision | None:
+        """Takes all that `may_repeat` and do. If one no longer does, later ones need a look."""
+        start_of, revision = self.lineage.start_of, None
+        pairs = {(start_of(later), start_of(earlier)): (later, earlier) for later, earlier in found}
+        for pair, (known, (later, earlier)) in list(self._repeats.items()):
+            if known == iteration and pair not in pairs:
+                del self._repeats[pair], self._processes.edit(later).repeats[earlier]
+                self._has_news, revision = True, Revision(iteration + 1, regroups=True)
+        for pair, (later, earlier) in pairs.items():
+            if pair not in self._repeats or iteration < self._repeats[pair][0]:
+                self._repeats[pair] = iteration, (later, earlier)
+                self._processes.edit(later).repeats[earlier] = iteration
+                self._has_news = True
+        return revision
+
+    # The verdict
 
     @property
-    def kept(self) -> int:
-        """The last iteration that the current attempt took over from those before it."""
-        kept = self._attempts[-1].resume_from
-        return -1 if kept is None else kept
+    def needs_judging(self) -> bool:
+        return self._has_news or bool(self._configs)
 
-    def attempt_of(self, iteration: int) -> int:
-        """The attempt that an iteration of the present history comes from."""
-        for number in range(self.attempt, 0, -1):
-            kept = self._attempts[number].resume_from
-            if kept is None or kept < iteration:
-                return number
-        return 0
-
-    # Joining
-
-    def resumes(self, header: Header, synced: bool) -> bool:
-        """Whether a process that has not been seen before starts an attempt."""
-        started = self._attempts[-1].started
-        return (
-            header.resume_from is not None
-            and header.kind in ("join", "flush")
-            and not (header.guest or synced)
-            and started is not None
-            and header.started >= started
-            and self._matching_attempt(header) is None
-        )
-
-    def is_rerun(self, process: Process) -> bool:
-        """Whether a lone script found data but nobody live, apart from others being run again."""
-        has_data = any(p.iteration >= 0 for p in self._forerunners(process))
-        return has_data and process.joined >= self._busy_until()
-
-    def is_surplus(self, header: Header) -> bool:
-        """Whether a worker that is about to join is one more than the job has room for."""
-        is_full = len(self.workers) >= (header.world_size or math.inf)
-        return is_full and header.worker not in self.workers
-
-    def _forerunners(self, process: Process) -> Iterator[Process]:
-        """The workers whose data a lone script would take the place of."""
-        scope = self.processes if process.resume_from is None else self.workers
-        return (other for other in scope.values() if not other.guest and other is not process)
-
-    def _busy_until(self) -> float:
-        members = [
-            (name, other)
-            for name, other in self.processes.items()
-            if other.attempt == self.attempt and not other.guest
+    def judge(self) -> tuple[Revision | None, list[Change]]:
+        verdict = decide(self._processes.values())
+        changes = self._keep_configs(verdict)
+        revision = self._revision(verdict)
+        tree = verdict.tree
+        self.lineage = Lineage(tree, self._processes)
+        view = self.lineage.view(tree.current)
+        self.teams = [
+            Team(group, view.get(number, -1) < math.inf, self._liveness)
+            for number, group in enumerate(verdict.groups)
         ]
-        busy_until = 0.0
-        for name, other in sorted(members, key=lambda each: (each[1].may_rerun, each[1].joined)):
-            if not other.may_rerun or other.joined < busy_until:
-                busy_until = max(busy_until, self._live_until(name, other))
-        return busy_until
+        for number, (group, start) in enumerate(zip(verdict.groups, tree.starts, strict=True)):
+            warning = "\n".join(start.warnings)
+            for came_back, members in ((False, group.members), (True, group.returned)):
+                for p in members:
+                    if (p.start, p.came_back, p.warning) != (number, came_back, warning):
+                        p = self._processes.edit(p.name)
+                        p.start, p.came_back, p.warning = number, came_back, warning
+        self._index_evidence()
+        self._has_news, self._unjudged, self._floors = False, set(), {}
+        return revision, changes
 
-    def start_attempt(self, header: Header, kept: int, time: float) -> None:
-        rerunning = [(name, p) for name, p in self.processes.items() if p.may_rerun]
-        self._attempts.append(Attempt(header.launch, kept, header.started, time, time))
-        for name, process in rerunning:
-            process.may_rerun = False
-            # Lone scripts started together rerun together.
-            is_live = name == header.process or self._live_until(name, process) > time
-            if is_live and header.process in self.processes:
-                process.attempt = self.attempt
-            self.changed.add(name)
-        self.workers = self._workers_of(self.attempt)
-
-    def join(self, header: Header, time: float, ended: float | None) -> Process:
-        """For a process that comes through `sync`, `ended` is when it did, by its own clock."""
-        current, synced = self._attempts[-1], ended is not None
-        if current.started is None and not header.guest:
-            current.launch, current.resume_from = header.launch, header.resume_from
-            current.started, current.first_join = header.started, time
-        if current.first_join is None:
-            current.first_join = time
-        process = self.processes[header.process] = Process(
-            header.worker,
-            header.guest,
-            header.started,
-            header.launch,
-            header.resume_from,
-            header.parent,
-            attempt=self.attempt if header.guest else self._attempt_for(header, ended),
-            joined=header.started if synced else time,
-            seen=self._beats.get(header.process, 0.0),
-            lone=header.lone,
-        )
-        if not header.guest and process.attempt == self.attempt:
-            self._enrol(process, header, time, synced)
-            if ended is not None:
-                self._note_forerunner(ended)
-        return process
-
-    def _note_forerunner(self, ended: float) -> None:
-        """Lone scripts that began after it, and have yet to flush, turn out to be run again."""
-        for name, other in self.processes.items():
-            if other.lone and other.iteration < 0 and other.started > ended:
-                other.may_rerun = True
-                self.changed.add(name)
-
-    def _enrol(self, process: Process, header: Header, time: float, synced: bool) -> None:
-        current = self._attempts[-1]
-        current.last_join = time
-        if header.world_size and not (synced and current.world_size):
-            current.world_size = header.world_size
-        kept, start = header.resume_from, (header.launch, header.resume_from)
-        if kept is not None and start != (current.launch, current.resume_from):
-            process.barred = any(
-                other.iteration > kept and (other.launch, other.resume_from) != start
-                for other in self.workers.values()
-            )
-        if header.lone and not self._began_beside_a_worker(process):
-            # Their data may be yet to come: a Producer sends its last values when it is let go of.
-            process.may_rerun = any(self._forerunners(process))
-        earlier = self.workers.get(header.worker)
-        if earlier is None or earlier.started <= process.started:
-            self.workers[header.worker] = process
-            if earlier:
-                process.replaces_through = max(earlier.iteration, earlier.replaces_through)
-
-    def _began_beside_a_worker(self, process: Process) -> bool:
-        """By their own clocks, since an outage can hold a join back until its peers have gone."""
-        peers = (other for other in self.workers.values() if not other.may_rerun)
-        return any(other.worked_until > process.started for other in peers)
-
-    def _matching_attempt(self, header: Header) -> int | None:
-        if header.resume_from is None:
+    def _revision(self, verdict: Verdict) -> Revision | None:
+        old, new = self.lineage.tree, verdict.tree
+        before, after = self.lineage.view(old.current), new.view(new.current)
+        moves = {(0, 0): 0}  # The old start and the new → the lowest iteration that it concerns.
+        for number, group in enumerate(verdict.groups):
+            for p in group.everyone:
+                if p.lowest is not None and p.name not in self._unjudged:
+                    move = p.start, number
+                    moves[move] = min(p.lowest, moves.get(move, p.lowest))
+        firsts: list[float] = []
+        for (was, now), lowest in moves.items():
+            if was != now or old.attempt_of(was) != new.attempt_of(now):
+                firsts.append(lowest)
+            elif (last := before.get(was, -1)) != after.get(now, -1):
+                firsts.append(min(last, after.get(now, -1)) + 1)
+        if opens := new.current > old.current:
+            firsts += [kept + 1 for each in new.attempts[-1:] if (kept := each.kept) is not None]
+        if not firsts:
             return None
-        for number in range(self.attempt, -1, -1):
-            attempt = self._attempts[number]
-            if (attempt.launch, attempt.resume_from) == (header.launch, header.resume_from):
-                is_member = header.launch or (number == self.attempt and self._has_room_for(header))
-                return number if is_member else None
-        return None
+        return Revision(int(min(firsts)), any(was != now for was, now in moves), opens)
 
-    def _has_room_for(self, header: Header) -> bool:
-        """With no launch id, a known id, a resized job or a worker too many shows another start."""
-        size = self._attempts[-1].world_size
-        if header.worker in self.workers:
-            return False
-        if not size or header.world_size is None:
-            return True
-        return header.world_size == size and (header.worker.isdecimal() or len(self.workers) < size)
+    def _keep_configs(self, verdict: Verdict) -> list[Change]:
+        """Stores a config unless a lower worker of its start has given one."""
+        configs, self._configs, fields = self._configs, {}, {}
+        for group in verdict.groups if configs else ():
+            givers = [p for p in group.everyone if p.config or p.name in configs]
+            lowest = min((worker_order(p.worker) for p in givers), default=None)
+            for p in givers:
+                if p.name in configs and worker_order(p.worker) == lowest:
+                    name = f"config:{hashlib.sha256(configs[p.name].encode()).hexdigest()[:16]}"
+                    self._processes.edit(p.name).config, fields[name] = name, configs[p.name]
+        if not fields:
+            return []
+        choose_configs(verdict)
+        return [change.SetMeta(fields)]
 
-    def _attempt_for(self, header: Header, ended: float | None) -> int:
-        first, current = self._attempts[0], self._attempts[-1]
-        if ended is not None and first.opened_after is not None and ended < (first.started or 0):
-            return -1
-        if (matching := self._matching_attempt(header)) is not None:
-            return matching
-        if ended is None and header.launch is not None and header.launch == current.launch:
-            return self.attempt
-        return self._attempt_at(header.started)
+    def _index_evidence(self) -> None:
+        start_of, self._repeats = self.lineage.start_of, {}
+        horizon = -math.inf
+        for team in self.teams:
+            for p in team.everyone:
+                horizon = max(horizon, max(p.started, p.first_flushed) + p.clock_offset_s)
+                for earlier, iteration in p.repeats.items():
+                    pair, found = (p.start, start_of(earlier)), (iteration, (p.name, earlier))
+                    self._repeats[pair] = min(found, self._repeats.get(pair, found))
+        self._horizon = horizon if sum(len(team.everyone) for team in self.teams) > 1 else -math.inf
 
-    def _attempt_at(self, worker_time: float) -> int:
-        begun = (n for n, each in enumerate(self._attempts) if (each.started or 0) <= worker_time)
-        return max(begun, default=0 if self._attempts[0].resume_from is None else -1)
+    def removed_through(self, start: int) -> int:
+        """The last iteration whose result keep_iterations has taken from a start's attempt."""
+        if not self.teams:
+            return self._floor
+        if start not in self._floors:
+            view = self.lineage.view(self.lineage.tree.attempt_of(start))
+            removed = {n: max(p.removed_through for p in self.teams[n].everyone) for n in view}
+            self._floors[start] = int(max(min(last, removed[n]) for n, last in view.items()))
+        return self._floors[start]
 
-    # Admitting snapshots
-
-    def last_allowed(self, process: Process, header: Header, synced: bool) -> int | None:
-        """The last iteration that a snapshot may have; None if its attempt is the current one."""
-        if process.barred:
-            return process.resume_from
-        attempt = process.attempt
-        if process.guest:
-            parent = self.processes.get(process.parent or "")
-            if parent and not parent.guest:
-                attempt = parent.attempt
-            else:  # An evaluator or an actor outlives attempts, and follows the current one.
-                attempt = self._attempt_at(header.time) if synced else self.attempt
-        later = self._attempts[attempt + 1 :]
-        return min(each.last_inherited or 0 for each in later) if later else None
-
-    # Waiting
+    # Heartbeats
 
     def hear(self, beats: Mapping[str, float]) -> None:
-        """Takes the heartbeats. Behind the stream, some are of processes that have yet to join."""
+        """Behind the stream, some heartbeats are of processes that have yet to join."""
         self._beats = beats
         for name, beat in beats.items():
-            if process := self.processes.get(name):
-                process.seen = max(process.seen, beat)
-
-    def is_patient(self, now: float) -> bool:
-        return self._patient_from <= now < self.patient_until
-
-    def is_live(self, process: Process, now: float) -> bool:
-        if process.left is not None:
-            return False
-        return now < process.seen + self._settings.silence_s or self.is_patient(now)
+            if process := self._processes.get(name):
+                process.seen = max(process.seen, beat)  # Redis has it already, so it is no edit.
 
     def has_live_worker(self, now: float) -> bool:
-        return any(self.is_live(process, now) for process in self.workers.values())
+        return any(t.has_live_worker(now) for t in reversed(self.teams) if not t.is_superseded)
 
     def has_anyone_live(self, now: float) -> bool:
-        return any(self.is_live(process, now) for process in self.processes.values())
-
-    def expected(self, now: float) -> float:
-        """How many workers make an iteration complete; infinite while more may be joining."""
-        current = self._attempts[-1]
-        if current.world_size:
-            return current.world_size
-        settled = now >= (current.first_join or 0) + self._settings.join_wait_s
-        return len(self.workers) if settled else math.inf
+        return any(self._liveness.is_live(process, now) for process in self._processes.values())
 
     def is_awaited(self, iteration: int, now: float) -> bool:
-        """Whether somebody worth waiting for still owes an iteration, and so all later ones."""
-        current = self._attempts[-1]
-        if iteration <= self.kept:
-            return False
-        if len(self.workers) < self.expected(now):
-            # A rank that never joins has been silent since the others did.
-            is_silent = now >= current.last_join + self._settings.silence_s
-            if not (current.world_size and is_silent) or self.is_patient(now):
-                return True
-        return any(p.iteration < iteration and self.is_live(p, now) for p in self.workers.values())
+        return any(team.is_awaited(iteration, now) for team in self.teams)
 
-    def missing(
-        self, iteration: int, present: Set[str], size: int | None, last: float
-    ) -> list[str]:
-        """Who owes an iteration, the last of whose snapshots arrived at `last`."""
-        number = self.attempt_of(iteration)
-        workers = self.workers if number == self.attempt else self._workers_of(number)
-        if size:
-            ids = workers.keys() | present
-            are_ranks = all(name.isdecimal() and int(name) < size for name in ids)
-            expected = ids | set(map(str, range(size))) if are_ranks else ids
-        else:
-            first_join = self._attempts[number].first_join or 0
-            joined_by = max(last, first_join + self._settings.join_wait_s)
-            expected = {
-                name
-                for name, process in workers.items()
-                if (process.joined <= joined_by or process.replaces_through >= 0)
-                and (process.left is None or process.iteration >= iteration)
-            }
-            if undecided := [name for name in expected - present if workers[name].may_rerun]:
-                # A script that is being run again owes its last run nothing.
-                busy_until = self._busy_until()
-                expected -= {name for name in undecided if workers[name].joined >= busy_until}
-        return sorted(expected - present, key=worker_order)
+    def may_more_join(self, now: float) -> bool:
+        if self.teams:
+            return self.teams[-1].expected(now) == math.inf
+        first_join = min((process.joined for process in self._processes.values()), default=0.0)
+        return now < first_join + self._liveness.settings.join_wait_s
 
-    def forget_guests(self, left_before: float) -> Iterator[str]:
-        """Drops guests that closed long ago, of which DataLoaders make new ones every epoch."""
-        for name, process in list(self.processes.items()):
-            if process.guest and process.left is not None and process.left < left_before:
-                del self.processes[name]
-                self.changed.discard(name)
-                yield name
+    def first_guest_heard(self) -> float:
+        """When the guest that has been silent longest was last heard from."""
+        guests = (process for process in self._processes.values() if process.guest)
+        return min(map(_last_heard, guests), default=math.inf)
 
-    def _live_until(self, name: str, process: Process) -> float:
-        if process.left is not None:
-            return process.left
-        has_died = self._beats.get(name) == 0  # Someone on its machine has seen that it is gone.
-        return process.seen + (0.0 if has_died else self._settings.silence_s)
-
-    def _workers_of(self, attempt: int) -> dict[str, Process]:
-        members = [p for p in self.processes.values() if p.attempt == attempt and not p.guest]
-        return {process.worker: process for process in sorted(members, key=lambda p: p.started)}
+    def forget_guests(self, heard_before: float) -> list[Change]:
+        """Drops guests that ended long ago, of which DataLoaders make new ones every epoch."""
+        gone = [p for p in self._processes.values() if p.guest and _last_heard(p) <= heard_before]
+        if not gone:
+            return []
+        self._forgotten = self._forgotten.with_(gone)
+        for process in gone:
+            self._processes.take(process.name)
+        return [change.SetMeta({"forgotten": self._forgotten.pack()})]
 
 
-def note_arrival(process: Process, seq: int) -> int | None:
-    """How many more of a process's snapshots are now missing; None if this one is a duplicate.
+_DUPLICATE = change.Count("duplicates")
 
-    The first is the join, which holds no values and so is not missed.
-    """
-    highest = process.seq
-    if seq > highest:
-        process.seq = seq
-        if seq == highest + 1:
-            return 0
-        process.gaps.append([highest + 1, seq - 1])
-        return seq - max(highest, 1) - 1
-    for index, (first, last) in enumerate(process.gaps):
-        if first <= seq <= last:
-            halves = ([first, seq - 1], [seq + 1, last])
-            process.gaps[index : index + 1] = [half for half in halves if half[0] <= half[1]]
-            return -1 if seq > 1 else 0
-    return None
+
+def _last_heard(process: Process) -> float:
+    return max(process.seen, process.joined)

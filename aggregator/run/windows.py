@@ -1,159 +1,190 @@
-"""Iterations with unpublished snapshots, and when each is due. Pure."""
+"""The snapshots that are held in the stream, by iteration. Pure."""
 
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from heapq import heappop, heappush, heapreplace
+from typing import NamedTuple
 
-from runfold.aggregator.run.roster import Roster
-from runfold.core.stored.records import FLOATING, WindowRecord
+from runfold.aggregator import changes as change
+from runfold.aggregator.changes import Change
+from runfold.aggregator.run.journal import Journal
+from runfold.core.layers import Lineage
+from runfold.core.stored.held import Hosts, arrival
+from runfold.core.stored.records import UNNUMBERED, Layer, RunState, WindowRecord
 from runfold.core.wire.snapshot import Snapshot
-
-REVISE_EVERY_S = 1.0
 
 
 @dataclass(slots=True)
 class Window:
-    """For a revision, `snapshots` holds only the late ones until the earlier are read again."""
+    """One iteration's snapshots. Those that are merged stay out of memory until they are needed."""
 
     record: WindowRecord = field(default_factory=WindowRecord)
-    snapshots: dict[bytes, Snapshot] = field(default_factory=dict)  # By stream entry id.
-    workers: set[str] = field(default_factory=set)  # Those present, without guests.
-    unstored: list[bytes] = field(default_factory=list)  # Ids that the store has yet to index.
-    gone: int = 0  # Of its entries, how many someone has trimmed from the stream.
-    due_at: float | None = None  # None until the schedule has seen it.
+    layers: list[Layer] = field(default_factory=list)  # As last published.
+    fresh: dict[bytes, Snapshot] = field(default_factory=dict)  # Not merged yet, by entry id.
+    hosts: Hosts = field(default_factory=dict)  # Of the fresh ones.
+    unstored: Hosts = field(default_factory=dict)  # Those that the stored list lacks.
+    workers: dict[int, set[str]] = field(default_factory=dict)  # Of the fresh ones, by start.
+    gone: int = 0  # How many fresh ones someone has trimmed from the stream.
+
+    def index(self, snapshots: Iterable[Snapshot], lineage: Lineage) -> None:
+        for snapshot in snapshots:
+            header = snapshot.header
+            if not header.guest:
+                start = lineage.start_of(header.process)
+                self.workers.setdefault(start, set()).add(header.worker)
+
+    def starts_with_layers(self, lineage: Lineage) -> set[int]:
+        return {lineage.start_of(layer.author) for layer in self.layers}
+
+    def stands_alone(self, lineage: Lineage) -> bool:
+        """Whether the fresh snapshots can be merged without the earlier ones."""
+        if not self.record.merged:
+            return True
+        is_apart = self.starts_with_layers(lineage).isdisjoint(self.workers)
+        return is_apart and not (self.record.has_guests or self.gone)
+
+
+class Held(NamedTuple):
+    """Snapshots that have been read back from the stream."""
+
+    hosts: Hosts
+    snapshots: dict[bytes, Snapshot]  # It lacks those that someone has trimmed.
+
+
+class Unsealed(NamedTuple):
+    """An iteration that is published, with snapshots that sealing would free."""
+
+    iteration: int
+    published: float
+    size: int
+    ids: Sequence[bytes]
+
+
+class Windows:
+    """Owns the windows that have fresh snapshots, and the count of all that the stream holds."""
+
+    def __init__(
+        self, state: RunState, waiting: dict[int, Window], load: Callable[[int], Window]
+    ) -> None:
+        """`load` reads the stored window of an iteration that has no fresh snapshots."""
+        self.held_bytes = state.held_bytes
+        self.held_entries = state.held_entries
+        self.reached = state.reached
+        self._open = Journal(waiting)
+        self._stored_as_waiting = set(waiting)
+        self._load = load
 
     @property
-    def is_published(self) -> bool:
-        return self.record.revision >= 0
+    def open(self) -> Mapping[int, Window]:
+        return self._open
 
-    def add(self, entry_id: bytes, snapshot: Snapshot, time: float) -> None:
-        """Takes a snapshot that has just arrived."""
-        record = self.record
-        record.size += snapshot.size
-        record.last = max(record.last, time)
+    def edited(self) -> set[int]:
+        """The iterations that have had snapshots since the last commit."""
+        return self._open.edited - {UNNUMBERED}
+
+    def changes(self) -> list[Change]:
+        """All that has changed since the last call."""
+        found: list[Change] = []
+        for iteration, window in self._open.take_edits().items():
+            if window:
+                found.append(change.SaveWindow(iteration, window.record, window.unstored))
+                window.unstored = {}
+            if (is_open := window is not None) != (iteration in self._stored_as_waiting):
+                found.append(change.SetWaiting(iteration, is_open))
+                self._stored_as_waiting ^= {iteration}
+        return found
+
+    def peek(self, iteration: int) -> Window:
+        if window := self._open.get(iteration):
+            return window
+        return self._load(iteration) if 0 <= iteration <= self.reached else Window()
+
+    def add(
+        self, iteration: int, entry_id: bytes, snapshot: Snapshot, host: str | None, start: int
+    ) -> None:
+        """`start` is that of the snapshot's process, unless it is a guest."""
+        if iteration in self._open:
+            window = self._open.edit(iteration)
+        else:
+            window = self._open.put(iteration, self.peek(iteration))
+            self.reached = max(self.reached, iteration)
+        record, header = window.record, snapshot.header
         if record.first is None:
-            record.first = time
-        if record.opened is None and not snapshot.header.guest:
-            record.opened = time
-        self.unstored.append(entry_id)
-        self.recall(entry_id, snapshot)
+            record.first = arrival(entry_id)
+        if header.guest:
+            record.has_guests = True
+        elif start in window.workers:
+            window.workers[start].add(header.worker)
+        else:
+            window.workers[start], record.opened = {header.worker}, arrival(entry_id)
+        window.fresh[entry_id] = snapshot
+        window.hosts[entry_id] = window.unstored[entry_id] = host
+        record.size += snapshot.size
+        self.held_bytes += snapshot.size
+        self.held_entries += 1
 
-    def recall(self, entry_id: bytes, snapshot: Snapshot) -> None:
-        """Takes one that the record already accounts for."""
-        self.snapshots[entry_id] = snapshot
-        if not snapshot.header.guest:
-            self.workers.add(snapshot.header.worker)
+    def take_unnumbered(self, entry_ids: Collection[bytes]) -> tuple[list[Snapshot], list[Change]]:
+        """Takes these out, to be added to an iteration."""
+        window = self._open[UNNUMBERED]
+        taken = [window.fresh.pop(entry_id) for entry_id in entry_ids]
+        changes = self._relist(UNNUMBERED, window.fresh, len(taken))
+        if window.fresh:
+            window.unstored, window.hosts = dict.fromkeys(window.fresh), dict.fromkeys(window.fresh)
+            window.record.first = arrival(min(window.fresh, key=arrival))
+        else:
+            self._open.take(UNNUMBERED)
+        return taken, changes
 
-    def world_size(self) -> int | None:
-        return max(each.header.world_size or 0 for each in self.snapshots.values()) or None
+    def close(
+        self, iteration: int, sealed: int, held: Held, dropped: Sequence[bytes], now: float
+    ) -> list[Change]:
+        """Lets a window that has just been published go from memory.
 
-    def time(self) -> float:
-        """When the last worker flushed, or with none, the last guest."""
-        headers = [snapshot.header for snapshot in self.snapshots.values()]
-        return max([h.time for h in headers if not h.guest] or [h.time for h in headers])
+        Args:
+            sealed: How many of its layers no longer have snapshots.
+            held: What it was published from: all its snapshots, if any are dropped or gone.
+            dropped: The entries that leave the stream.
+        """
+        window = self._open.edit(iteration)
+        record, changes = window.record, list[Change]()
+        if dropped or window.gone:
+            leaving = set(dropped)
+            kept = {key: each for key, each in held.snapshots.items() if key not in leaving}
+            changes += [change.Discard(dropped), *self._relist(iteration, kept, len(dropped))]
+            window.unstored = {entry_id: held.hosts[entry_id] for entry_id in kept}
+            record.merged = len(kept)
+        else:
+            record.merged += len(window.fresh)
+        self._open.take(iteration)
+        if record.merged:
+            record.first = record.opened = None
+            record.sealed, record.written = sealed, now
+            changes.append(change.SaveWindow(iteration, record, window.unstored))
+        return changes
 
-    def successors(self) -> Iterator[str]:
-        """The processes that replace what an earlier process of their worker sent."""
-        if len(self.snapshots) == len(self.workers):
-            return
-        sent: dict[str, dict[tuple[float, str], list[Snapshot]]] = {}
-        for snapshot in self.snapshots.values():
-            header = snapshot.header
-            own = sent.setdefault(header.worker, {})
-            own.setdefault((header.started, header.process), []).append(snapshot)
-        for processes in sent.values():
-            earlier: set[str] = set()
-            for (_, process), snapshots in sorted(processes.items()) if len(processes) > 1 else ():
-                keys = set[str]().union(*(snapshot.keys() for snapshot in snapshots))
-                if keys & earlier:
-                    yield process
-                earlier |= keys
+    def _relist(self, iteration: int, kept: Mapping[bytes, Snapshot], dropped: int) -> list[Change]:
+        window = self._open.edit(iteration)
+        size, gone = sum(snapshot.size for snapshot in kept.values()), window.gone
+        self.held_bytes -= window.record.size - size
+        self.held_entries -= dropped + gone
+        window.record.size, window.gone = size, 0
+        forget = change.ForgetHeld if kept else change.ForgetWindow
+        return [forget(iteration), change.Count("lost", gone)]
 
+    def seal(self, batch: Iterable[Unsealed]) -> list[Change]:
+        changes: list[Change] = []
+        for each in batch:
+            self.held_bytes -= each.size
+            self.held_entries -= len(each.ids)
+            changes += change.Discard(each.ids), change.ForgetWindow(each.iteration)
+            changes.append(change.Count("sealed", bool(each.ids)))
+        return changes
 
-class Schedule:
-    """Finds the windows that are due without looking at the rest, which may be thousands."""
+    def restack(self, iteration: int, layers: list[Layer]) -> None:
+        """A rewrite has changed an iteration's layers."""
+        if window := self._open.get(iteration):
+            window.layers = layers
 
-    def __init__(self, windows: dict[int, Window], roster: Roster, deadline_s: float) -> None:
-        self._windows = windows
-        self._roster = roster
-        self._deadline_s = deadline_s
-        self._loaded = set(windows)
-        # Heaps. An entry whose window has gone or changed is dropped when it comes to the top.
-        self._unpublished: list[int] = []
-        self._timers: list[tuple[float, int]] = []
-
-    def due(self, touched: Iterable[int], now: float) -> list[int]:
-        """The iterations to publish now, in order, given those that have just had snapshots."""
-        due = set(self._enter(self._loaded.union(touched) - {FLOATING}, now))
-        self._loaded = set()
-        due.update(self._timed_out(now))
-        due.update(self._no_longer_awaited(due, now))
-        # A guest may be hours ahead of the workers, so its data starts no deadline while one lives.
-        if self._unpublished and not self._roster.has_live_worker(now):
-            due.update(
-                iteration
-                for iteration, window in self._windows.items()
-                if iteration != FLOATING and not window.is_published and self._is_old(window, now)
-            )
-        return sorted(due)
-
-    def is_stranded(self, now: float) -> bool:
-        """Whether guests' snapshots have waited long enough for a worker to name an iteration."""
-        floating = self._windows.get(FLOATING)
-        if floating is None or self._roster.has_live_worker(now):
-            return False
-        more_may_join = self._roster.expected(now) == math.inf
-        has_ended = not (more_may_join or self._roster.has_anyone_live(now))
-        return has_ended or self._is_old(floating, now)
-
-    def _enter(self, iterations: Iterable[int], now: float) -> Iterator[int]:
-        """Yields those that are complete, and sets the others' timers."""
-        expected = self._roster.expected(now)
-        for iteration in iterations:
-            if (window := self._windows.get(iteration)) is None:
-                continue
-            record = window.record
-            if window.is_published:
-                due_at = record.written + REVISE_EVERY_S
-            elif window.workers and len(window.workers) >= expected:
-                yield iteration
-                continue
-            else:
-                due_at = math.inf if record.opened is None else record.opened + self._deadline_s
-                if window.due_at is None:
-                    heappush(self._unpublished, iteration)
-            if due_at != window.due_at and due_at < math.inf:
-                heappush(self._timers, (due_at, iteration))
-            window.due_at = due_at
-
-    def _timed_out(self, now: float) -> Iterator[int]:
-        while self._timers:
-            due_at, iteration = self._timers[0]
-            window = self._windows.get(iteration)
-            if window is None or window.due_at != due_at:
-                heappop(self._timers)
-            elif now < due_at:
-                return
-            elif window.is_published or not self._roster.is_patient(now):
-                yield heappop(self._timers)[1]
-            else:
-                window.due_at = self._roster.patient_until
-                heapreplace(self._timers, (window.due_at, iteration))
-
-    def _no_longer_awaited(self, due: set[int], now: float) -> list[int]:
-        passed = []
-        while self._unpublished:
-            iteration = self._unpublished[0]
-            window = self._windows.get(iteration)
-            if window and not window.is_published and iteration not in due:
-                if self._roster.is_awaited(iteration, now):
-                    break
-                passed.append(iteration)
-            heappop(self._unpublished)
-        return passed
-
-    def _is_old(self, window: Window, now: float) -> bool:
-        first = window.record.first
-        overdue = first is not None and now >= first + self._deadline_s
-        return overdue and not self._roster.is_patient(now)
+    def regroup(self, lineage: Lineage) -> None:
+        for window in self._open.values():
+            window.workers = {}
+            window.index(window.fresh.values(), lineage)

@@ -12,21 +12,20 @@ from contextlib import contextmanager, suppress
 from typing import Self
 
 from runfold.aggregator.service.runner import Runner, drain_run
+from runfold.aggregator.store.registry import Registry
 from runfold.aggregator.store.run_store import Store
 from runfold.config.redis.backoff import Backoff
-from runfold.config.redis.client import Script, Server
+from runfold.config.redis.client import Server
 from runfold.config.redis.faults import FAULTS, Fault, fault_of
 from runfold.config.redis.safety import unsafe_settings
 from runfold.config.settings import Settings
-from runfold.core.names import run_name
-from runfold.core.stored.keys import RunKeys, aggregators_key, runs_key
+from runfold.core.stored.keys import RunKeys
 from runfold.core.stored.records import Presence
 
 _TICK_S = 0.1
 _RECENT_S = 3  # A worker whose run has no aggregator asks again with every heartbeat.
 _SCAN_EVERY_S = 10.0
 
-_PRESENCE = Script("runfold.aggregator.store", "presence")
 
 log = logging.getLogger("runfold.aggregator")
 
@@ -132,13 +131,14 @@ class Aggregator:
         backoff = Backoff(longest_s=1.0)
         problem: Fault | None = None
         with Server(self._settings) as server:
+            registry = Registry(server, self._settings.prefix)
             while not self._stopping.is_set():
                 pause_s = _TICK_S
                 try:
-                    self._renew_presence(server)
+                    self._renew_presence(registry)
                     if problem or not self._counts["connections"]:
                         self._greet(server)
-                    self._assign(self._recent_runs(server))
+                    self._assign(registry.runs(since=self._server_now - _RECENT_S))
                     problem = None
                     backoff.reset()
                 # redis-py lets more than its own errors out when a connection breaks.
@@ -155,7 +155,7 @@ class Aggregator:
             for runner in self._runners.values():
                 runner.join()
             with suppress(*FAULTS):
-                server.client.hdel(aggregators_key(self._settings.prefix), self.id)
+                registry.leave(self.id)
         log.info("aggregator %s stopped", self.id)
 
     def _greet(self, server: Server) -> None:
@@ -165,36 +165,24 @@ class Aggregator:
         for warning in unsafe_settings(server):
             log.warning("%s", warning)
 
-    def _renew_presence(self, server: Server) -> None:
-        key, lease_s = aggregators_key(self._settings.prefix), self._settings.lease_s
+    def _renew_presence(self, registry: Registry) -> None:
+        lease_s = self._settings.lease_s
         before = {name for name, peer in self._peers.items() if peer.until > self._server_now}
-        now = self._server_now = server.time(key)
+        now = self._server_now = registry.now()
         is_due = self._present_at is None or time.monotonic() - self._present_at > lease_s / 5
         if is_due or (self.id in self._peers and self._peers[self.id].more_runs != self._more_runs):
             expired = [name for name, peer in self._peers.items() if peer.until < now - lease_s]
-            own = Presence(now + lease_s, self._only_run, self._more_runs, self._launch).pack()
-            server.call(_PRESENCE, [key], [self.id, own, *expired])
+            own = Presence(now + lease_s, self._only_run, self._more_runs, self._launch)
+            registry.enter(self.id, own, expired)
             self._present_at = time.monotonic()
-        registry = server.client.hgetall(key)
-        self._peers = {name.decode(): Presence.unpack(data) for name, data in registry.items()}
+        self._peers = registry.aggregators()
         if before != {name for name, peer in self._peers.items() if peer.until > now}:
             self._scan_now.set()
-
-    def _recent_runs(self, server: Server) -> set[str]:
-        key = runs_key(self._settings.prefix)
-        return self._names(server.client.zrangebyscore(key, self._server_now - _RECENT_S, "+inf"))
 
     def _all_runs(self, server: Server) -> list[str]:
         if self._only_run:
             return [self._only_run, *self._more_runs]
-        return sorted(self._names(server.client.zrange(runs_key(self._settings.prefix), 0, -1)))
-
-    def _names(self, members: list[bytes]) -> set[str]:
-        names = set()
-        for member in members:
-            with suppress(ValueError):  # No Producer could have listed it.
-                names.add(run_name(member.decode()))
-        return names
+        return sorted(Registry(server, self._settings.prefix).runs())
 
     def _is_mine(self, run: str) -> bool:
         return owner_of(run, self._peers, self._server_now) == self.id

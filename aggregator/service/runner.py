@@ -7,14 +7,16 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
-from runfold.aggregator.run.loop import Run
-from runfold.aggregator.run.passes import Pass, passes
-from runfold.aggregator.store.run_store import Entry, FencedError, Store, arrival
+from runfold.aggregator.loop import Run
+from runfold.aggregator.run.arrivals import Entry
+from runfold.aggregator.run.full_server import Pass, grant_passes
+from runfold.aggregator.store.run_store import FencedError, Store
 from runfold.config.redis.backoff import Backoff
 from runfold.config.redis.client import Server
 from runfold.config.redis.faults import FAULTS, Fault, fault_of
 from runfold.config.settings import Settings
 from runfold.core.limits import MIB
+from runfold.core.stored.held import arrival
 from runfold.core.stored.keys import RunKeys
 
 _BATCH_BYTES = 32 * MIB
@@ -28,17 +30,17 @@ log = logging.getLogger("runfold.aggregator")
 OnCommit = Callable[[Counter[str]], None]
 
 
-class Feed:
+class StreamReader:
     """A run that has just been claimed, loaded and caught up on what was left pending."""
 
     def __init__(self, store: Store, settings: Settings, on_commit: OnCommit) -> None:
+        pending = store.read_pending()  # First: a migration commits, and must know of them.
         self.run = Run(store, settings, store.now(), on_commit)
         self._store = store
         self._silence_s = settings.silence_s
         self._count = _FIRST_BATCH
         self._time = self._tend_at = 0.0
         self._is_full = False
-        pending = store.read_pending()
         if pending:
             self._step(pending, arrival(pending[-1][0]))
 
@@ -72,7 +74,7 @@ class Feed:
     def _passes(self) -> dict[str, Pass]:
         since = self._store.now() - self._silence_s
         heard = {name for name, beat in self._store.beats().items() if beat > since}
-        return passes(self._store.load_processes(), heard)
+        return grant_passes(self._store.load_processes(), heard)
 
 
 class Runner(threading.Thread):
@@ -113,20 +115,20 @@ class Runner(threading.Thread):
 
     def _serve(self) -> None:
         settings = self._settings
-        feed = Feed(self._store, settings, self._on_commit)
+        stream = StreamReader(self._store, settings, self._on_commit)
         self.holds_lease = True
         log.log(logging.DEBUG if self._last_problem else logging.INFO, "run %r: serving", self._run)
         tend_every_s = min(1.0, settings.lease_s / 4, settings.silence_s / 4)
         tended_at = busy_at = time.monotonic()
         while not self.stopping.is_set():
-            block_s = _WAITING_BLOCK_S if feed.run.is_waiting else _IDLE_BLOCK_S
-            caught_up = feed.advance(min(block_s, tend_every_s))
+            block_s = _WAITING_BLOCK_S if stream.run.is_waiting else _IDLE_BLOCK_S
+            caught_up = stream.advance(min(block_s, tend_every_s))
             now = time.monotonic()
             if now >= tended_at + tend_every_s:
-                feed.tend()
+                stream.tend()
                 tended_at = now
                 self._note_recovery()
-                if not (caught_up and feed.run.is_idle(self._store.now())):
+                if not (caught_up and stream.run.is_idle(self._store.now())):
                     busy_at = now
                 elif now >= busy_at + _RETIRE_AFTER_S:
                     log.info("run %r: idle", self._run)
@@ -165,11 +167,11 @@ def drain_run(settings: Settings, run: str, owner: str, on_commit: OnCommit) -> 
             if store.claim(owner, steal=True) == "absent":
                 return
             try:
-                feed = Feed(store, settings, on_commit)
-                while not feed.advance(block_s=0):
+                stream = StreamReader(store, settings, on_commit)
+                while not stream.advance(block_s=0):
                     pass
-                feed.run.drain(store.now())
-                feed.tend()
+                stream.run.drain(store.now())
+                stream.tend()
                 return
             except FencedError:
                 if not tries_left:

@@ -1,16 +1,18 @@
-"""The writes of one commit, gathered for `lua/commit.lua`. Nothing here touches Redis."""
+"""Changes turned into the commands of one commit, for `lua/commit.lua`. Nothing here sends them."""
 
 import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
-from typing import Any, AnyStr
+from typing import Any, AnyStr, assert_never
 
+from runfold.aggregator import changes as change
+from runfold.aggregator.changes import Change
 from runfold.core.limits import KIB
+from runfold.core.stored.held import pack_held
 from runfold.core.stored.keys import GROUP, RunKeys
-from runfold.core.stored.records import Totals, WindowRecord
+from runfold.core.stored.records import Packable
 
-NOTICE_VERSION = 1
 NOTICES_KEPT = 10_000
 DEAD_LETTERS_KEPT = 1_000
 DEAD_LETTER_BYTES = 256 * KIB
@@ -20,7 +22,9 @@ _HASH, _STREAM, _SORTED_SET, _SET, _STRING = "hxzst"
 
 
 class Commit:
-    def __init__(self, keys: RunKeys) -> None:
+    """Commands that Redis will run all of, or none."""
+
+    def __init__(self, keys: RunKeys, changes: Iterable[Change] = ()) -> None:
         self._keys = keys
         self.types = {keys.lease: _HASH, keys.meta: _HASH, keys.snapshots: _STREAM}
         self.words: list[Any] = []
@@ -28,6 +32,76 @@ class Commit:
         self.acknowledged: list[bytes] = []
         self.counts: Counter[str] = Counter()  # For monitoring, once the commit has been applied.
         self._notices: list[str] = []
+        for each in changes:
+            self.add(each)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.words or self.acknowledged or self._notices)
+
+    def add(self, each: Change) -> None:
+        keys, current = self._keys, self._keys.current
+        match each:
+            case change.Count(what, times):
+                self.counts[what] += max(times, 0)
+            case change.Acknowledge(entry_ids):
+                self.acknowledged += entry_ids
+            case change.Discard(entry_ids):
+                self._lines(_STREAM, ("XDEL", keys.snapshots), entry_ids, b"\n")
+            case change.Refusal():
+                self._dead_letter(each)
+            case change.SaveProcesses(processes):
+                forgotten = self._set_records(keys.processes, processes)
+                self._remove_fields(keys.beats, forgotten)
+                self._remove_fields(keys.marks, forgotten)
+            case change.ForgetBeats(names):
+                self._remove_fields(keys.beats, names)
+            case change.SetMeta(fields):
+                self.set_fields(keys.meta, fields)
+            case change.SaveWindow(iteration, record, added):
+                if added:
+                    self._one(_STRING, "APPEND", keys.held(iteration), pack_held(added))
+                self._one(_HASH, "HSET", keys.windows, iteration, record.pack())
+            case change.SetWaiting(iteration, is_waiting):
+                self._one(_SET, "SADD" if is_waiting else "SREM", keys.waiting, iteration)
+            case change.StartSealTimer(iteration, time):
+                self._one(_SORTED_SET, "ZADD", keys.unsealed, time, iteration)
+            case change.ForgetHeld(iteration):
+                self._one(_STRING, "DEL", keys.held(iteration))
+            case change.ForgetWindow(iteration):
+                self._one(_STRING, "DEL", keys.held(iteration))
+                self._one(_HASH, "HDEL", keys.windows, iteration)
+                self._one(_SORTED_SET, "ZREM", keys.unsealed, iteration)
+            case change.SaveStack(stack, is_new, shelved):
+                self._set_scored(keys.layers, stack.iteration, stack.layers and stack, is_new)
+                bodies = {f"{stack.iteration} {number}": body for number, body in shelved.items()}
+                self._set_records(keys.shelf, bodies)
+            case change.SaveResult(iteration, fields, is_new):
+                self._one(_HASH, "DEL", current.result(iteration))
+                self._set_texts(current.result(iteration), fields)
+                if is_new:
+                    self._one(_SORTED_SET, "ZADD", current.iterations, iteration, iteration)
+            case change.PatchResult(iteration, fields, removed):
+                self._remove_fields(current.result(iteration), removed)
+                self._set_texts(current.result(iteration), fields)
+            case change.RemoveResult(iteration):
+                self._one(_HASH, "DEL", current.result(iteration))
+                self._one(_SORTED_SET, "ZREM", current.iterations, iteration)
+            case change.SaveTotals(totals, is_new):
+                self._set_scored(keys.totals, totals.iteration, totals, is_new)
+            case change.DropTotals(first):
+                self._one(_SORTED_SET, "ZREMRANGEBYSCORE", keys.totals, first, "+inf")
+            case change.UpdateLatest():
+                self._update_latest(each)
+            case change.Notice(fields):
+                self._notices.append(json.dumps(fields, separators=(",", ":")))
+            case change.DropArchive(attempt, iterations):
+                archive = keys.archive(attempt)
+                for key in [*map(archive.result, iterations), archive.latest]:
+                    self._one(_HASH, "DEL", key)
+                self._many(_SORTED_SET, ("ZREM", archive.iterations), iterations)
+            case _:
+                assert_never(each)
 
     def finish(self, number: int, meta: Mapping[str, Any]) -> None:
         """Adds what ends a commit. Notices go last, so a subscriber finds all that they tell of."""
@@ -43,87 +117,54 @@ class Commit:
     def set_fields(self, key: str, fields: Mapping[Any, Any]) -> None:
         self._many(_HASH, ("HSET", key), list(chain.from_iterable(fields.items())))
 
-    def set_texts(self, key: str, fields: Mapping[str, str]) -> None:
+    def _dead_letter(self, refusal: change.Refusal) -> None:
+        entry_id, header, reason, data = refusal
+        fields: dict[str, object] = {"reason": reason, "entry": entry_id}
+        if header:
+            fields["worker"] = header.worker
+            if header.iteration is not None:
+                fields["iteration"] = header.iteration
+        fields |= {"size": len(data), "data": data[:DEAD_LETTER_BYTES]}
+        head = "XADD", self._keys.dead, "MAXLEN", DEAD_LETTERS_KEPT, "*"
+        self._one(_STREAM, *head, *chain.from_iterable(fields.items()))
+        self.counts["refused"] += 1
+
+    def _update_latest(self, update: change.UpdateLatest) -> None:
+        current = self._keys.current
+        if update.copy_of is not None:
+            self.types[current.latest] = _HASH
+            self._one(_HASH, "COPY", current.result(update.copy_of), current.latest, "REPLACE")
+        self._remove_fields(current.latest, update.removed)
+        self._set_texts(current.latest, update.fields)
+        self._set_records(self._keys.sources, update.sources)
+
+    def _set_records(self, key: str, records: Mapping[str, Packable | None]) -> list[str]:
+        """Returns the names of those that are None, which it removes."""
+        packed, removed = {}, []
+        last, data = None, b""
+        for name, record in records.items():
+            if record is None:
+                removed.append(name)
+                continue
+            if record != last:  # Most metrics' sources are equal, and comparing is cheaper.
+                last, data = record, record.pack()
+            packed[name] = data
+        self._remove_fields(key, removed)
+        self.set_fields(key, packed)
+        return removed
+
+    def _set_scored(self, key: str, iteration: int, record: Any, is_new: bool) -> None:
+        if not is_new:
+            self._one(_SORTED_SET, "ZREMRANGEBYSCORE", key, iteration, iteration)
+        if record:
+            self._one(_SORTED_SET, "ZADD", key, iteration, record.pack())
+
+    def _set_texts(self, key: str, fields: Mapping[str, str]) -> None:
         """For a result's fields, whose names are printable and whose values are JSON."""
         self._lines(_HASH, ("HSET", key), list(chain.from_iterable(fields.items())), "\n")
 
-    def remove_fields(self, key: str, names: Iterable[Any]) -> None:
+    def _remove_fields(self, key: str, names: Iterable[Any]) -> None:
         self._many(_HASH, ("HDEL", key), list(names))
-
-    def notify(self, number: int, kind: str, attempt: int, iteration: int, **more: Any) -> None:
-        about = {"attempt": attempt, "iteration": iteration, "revision": None, "status": None}
-        notice = {"v": NOTICE_VERSION, "kind": kind, **about, **more, "n": number}
-        self._notices.append(json.dumps(notice, separators=(",", ":")))
-
-    # Snapshots
-
-    def discard(self, entry_ids: Sequence[bytes]) -> None:
-        self._lines(_STREAM, ("XDEL", self._keys.snapshots), entry_ids, b"\n")
-
-    def dead_letter(self, about: Mapping[str, Any], data: bytes) -> None:
-        fields = {**about, "size": len(data), "data": data[:DEAD_LETTER_BYTES]}
-        head = "XADD", self._keys.dead, "MAXLEN", DEAD_LETTERS_KEPT, "*"
-        self._one(_STREAM, *head, *chain.from_iterable(fields.items()))
-
-    # Windows
-
-    def save_window(self, iteration: int, record: WindowRecord, ids: Sequence[bytes]) -> None:
-        if ids:
-            self._one(_STRING, "APPEND", self._keys.held(iteration), b" ".join(ids) + b" ")
-        self._one(_HASH, "HSET", self._keys.windows, iteration, record.pack())
-
-    def set_waiting(self, iteration: int, waiting: bool) -> None:
-        self._one(_SET, "SADD" if waiting else "SREM", self._keys.waiting, iteration)
-
-    def forget_window(self, iteration: int) -> None:
-        self._one(_STRING, "DEL", self._keys.held(iteration))
-        self._one(_HASH, "HDEL", self._keys.windows, iteration)
-        self._one(_SORTED_SET, "ZREM", self._keys.unsealed, iteration)
-
-    # Results
-
-    def add_result(self, iteration: int, fields: Mapping[str, str], published: float) -> None:
-        self.replace_result(iteration, fields)
-        self._one(_SORTED_SET, "ZADD", self._keys.current.iterations, iteration, iteration)
-        self._one(_SORTED_SET, "ZADD", self._keys.unsealed, published, iteration)
-
-    def replace_result(self, iteration: int, fields: Mapping[str, str]) -> None:
-        self._one(_HASH, "DEL", self._keys.current.result(iteration))
-        self.patch_result(iteration, fields)
-
-    def patch_result(self, iteration: int, fields: Mapping[str, str]) -> None:
-        self.set_texts(self._keys.current.result(iteration), fields)
-
-    def copy_to_latest(self, iteration: int) -> None:
-        current = self._keys.current
-        self.types[current.latest] = _HASH
-        self._one(_HASH, "COPY", current.result(iteration), current.latest, "REPLACE")
-
-    def remove_from_result(self, iteration: int, names: Iterable[str]) -> None:
-        self.remove_fields(self._keys.current.result(iteration), names)
-
-    def remove_result(self, iteration: int) -> None:
-        self._one(_HASH, "DEL", self._keys.current.result(iteration))
-        self._one(_SORTED_SET, "ZREM", self._keys.current.iterations, iteration)
-
-    def save_totals(self, totals: Totals, replacing: bool) -> None:
-        key, iteration = self._keys.totals, totals.iteration
-        if replacing:
-            self._one(_SORTED_SET, "ZREMRANGEBYSCORE", key, iteration, iteration)
-        self._one(_SORTED_SET, "ZADD", key, iteration, totals.pack())
-
-    def archive(self, attempt: int, kept: int, iterations: Sequence[int]) -> None:
-        """Moves the results past `kept` to the attempt's archive, with a copy of `latest`."""
-        current, archive = self._keys.current, self._keys.archive(attempt)
-        for iteration in iterations:
-            self.types[archive.result(iteration)] = _HASH
-            self._one(_HASH, "RENAME", current.result(iteration), archive.result(iteration))
-        scored = [word for iteration in iterations for word in (iteration, iteration)]
-        self._many(_SORTED_SET, ("ZADD", archive.iterations), scored)
-        self.types[archive.latest] = _HASH
-        self._one(_HASH, "COPY", current.latest, archive.latest, "REPLACE")
-        for key in (current.iterations, self._keys.totals):
-            self._one(_SORTED_SET, "ZREMRANGEBYSCORE", key, kept + 1, "+inf")
 
     def _one(self, kind: str, *command: Any) -> None:
         self.types[command[1]] = kind

@@ -1,5 +1,6 @@
 """One run in Redis, as its aggregator sees it: the lease, reads, and the fenced commit."""
 
+import math
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,18 +8,28 @@ from typing import Any, NamedTuple
 
 from redis.exceptions import OutOfMemoryError
 
-from runfold.aggregator.run.passes import Pass
+from runfold.aggregator.run.arrivals import Entry
+from runfold.aggregator.run.full_server import Pass
+from runfold.aggregator.run.sequence import Forgotten
+from runfold.aggregator.run.windows import Unsealed
 from runfold.aggregator.store.commit import Commit
 from runfold.config.redis.client import Script, Server
+from runfold.config.redis.layers import LayerReader
+from runfold.core.stored.held import Hosts, unpack_held
 from runfold.core.stored.keys import GROUP, LAYOUT_VERSION, RunKeys
+from runfold.core.stored.layout1 import stored_tree
 from runfold.core.stored.records import (
+    Body,
+    Layer,
     Process,
     RunState,
     Source,
+    Stack,
     Totals,
     WindowRecord,
     stored_state,
 )
+from runfold.core.stored.tree import Tree
 
 # Every owner reads under one name, so what a dead one left pending is simply the next one's.
 _CONSUMER = "owner"
@@ -29,29 +40,26 @@ _CLAIM = Script("runfold.aggregator.store", "claim")
 _COMMIT = Script("runfold.aggregator.store", "commit")
 _RELEASE = Script("runfold.aggregator.store", "release")
 
-Entry = tuple[bytes, Mapping[bytes, bytes] | None]  # A stream entry's id and fields.
-
 
 class FencedError(Exception):
     """What is in memory may not be what is in Redis. Drop it, and load again."""
 
 
-class Unsealed(NamedTuple):
-    iteration: int
-    published: float
-    record: WindowRecord
-    ids: list[bytes]
+class Meta(NamedTuple):
+    """What a run's `meta` hash holds for its aggregator."""
 
-
-def arrival(entry_id: bytes) -> float:
-    """When the server took an entry."""
-    return int(entry_id.partition(b"-")[0]) / 1000
+    state: RunState
+    tree: Tree
+    forgotten: Forgotten
 
 
 class Store:
+    """Reads see only what is committed."""
+
     def __init__(self, server: Server, keys: RunKeys, lease_s: float) -> None:
         self.keys = keys
         self._server = server
+        self._layers = LayerReader(server, keys)
         self._lease_ms = int(1000 * lease_s)
         self._token = ""
         self._commits = 0
@@ -61,7 +69,7 @@ class Store:
     # The lease and the commit
 
     def claim(self, owner: str, steal: bool = False) -> str:
-        """ "claimed", "busy" or "absent"."""
+        """Returns "claimed", "busy" or "absent"."""
         self._token = os.urandom(16).hex()  # Random, since a counter repeats after a failover.
         args = self._token, owner, self._lease_ms, GROUP, int(steal)
         outcome: bytes = self._server.call(_CLAIM, (self.keys.lease, self.keys.snapshots), args)
@@ -83,7 +91,8 @@ class Store:
         self._call_commit(commit)
 
     def apply(self, commit: Commit, meta: Mapping[str, Any]) -> None:
-        commit.finish(self._commits + 1, {**meta, "layout": LAYOUT_VERSION})
+        cursor = {"cursor": commit.acknowledged[-1]} if commit.acknowledged else {}
+        commit.finish(self._commits + 1, {"layout": LAYOUT_VERSION, **cursor, **meta})
         self._call_commit(commit)
         self._commits += 1
         self._holding -= len(commit.acknowledged)
@@ -140,12 +149,12 @@ class Store:
 
     # The state
 
-    def load_state(self) -> RunState:
-        layout, commits, state = self._server.client.hmget(
-            self.keys.meta, "layout", "commit", "state"
-        )
-        self._commits = int(commits or 0)
-        return stored_state(layout, state)
+    def load_meta(self) -> Meta:
+        fields = "layout", "commit", "state", "tree", "forgotten"
+        layout, commits, packed, tree, forgotten = self._server.client.hmget(self.keys.meta, fields)
+        self._commits, state = int(commits or 0), stored_state(layout, packed)
+        gone = Forgotten.unpack(forgotten) if forgotten else Forgotten()
+        return Meta(state, stored_tree(state, tree), gone)
 
     def load_processes(self) -> dict[str, Process]:
         stored = self._server.client.hgetall(self.keys.processes)
@@ -162,13 +171,19 @@ class Store:
         stored = self._server.client.hgetall(self.keys.beats)
         return {name.decode(errors="replace"): int(ms) / 1000 for name, ms in stored.items()}
 
-    def window(self, iteration: int) -> WindowRecord | None:
-        data = self._server.client.hget(self.keys.windows, iteration)
-        return WindowRecord.unpack(data) if data else None
+    def window(self, iteration: int) -> tuple[WindowRecord, list[Layer]]:
+        """An iteration's record and its layers. With no snapshots held, all of those are sealed."""
+        pipe = self._server.client.pipeline(transaction=False).hget(self.keys.windows, iteration)
+        record, stacks = pipe.zrangebyscore(self.keys.layers, iteration, iteration).execute()
+        layers = Stack.unpack(stacks[0]).layers if stacks else []
+        return WindowRecord.unpack(record) if record else WindowRecord(sealed=len(layers)), layers
 
-    def held_ids(self, iteration: int) -> list[bytes]:
-        ids: list[bytes] = (self._server.client.get(self.keys.held(iteration)) or b"").split()
-        return ids
+    def window_records(self, iterations: Sequence[int]) -> list[WindowRecord | None]:
+        stored = self._server.client.hmget(self.keys.windows, iterations) if iterations else []
+        return [WindowRecord.unpack(data) if data else None for data in stored]
+
+    def held(self, iteration: int) -> Hosts:
+        return unpack_held(self._server.client.get(self.keys.held(iteration)))
 
     def payloads(self, ids: Sequence[bytes]) -> list[bytes | None]:
         return self._server.payloads(self.keys.snapshots, ids)
@@ -192,16 +207,29 @@ class Store:
             pipe.hget(self.keys.windows, iteration).get(self.keys.held(iteration))
         replies = pipe.execute()
         return [
-            Unsealed(
-                n, 0.0, WindowRecord.unpack(data) if data else WindowRecord(), (ids or b"").split()
-            )
+            Unsealed(n, 0.0, WindowRecord.unpack(data).size if data else 0, list(unpack_held(ids)))
             for n, data, ids in zip(iterations, replies[::2], replies[1::2], strict=True)
         ]
 
     # Results
 
-    def is_published(self, iteration: int) -> bool:
-        return self._server.client.zscore(self.keys.current.iterations, iteration) is not None
+    def stacks_from(self, first: int) -> list[Stack]:
+        """A page of them, lowest first."""
+        return self._layers.stacks(first, math.inf, _PAGE)
+
+    def stacks_down_from(self, last: int) -> Iterator[list[Stack]]:
+        """Pages of them, highest first."""
+        return self._layers.pages_down_from(last, _PAGE)
+
+    def stacks_between(self, first: int, last: int) -> list[Stack]:
+        return self._layers.stacks(first, last)
+
+    def bodies(self, layers: Sequence[tuple[int, Layer]]) -> dict[tuple[int, int], Body | None]:
+        return self._layers.bodies(layers)
+
+    def iterations_between(self, first: int, last: int) -> list[int]:
+        key = self.keys.current.iterations
+        return list(map(int, self._server.client.zrangebyscore(key, first, last)))
 
     def iterations_from(self, first: int, count: int = -1) -> list[int]:
         key = self.keys.current.iterations
@@ -213,19 +241,6 @@ class Store:
         while page := self._server.client.zrevrangebyscore(key, last, "-inf", 0, _PAGE):
             yield list(map(int, page))
             last = int(page[-1]) - 1
-
-    def unsealed_times(self, last: int) -> Iterator[tuple[int, float]]:
-        """Iterations and their `:time`, from `last` down to the first that is sealed."""
-        for page in self.iterations_down_from(last):
-            pipe = self._server.client.pipeline(transaction=False)
-            for iteration in page:
-                pipe.hget(self.keys.windows, iteration)
-                pipe.hget(self.keys.current.result(iteration), ":time")
-            replies = pipe.execute()
-            for iteration, record, flushed in zip(page, replies[::2], replies[1::2], strict=True):
-                if not (record and flushed):
-                    return
-                yield iteration, float(flushed)
 
     def result(self, iteration: int) -> dict[str, str]:
         stored = self._server.client.hgetall(self.keys.current.result(iteration))
@@ -250,3 +265,16 @@ class Store:
             Totals.unpack, self._server.client.zrangebyscore(self.keys.totals, first, last)
         )
         return {totals.iteration: totals for totals in stored}
+
+    # Layout 1
+
+    def layout1_windows(self) -> dict[int, bytes]:
+        return {int(n): data for n, data in self._server.client.hgetall(self.keys.windows).items()}
+
+    def layout1_results(self, attempt: int | None, first: int) -> dict[int, dict[str, str]]:
+        """A page of an attempt's archive or, for None, of the current results."""
+        keys = self.keys.current if attempt is None else self.keys.archive(attempt)
+        page = self._server.client.zrangebyscore(keys.iterations, first, "+inf", 0, _PAGE)
+        iterations = list(map(int, page))
+        hashes = self._layers.hashes([keys.result(iteration) for iteration in iterations])
+        return dict(zip(iterations, hashes, strict=True))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 GROUP = "aggregators"
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
 
 
 def runs_key(prefix: str) -> str:
@@ -18,7 +18,7 @@ def aggregators_key(prefix: str) -> str:
 
 @dataclass(frozen=True)
 class ResultKeys:
-    """Where results stand: those of the current attempt, or those archived from an earlier one."""
+    """Where results stand: those of the run as it stands, or an archive of layout 1."""
 
     base: str
 
@@ -51,17 +51,20 @@ class RunKeys:
         self.beats = f"{base}:beats"  # Hash: process → its last heartbeat, or 0 if it died.
         # Written by the aggregator that holds the lease. The records are in `records.py`.
         self.lease = f"{base}:lease"  # Hash: token, owner, until, pass:PROCESS.
-        self.meta = f"{base}:meta"  # Hash: layout, commit, cursor, due, state, config:ATTEMPT.
+        self.meta = f"{base}:meta"  # Hash: layout, commit, cursor, due, state, tree, config:….
         self.processes = f"{base}:processes"  # Hash: process → Process.
         self.windows = f"{base}:windows"  # Hash: unsealed iteration → WindowRecord.
         self.waiting = f"{base}:waiting"  # Set: iterations with unpublished snapshots.
         self.unsealed = f"{base}:unsealed"  # Sorted set: iteration → when it was published.
+        self.layers = f"{base}:layers"  # Sorted set: Stack → its iteration.
+        self.shelf = f"{base}:shelf"  # Hash: "ITERATION NUMBER" → the Body of that layer.
         self.totals = f"{base}:totals"  # Sorted set: Totals → its iteration.
         self.sources = f"{base}:sources"  # Hash: metric in `latest` → Source.
 
     def held(self, iteration: int) -> str:
-        """String: the ids of an unsealed iteration's stream entries, each ending in a space."""
+        """String: an unsealed iteration's stream entries; see `held.py`."""
         return f"{self.base}:held:{iteration}"
 
     def archive(self, attempt: int) -> ResultKeys:
+        """Where layout 1 put the results that a resume replaced."""
         return ResultKeys(f"{self.base}:attempt:{attempt}")

@@ -1,11 +1,12 @@
-"""What an aggregator stores about a run, apart from its results.
+"""What an aggregator stores about a run, apart from its results and its tree of attempts.
 
-A record is stored as the msgpack list of its fields. So that old records keep opening, fields are
-only ever added at the end, with a default; an older release ignores them. Times are the server's
-unless said otherwise.
+A record is stored as the msgpack list of its fields. So that old records keep opening, and workers
+of an older release can read new ones, fields are only ever added at the end, with a default. Times
+are the server's unless said otherwise.
 """
 
 from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import cache
 from operator import attrgetter
 from typing import Any, Self
@@ -15,7 +16,9 @@ import msgpack
 from runfold.core.names import is_launch_of
 from runfold.core.stored.keys import LAYOUT_VERSION
 
-FLOATING = -1  # Stands for the iteration of guests' snapshots that have not been given one yet.
+UNNUMBERED = -1  # The window of guests' snapshots that have not been given an iteration yet.
+
+Texts = dict[str, dict[str, str]]  # Key → suffix → the field's text, as it stands in a hash.
 
 
 @cache
@@ -27,7 +30,9 @@ def _as_list(record: Any) -> Any:
     return _values_of(record.__class__)(record)
 
 
-class Record:
+class Packable:
+    """A dataclass with slots that is stored as the msgpack list of its fields."""
+
     __slots__ = ()
 
     def pack(self) -> bytes:
@@ -36,16 +41,25 @@ class Record:
 
     @classmethod
     def unpack(cls, data: bytes) -> Self:
-        return cls._from_list(msgpack.unpackb(data))
+        return cls.from_list(msgpack.unpackb(data))
 
     @classmethod
-    def _from_list(cls, values: list[Any]) -> Self:
+    def from_list(cls, values: list[Any]) -> Self:
         return cls(*values[: len(cls.__slots__)])
 
 
+class Clock(IntEnum):
+    """How well a process's times are known on the server's clock, from worst to best."""
+
+    OWN = 0  # Its own clock has to be trusted.
+    FOLDER = 1  # By the clock of its spool folder, in which it found no other file.
+    FOLDER_AFTER_OTHERS = 2  # The same, and its spool names those that were there before it.
+    SERVER = 3  # A snapshot of its has arrived without delay.
+
+
 @dataclass(slots=True)
-class Process(Record):
-    """One Producer. It reads its own record to learn of refusals and warnings."""
+class Process(Packable):
+    """One Producer, and all that its snapshots have shown. It reads this to learn of warnings."""
 
     worker: str
     guest: bool
@@ -53,46 +67,49 @@ class Process(Record):
     launch: str | None
     resume_from: int | None
     parent: str | None
-    attempt: int  # -1 for a job that the first attempt took over from before it was ever heard of.
+    start: int  # Its place in the tree's starts.
     joined: float
     seen: float = 0.0  # When it was last heard from, other than through `sync`.
-    flushed: float = 0.0  # When its last explicit flush arrived.
+    flushed: float = 0.0  # Its last explicit flush, by its own clock.
     left: float | None = None
     iteration: int = -1  # The highest that it has flushed.
-    replaces_through: int = -1  # The highest that earlier processes of its worker flushed.
+    removed_through: int = -1  # keep_iterations has removed its layers up to this one.
     seq: int = 0  # The highest that has arrived.
     gaps: list[list[int]] = field(default_factory=list)  # [first, last] of those that have not.
-    may_rerun: bool = False  # A lone script whose first flush may start an attempt.
-    barred: bool = False  # It should have started an attempt, but came through `sync`.
+    came_back: bool = False  # It took a worker's place while the others went on.
+    overwrote: int | None = None  # The lowest iteration at which its values replaced others'.
     refused: int = 0
     reason: str = ""  # For the last refusal.
-    warning: str = ""
+    warning: str = ""  # One a line.
     last_refused: int = 0  # The highest sequence number among its refused snapshots.
     lone: bool = False
     worked_until: float = 0.0  # Its last explicit flush or close, by its own clock.
-
-
-@dataclass(slots=True)
-class Attempt(Record):
-    launch: str | None = None
-    resume_from: int | None = None
-    started: float | None = None  # By its first worker's clock; None until a worker has joined.
-    first_join: float | None = None  # Of anyone, until a worker has joined.
-    last_join: float = 0.0
+    # Layout 1 ends here. `layout1.py` says which of the fields above meant something else in it.
+    name: str = ""
     world_size: int | None = None
-    config_from: str | None = None  # The worker whose config is kept.
-    opened_after: int | None = None  # If a lone script opened the run: its first iteration - 1.
+    clock: int = Clock.OWN
+    clock_offset_s: float = 0.0  # Added to a time by its own clock, it gives the server's.
+    first: int | None = None  # The iteration of its first explicit flush.
+    first_flushed: float = 0.0  # By its own clock.
+    advances: int = 0  # How many explicit flushes have raised `iteration`.
+    lowest: int | None = None  # The lowest iteration with a layer that it may be the author of.
+    last_time: float = 0.0  # Of its newest snapshot of any kind, by its own clock.
+    keys: bytes = b""  # A sample of all that it has logged.
+    repeats: dict[str, int] = field(default_factory=dict)  # Earlier author → lowest iteration.
+    config: str | None = None  # The field of `meta` that holds its config.
+    settled: list[Any] | None = None  # [attempt, fork point], where layout 1 had decided them.
 
     @property
-    def last_inherited(self) -> int | None:
-        """The last iteration that it leaves to the jobs before it, if it takes over from them."""
-        return self.opened_after if self.resume_from is None else self.resume_from
+    def began(self) -> float:
+        return self.started + self.clock_offset_s
 
 
 @dataclass(slots=True)
-class RunState(Record):
-    attempts: list[Attempt] = field(default_factory=lambda: [Attempt()])
-    head: int = -1  # The iteration that the workers flushed most recently, at the front.
+class RunState(Packable):
+    """A run's counters and cursors, which every commit stores."""
+
+    layout1_attempts: list[list[Any]] = field(default_factory=list)  # Empty once migrated.
+    reached: int = -1  # No higher iteration has ever had a snapshot.
     highest: int = -1  # Of those published.
     published: int = 0  # How many iterations have a result.
     floor: int = -1  # keep_iterations has removed the results up to this one.
@@ -104,29 +121,67 @@ class RunState(Record):
     notices: int = 0
     stale_from: int | None = None  # Lifetime totals from here on need another pass.
     correcting_from: int | None = None  # How far the present pass has come.
+    rewrite: list[Any] | None = None  # A rewrite of the results that is under way.
+
+
+@dataclass(slots=True)
+class WindowRecord(Packable):
+    """An iteration whose snapshots are still in the stream."""
+
+    size: int = 0  # Of those snapshots, in bytes.
+    first: float | None = None  # When the first that is not merged yet arrived.
+    opened: float | None = None  # The same, of a worker and not a guest.
+    written: float = 0.0  # When it was last published.
+    merged: int = 0  # How many of its entries, in the order they were filed, its layers cover.
+    sealed: int = 0  # How many of the iteration's layers come from snapshots that are gone.
+    has_guests: bool = False
+
+
+class Place(IntEnum):
+    """Where a layer's body is."""
+
+    RESULT = 0  # It is the only layer that the run now shows there, so the public hash holds it.
+    SHELF = 1
+    NOWHERE = 2  # keep_iterations has removed it. Its shares of lifetime totals still count.
+
+
+@dataclass(slots=True)
+class Layer(Packable):
+    """What one start of the job logged in one iteration, apart from the values themselves."""
+
+    author: str  # One of that start's processes, so that a new verdict needs no new record.
+    number: int  # Unique within the iteration.
+    place: int = Place.RESULT
+    revision: int = 0
+    time: float = 0.0  # Of its last flush.
+    snapshots: int = 0  # How many it was merged from.
+    deltas: dict[str, float] = field(default_factory=dict)  # Its shares of lifetime totals.
+    scripts: list[bytes] = field(default_factory=list)  # A sample of each kind of worker's keys.
+    keys_digest: int = 0  # Equal for layers with the same keys.
+
+
+@dataclass(slots=True)
+class Stack(Packable):
+    """All the layers of one iteration, those of earlier attempts too. The sealed come first."""
+
+    iteration: int
+    layers: list[Layer]
 
     @classmethod
-    def unpack(cls, data: bytes) -> Self:
-        attempts, *rest = msgpack.unpackb(data)
-        return cls._from_list([list(map(Attempt._from_list, attempts)), *rest])
+    def from_list(cls, values: list[Any]) -> Self:
+        return cls(values[0], list(map(Layer.from_list, values[1])))
 
 
 @dataclass(slots=True)
-class WindowRecord(Record):
-    """An iteration that is not sealed."""
+class Body(Packable):
+    """A layer's values, without lifetime totals."""
 
-    size: int = 0  # Of its snapshots, in bytes.
-    first: float | None = None  # When its first snapshot arrived.
-    opened: float | None = None  # When the first of a worker, not a guest, arrived.
-    last: float = 0.0
-    revision: int = -1
-    written: float = 0.0
-    missing: list[str] = field(default_factory=list)
-    merged: int = 0  # How many of its entries, in the order they were filed, its result covers.
+    about: dict[str, str]  # Who flushed, and when: `:status`, `:workers` and so on.
+    metrics: Texts
 
 
 @dataclass(slots=True)
-class Totals(Record):
+class Totals(Packable):
     """The lifetime sums at one iteration."""
 
     iteration: int
@@ -136,7 +191,7 @@ class Totals(Record):
 
 
 @dataclass(slots=True)
-class Source(Record):
+class Source(Packable):
     """Where a metric's fields in `latest` come from."""
 
     iteration: int
@@ -145,7 +200,7 @@ class Source(Record):
 
 
 @dataclass(slots=True)
-class Presence(Record):
+class Presence(Packable):
     """An aggregator's entry in the registry, which it renews while it lives."""
 
     until: float
@@ -162,6 +217,7 @@ class Presence(Record):
 
 def stored_state(layout: bytes | None, state: bytes | None) -> RunState:
     """A run's state, from two fields of its `meta` hash."""
-    if layout is not None and layout != b"%d" % LAYOUT_VERSION:
+    if layout not in (None, b"1", b"%d" % LAYOUT_VERSION):
+        assert layout is not None
         raise ValueError(f"the run is stored in layout {layout.decode()}; upgrade runfold")
     return RunState.unpack(state) if state else RunState()

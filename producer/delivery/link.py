@@ -51,18 +51,18 @@ class Link:
         self._server = server
 
     def append(
-        self, needed: int, parcels: Sequence[Parcel], origin: Origin, ended: float = 0.0
+        self, needed: int, parcels: Sequence[Parcel], origin: Origin, clock: str = ""
     ) -> Reply:
         """Appends unless Redis lacks the snapshot `needed`. With no parcels it is a heartbeat.
 
-        For `sync`, `ended` is when the process last flushed or closed.
+        For `sync`, `clock` is what its spool tells of the process's clock; see docs/format.md.
         """
         keys = self._keys
         names = (keys.snapshots, keys.marks, keys.beats, keys.lease, keys.processes)
         pairs = [part for parcel in parcels for part in (parcel.seq, parcel.data)]
         due = time.time() - _LATE_AFTER_S
         last_late = max((parcel.seq for parcel in parcels if parcel.time < due), default=0)
-        args = [self._process, needed, origin, last_late, ended, *pairs]
+        args = [self._process, needed, origin, last_late, clock, *pairs]
         size = len(parcels[0].data) if parcels else 0
         if size <= 2 * BATCH_BYTES:
             return Reply(*self._server.call(_APPEND, names, args))
@@ -84,7 +84,7 @@ class Link:
     def report_deaths(self) -> None:
         """Zeroes the heartbeats of processes that were killed on this machine.
 
-        A script run again straight after a kill would otherwise find its predecessor live.
+        Readers would otherwise take them for live until their heartbeats are overdue.
         """
         beats = self._server.client.hgetall(self._keys.beats)
         dead = [name for name, beat in beats.items() if beat != b"0" and has_died(name.decode())]

@@ -160,8 +160,8 @@ class Sender:
         if record and record.refused:
             kind = record.reason.partition(":")[0]
             self._warn(kind, f"{record.refused} of its snapshots were refused: {record.reason}")
-        if record and record.warning:
-            self._warn(record.warning, record.warning)
+        for warning in record.warning.splitlines() if record else ():
+            self._warn(warning, warning)
 
     def _warn_unserved(self) -> None:
         self._warn(

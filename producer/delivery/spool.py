@@ -8,7 +8,6 @@ import fcntl
 import os
 import struct
 import zlib
-from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -17,13 +16,14 @@ from pydantic import BaseModel
 
 from runfold.core.limits import MAX_SNAPSHOT_BYTES
 from runfold.core.wire.unpacking import is_cut_short
+from runfold.producer.delivery.spool_clocks import Beginning, Span, beginning
 
 SUFFIX = ".spool"
 
 _MAGIC = b"runfold spool 1\n"
 _FRAME = struct.Struct("<IQd?")  # Length, sequence number, time, counted. A CRC-32 comes first.
 _CRC = struct.Struct("<I")
-_LONGEST_LABEL = 8192
+_LONGEST_LABEL = 32_768
 
 
 class Parcel(NamedTuple):
@@ -42,6 +42,7 @@ class Label(BaseModel):
     run: str
     process: str
     server: str  # Where they were meant to go, without credentials.
+    beginning: Beginning | None = None  # In the file that has a process's join.
 
 
 class Spool:
@@ -63,7 +64,11 @@ class Spool:
         descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            head = _MAGIC + label.model_dump_json().encode() + b"\n"
+            if parcels[0].seq == 1:
+                label = label.model_copy(
+                    update={"beginning": beginning(folder, SUFFIX, descriptor)}
+                )
+            head = _MAGIC + label.model_dump_json(exclude_none=True).encode() + b"\n"
             _write(descriptor, head, 0)
             spool = cls(path, descriptor, label, len(head))
             spool.append(parcels)
@@ -137,11 +142,12 @@ class Spool:
         # A damaged length can reach past the end, too. The snapshot after it is whole, though.
         return is_cut_short(os.pread(self._descriptor, length, self._cursor + len(head)))
 
-    def peek_last(self, count: int) -> list[Parcel]:
+    def span(self) -> Span | None:
+        """When its unread parcels were flushed; None if there are none."""
         start = self._cursor
-        parcels = deque(iter(self.read, None), maxlen=count)
+        times = [parcel.time for parcel in iter(self.read, None)]
         self._cursor = start
-        return list(parcels)
+        return Span(self.label.process, self.size, times[0], times[-1]) if times else None
 
     def close(self) -> None:
         os.close(self._descriptor)

@@ -1,22 +1,24 @@
 """Sends the spool files that processes have left behind."""
 
 import heapq
+import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
+from tempfile import TemporaryFile
 
 from redis.exceptions import ResponseError
 
 from runfold.config.redis.client import Server
 from runfold.config.settings import Settings
-from runfold.core.stored.keys import RunKeys
-from runfold.core.wire.decoder import Decoder
+from runfold.core.stored.keys import RunKeys, runs_key
 from runfold.producer.delivery.link import BATCH_BYTES, BATCH_PARCELS, Link, Reply
 from runfold.producer.delivery.spool import SUFFIX, Parcel, Spool
+from runfold.producer.delivery.spool_clocks import offsets_s, significant
 
 _VERDICT_WAIT_S = 10.0
 
@@ -58,7 +60,11 @@ def sync(settings: Settings, aggregate: Callable[[str, str], None]) -> list[Sync
             else:
                 files.callback(spool.close)
                 by_process[spool.label.process].append(spool)
-        uploads = [_Upload(settings, server, spools) for spools in by_process.values()]
+        offsets = _clock_offsets_s(server, settings, list(chain.from_iterable(by_process.values())))
+        uploads = [
+            _Upload(settings, server, spools, offsets.get(name))
+            for name, spools in by_process.items()
+        ]
         for upload, batch in _oldest_first(uploads):
             with upload.noting_failure():
                 upload.send(batch)
@@ -71,9 +77,10 @@ def sync(settings: Settings, aggregate: Callable[[str, str], None]) -> list[Sync
 def _oldest_first(uploads: Sequence["_Upload"]) -> Iterator[tuple["_Upload", list[Parcel]]]:
     """Batches in the order of their flushes, across all processes.
 
-    If one worker got ahead, its iterations could be sealed or removed before the others' arrive.
+    So they arrive as they would have live. If one worker got ahead, its iterations could be sealed
+    or removed before the others' arrive.
     """
-    merged = heapq.merge(*(each.parcels() for each in uploads), key=lambda each: each[1].time)
+    merged = heapq.merge(*(each.parcels() for each in uploads), key=_server_time)
     for upload, own in groupby(merged, key=lambda each: each[0]):
         batch: list[Parcel] = []
         size = 0
@@ -86,22 +93,39 @@ def _oldest_first(uploads: Sequence["_Upload"]) -> Iterator[tuple["_Upload", lis
         yield upload, batch
 
 
-def _worked_until(spool: Spool) -> float:
-    """The time of its last snapshot, not counting the two from a Producer that was let go of."""
-    last = Decoder().decode([parcel.data for parcel in spool.peek_last(3)])
-    headers = [each.header for each in last if each.header]
-    return max((h.time for h in headers if h.kind not in ("rest", "drop")), default=0.0)
+def _server_time(each: tuple["_Upload", Parcel]) -> float:
+    upload, parcel = each
+    return parcel.time + upload.offset_s
+
+
+def _clock_offsets_s(
+    server: Server, settings: Settings, spools: Sequence[Spool]
+) -> dict[str, float]:
+    """What to add to each process's times for the server's clock, where its spool can tell."""
+    beginnings = {s.label.process: s.label.beginning for s in spools if s.label.beginning}
+    if not beginnings:
+        return {}
+    spans = {spool.path.name: span for spool in spools if (span := spool.span())}
+    server_ahead_s = 0.0
+    with suppress(OSError), TemporaryFile(dir=settings.spool_dir) as probe:
+        folder_time = os.fstat(probe.fileno()).st_mtime
+        server_ahead_s = significant(server.time(runs_key(settings.prefix)) - folder_time)
+    return {name: s + server_ahead_s for name, s in offsets_s(beginnings, spans).items()}
 
 
 class _Upload:
     """One process's files, oldest first."""
 
-    def __init__(self, settings: Settings, server: Server, spools: Sequence[Spool]) -> None:
+    def __init__(
+        self, settings: Settings, server: Server, spools: Sequence[Spool], offset_s: float | None
+    ) -> None:
         self._server = server
         self._spools = spools
         self._label = label = spools[0].label
         self._link = Link(settings, RunKeys(label.prefix, label.run), label.process, server)
-        self._ended = max(map(_worked_until, spools))
+        self.offset_s = offset_s or 0.0
+        named = len(label.beginning.found) if label.beginning else 0
+        self._clock = "" if offset_s is None else f"{offset_s!r} {named}"
         self._first = self._last = 0  # The sequence numbers sent so far.
         self._has_failed = False
         self.outcome = Synced([spool.path for spool in spools], label.run)
@@ -129,7 +153,7 @@ class _Upload:
     def send(self, batch: list[Parcel]) -> None:
         if self._has_failed:  # Going on would move the mark past what is unsent, for good.
             return
-        reply = self._link.append(self._last, batch, "sync", self._ended)
+        reply = self._link.append(self._last, batch, "sync", self._clock)
         if not self._first:
             self._link.announce()
         self._first, self._last = self._first or batch[0].seq, batch[-1].seq

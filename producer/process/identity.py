@@ -1,6 +1,7 @@
 """Who a Producer is: from its arguments, else torch.distributed, else the launcher's variables."""
 
 import hashlib
+import itertools
 import operator
 import os
 import re
@@ -9,6 +10,7 @@ import sys
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import cache
 from typing import Any
 
 from runfold.core.limits import MAX_NAME_CHARS, MAX_WHOLE, MAX_WORLD_SIZE
@@ -19,6 +21,7 @@ from runfold.core.numbers import as_int_if_whole
 _RANK_VARIABLES = (
     ("RANK", ("WORLD_SIZE",)),
     ("OMPI_COMM_WORLD_RANK", ("OMPI_COMM_WORLD_SIZE",)),
+    ("PMI_RANK", ("PMI_SIZE",)),  # MPICH and Intel MPI, which start one Slurm task for each node.
     ("SLURM_PROCID", ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")),
 )
 _JOB_VARIABLES = ("SLURM_JOB_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
@@ -146,10 +149,19 @@ def is_this_process(process: str) -> bool:
 
 
 def _new_ids() -> tuple[str, str]:
-    """A process id and a readable worker id. Neither depends on a seeded generator."""
-    token, pid = os.urandom(6).hex(), os.getpid()
-    host = socket.gethostname().partition(".")[0][:40]
-    return f"{_machine()}-{pid}-{token}", f"{host}-{pid}-{token[:6]}"
+    """A process id and a readable worker id. Neither depends on a seeded generator.
+
+    Process ids from one interpreter differ only in their last six characters.
+    """
+    pid, host = os.getpid(), socket.gethostname().partition(".")[0][:40]
+    token, count = _interpreter(pid)
+    return f"{_machine()}-{pid}-{token}{next(count):06x}", f"{host}-{pid}-{os.urandom(3).hex()}"
+
+
+@cache
+def _interpreter(pid: int) -> tuple[str, "itertools.count[int]"]:
+    """By pid, so that each fork has its own."""
+    return os.urandom(6).hex(), itertools.count()
 
 
 def _machine() -> str:

@@ -10,6 +10,7 @@ from runfold.reader.wording import counted, duration, size, some_of
 RECENT_S = 600.0
 _LAGGING_S = 60.0
 _NEARLY_FULL = 0.9
+_RESTART_WARNINGS = 5  # A notebook cell that is run all day has one for each time.
 
 
 @dataclass(frozen=True)
@@ -105,4 +106,6 @@ def _of_run(run: RunReport, report: Report) -> list[Finding]:
         found.append(Finding(is_recent, text))
     if health.lost:
         found.append(Finding(is_active, f"{counted(health.lost, 'snapshot')} lost on the way"))
+    newest = list(dict.fromkeys(health.restart_warnings))[-_RESTART_WARNINGS:]
+    found += [Finding(False, f"attempt {attempt}: {text}") for attempt, text in newest]
     return found

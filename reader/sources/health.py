@@ -1,7 +1,7 @@
 """What a source hands over about how its runs, workers and server are doing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from runfold.config.redis.hazards import Hazard
@@ -42,6 +42,8 @@ class RunHealth:
     unpublished: int = 0  # Iterations whose snapshots are committed, and wait for more.
     heard_s: float | None = None  # Since the last heartbeat of any process that has not closed.
     active_s: float | None = None  # Since anyone was last heard from, closed or not.
+    # What was guessed or overruled about each start, oldest first, with the start's attempt.
+    restart_warnings: list[tuple[int, str]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import pytest
 from redis.exceptions import ResponseError
 
 from runfold import Producer, Reader
-from runfold.aggregator.run.passes import passes
+from runfold.aggregator.run.full_server import grant_passes
 from runfold.aggregator.service.daemon import Aggregator, owner_of
-from runfold.aggregator.service.runner import Feed
+from runfold.aggregator.service.runner import StreamReader
 from runfold.aggregator.store.run_store import FencedError, Store
 from runfold.config.redis.client import Server
 from runfold.config.redis.faults import FAULTS
@@ -31,7 +31,7 @@ def take_over(rig):
         servers.append(server := Server(settings))
         store = Store(server, rig.keys, settings.lease_s)
         assert store.claim(name, steal=True) == "claimed"
-        return store, Feed(store, settings, lambda counts: None)
+        return store, StreamReader(store, settings, lambda counts: None)
 
     yield take_over
     for server in servers:
@@ -186,7 +186,7 @@ def test_broken_runs_stall_no_other_and_go_on_once_mended(rig, send, caplog):
 
 def test_only_the_live_workers_furthest_behind_get_a_pass_and_only_to_the_front():
     def process(iteration, **fields):
-        known = {"worker": "w", "guest": False, "attempt": 1, "started": 0, "joined": 0} | fields
+        known = {"worker": "w", "guest": False, "start": 1, "started": 0, "joined": 0} | fields
         unknown = dict.fromkeys(["launch", "resume_from", "parent"])
         return Process(**known, **unknown, iteration=iteration, seq=iteration + 2)
 
@@ -197,11 +197,11 @@ def test_only_the_live_workers_furthest_behind_get_a_pass_and_only_to_the_front(
         "silent": process(1),
         "closed": process(1, left=1.0),
         "guest": process(1, guest=True),
-        "superseded": process(50, attempt=0),
+        "superseded": process(50, start=0),
     }
     heard = processes.keys() - {"silent"} | {"joining"}
-    assert passes(processes, heard) == {"behind": (7, 4), "joining": (0, 1)}
-    assert passes(processes, {"front"}) == {}
+    assert grant_passes(processes, heard) == {"behind": (7, 4), "joining": (0, 1)}
+    assert grant_passes(processes, {"front"}) == {}
 
 
 def test_a_full_server_lets_a_laggard_catch_up_and_go_no_further(own_server, own_rig):

@@ -1,4 +1,4 @@
-"""Random histories of a run, drained and compared with a naive model.
+"""Random deliveries of one start of a job, drained and compared with a naive model.
 
 For a longer search: MODEL_EXAMPLES=2000 pytest tests/aggregator/test_model.py
 """
@@ -44,57 +44,36 @@ class RandomRun(RuleBasedStateMachine):
     def __init__(self, url):
         super().__init__()
         self.sim = Simulation(url)
-        self.kept = [None]
         self.senders = []  # Those that have not ended, newest first.
-        self.absent = []  # The attempt and header of each rank that has yet to join.
+        self.absent = []  # The header of each rank that has yet to join.
         self.flushes = []
         self.sealed = set()
         self.refused = Counter()  # By sender.
         self.duplicates = self.floated = 0
-
-    @property
-    def attempt(self):
-        return len(self.kept) - 1
 
     # Who takes part
 
     @initialize(job=JOBS, rounds=ROUNDS)
     def start(self, job, rounds):
         size, stated, named = job
-        launch = f"launch-{self.attempt}" if named else None
-        header = {"world_size": size if stated else None, "launch": launch}
-        header["resume_from"] = self.kept[-1]
-        self._add(self.sim.join(0, **header), self.attempt)
-        # With no launch id, nothing would tell these from the next start's workers.
-        self.absent = [each for each in self.absent if each[1]["launch"]]
-        started = {"started": self.sim.now}
-        self.absent += [(self.attempt, {"worker": n, **header, **started}) for n in range(1, size)]
+        header = {"world_size": size if stated else None, "launch": "launch" if named else None}
+        self._add(self.sim.join(0, **header))
+        self.absent = [{"worker": n, **header} for n in range(1, size)]
         self.all_flush(rounds)
-
-    @rule(kept=st.integers(-1, 6), job=JOBS, rounds=ROUNDS)
-    def resume(self, kept, job, rounds):
-        self.kept.append(kept)
-        self.sealed = {iteration for iteration in self.sealed if iteration <= kept}
-        self.start(job, rounds)
 
     @rule(pick=PICKS)
     def rank_joins(self, pick):
         if self.absent:
-            attempt, header = self.absent.pop(-1 - pick % len(self.absent))
-            self._add(self.sim.join(**header), attempt)
-
-    @rule()
-    def rank_restarts_without_resuming(self):
-        self._add(self.sim.join(0), self.attempt)
+            self._add(self.sim.join(**self.absent.pop(pick % len(self.absent))))
 
     @rule(name=st.sampled_from([None, "evaluator"]))
     def guest_joins(self, name):
-        self._add(self.sim.guest(name), None)
+        self._add(self.sim.guest(name))
 
     @rule(pick=PICKS)
     def worker_forks(self, pick):
-        if (parent := self._pick(pick)) and parent.attempt is not None and not parent.is_guest:
-            self._add(self.sim.guest(parent=parent.name), parent.attempt)
+        if (parent := self._pick(pick)) and not parent.is_guest:
+            self._add(self.sim.guest(parent=parent.name))
 
     @rule(pick=PICKS, cleanly=st.booleans())
     def ends(self, pick, cleanly):
@@ -153,12 +132,12 @@ class RandomRun(RuleBasedStateMachine):
         self.sim.drain()
         self.sim.wait(3601)
         self._locate_floating()
-        self.sealed = {each.iteration for each in self._timeline(self.attempt)}
+        self.sealed = {each.iteration for each in self.flushes}
 
     # The model
 
-    def _add(self, sender, attempt):
-        sender.attempt, sender.is_guest, sender.unsent = attempt, "guest" in sender.header, []
+    def _add(self, sender):
+        sender.is_guest, sender.unsent = "guest" in sender.header, []
         self.senders.insert(0, sender)
 
     def _pick(self, pick):
@@ -167,7 +146,7 @@ class RandomRun(RuleBasedStateMachine):
     def _flush(self, sender, iteration, values):
         values = dict(values)
         if "disputed" in values:
-            reducer = "sum" if int(sender.name[-1]) % 2 else "lifetime_sum"
+            reducer = "sum" if int(sender.name.split("-")[1]) % 2 else "lifetime_sum"
             values["disputed"] = reducer, values["disputed"]
         sender.unsent.append((iteration, values))
         if not sender.held:
@@ -179,35 +158,22 @@ class RandomRun(RuleBasedStateMachine):
             if is_sealed := iteration in self.sealed:
                 values.pop("disputed", None)
             sender.flush(iteration, **values)
-            later = [] if sender.attempt is None else self.kept[sender.attempt + 1 :]
-            if later and (iteration is None or iteration > min(later)):
-                self.refused[sender] += 1
-                continue
             if is_sealed:
                 self.sim.step()  # Or several might be taken together.
                 there = [each for each in self.flushes if each.iteration == iteration]
-                there = naive_run.timeline(there, self.kept, self.attempt)
                 lacking = values.keys() - {key for each in there for key in each.values}
                 self.refused[sender] += len(lacking) < len(values)
                 values = {key: values[key] for key in lacking}
             worker, started = sender.header["worker"], sender.header["started"]
             counts = not (sender.is_guest or is_sealed)
-            self.flushes.append(Flush(worker, started, iteration, values, self.attempt, counts))
+            self.flushes.append(Flush(worker, started, iteration, values, counts))
         sender.unsent = []
-
-    def _timeline(self, attempt):
-        return naive_run.timeline(self.flushes, self.kept, attempt)
 
     def _locate_floating(self):
         """Where these go depends on timing. Each must be somewhere, and is then held to it."""
         for each in self.flushes:
             if each.iteration is None:
-                mark = min(each.values)
-                attempts = range(each.filed_in, self.attempt + 1)
-                holders = [n for n in attempts if mark in (self.sim.reader(n).latest() or ())]
-                assert holders, f"{mark} is lost"
-                each.filed_in = holders[0]
-                [each.iteration] = self.sim.column(mark, each.filed_in)
+                [each.iteration] = self.sim.column(min(each.values))
 
     def teardown(self):
         try:
@@ -220,28 +186,25 @@ class RandomRun(RuleBasedStateMachine):
             self.sim.close()
 
     def _compare_results(self):
-        shared = {}  # What the attempt after this one had, up to where it resumed.
-        for attempt in reversed(range(len(self.kept))):
-            flushes = self._timeline(attempt)
-            results = naive_run.results(flushes)
-            kept = self.kept[attempt + 1] if attempt < self.attempt else -1
-            expected = {n: each for n, each in shared.items() if n <= kept}
-            for n in results.keys() - range(kept + 1):
-                workers = {each.worker for each in flushes if each.iteration == n and each.counts}
-                expected[n] = rounded(naive_run.flat(results[n])), len(workers)
-            reader = self.sim.reader(attempt)
-            history = list(reader.history())
-            assert {r.iteration: (rounded(r), r.workers) for r in history} == expected
-            for result in history:
-                assert (result.status == "complete") == (result.workers >= result.expected)
-            latest = reader.latest()
-            assert getattr(latest, "iteration", None) == max(results, default=None)
-            assert rounded(latest or {}) == rounded(naive_run.flat(naive_run.latest(results)))
-            shared = expected
+        results, reader = naive_run.results(self.flushes), self.sim.reader()
+        expected = {
+            n: (
+                rounded(naive_run.flat(metrics)),
+                len({each.worker for each in self.flushes if each.iteration == n and each.counts}),
+            )
+            for n, metrics in results.items()
+        }
+        history = list(reader.history())
+        assert {r.iteration: (rounded(r), r.workers) for r in history} == expected
+        for result in history:
+            assert (result.status == "complete") == (result.workers >= result.expected)
+        latest = reader.latest()
+        assert getattr(latest, "iteration", None) == max(results, default=None)
+        assert rounded(latest or {}) == rounded(naive_run.flat(naive_run.latest(results)))
 
     def _compare_counts(self):
         sim, state, refused = self.sim, self.sim.state(), self.refused.total()
-        assert len(state.attempts) == len(self.kept)
+        assert len(sim.tree().starts) == 1
         assert (state.refused, state.duplicates, state.lost) == (refused, self.duplicates, 0)
         assert len(sim.dead_letters()) == refused
         for sender in self.senders:

@@ -9,21 +9,26 @@ def train(worker, iterations, steps=10):
     return worker
 
 
+def warnings(sim):
+    return "\n".join(text for start in sim.tree().starts for text in start.warnings)
+
+
 def attempts(sim):
-    return len(sim.state().attempts)
+    return len(sim.tree().attempts)
 
 
-def test_a_resume_archives_later_iterations_and_refuses_the_old_process(sim):
+def test_a_resume_hides_later_iterations_and_what_the_old_process_goes_on_to_log(sim):
     old = train(sim.join(0, 1), (1, 2, 3, 4))
     train(sim.join(0, 1, resume_from=2), [3], steps=1)
-    old.flush(3, steps=10)
+    old.flush(5, steps=10)
     sim.drain()
     assert sim.column("steps") == {1: 10, 2: 20, 3: 21}
     assert [result.attempt for result in sim.reader().history()] == [0, 0, 1]
-    assert sim.column("steps", attempt=0) == {1: 10, 2: 20, 3: 30, 4: 40}
-    assert (sim.reader().latest()["steps"], sim.reader(0).latest()["steps"]) == (21, 40)
-    assert sim.dead_letters() == ["superseded: the run has since been resumed from iteration 2"]
-    assert sim.state().refused == old.record().refused == 1
+    assert sim.column("steps", attempt=0) == {1: 10, 2: 20, 3: 30, 4: 40, 5: 50}
+    assert (sim.reader().latest()["steps"], sim.reader(0).latest()["steps"]) == (21, 50)
+    assert old.record().warning.startswith(
+        "superseded: the run has since been resumed from iteration 2"
+    )
     [notice] = [each for each in sim.notices() if each["kind"] == "attempt"]
     assert (notice["attempt"], notice["iteration"]) == (1, 2)
 
@@ -104,23 +109,23 @@ def test_with_no_launch_id_a_rank_of_a_resized_job_starts_the_next_attempt(sim):
     assert (attempts(sim), sim.get(1)["steps"], sim.get(1).status) == (3, 12, "complete")
 
 
-def test_one_launch_and_checkpoint_is_one_attempt_even_if_a_worker_comes_again(sim):
+def test_a_start_with_resume_from_forks_even_with_the_last_ones_launch_id_and_checkpoint(sim):
     train(sim.join(0, 1), (0, 1))
-    for steps in (1, 2):
-        again = train(sim.join(0, 1, resume_from=0, launch="job"), [1], steps)
+    train(sim.join(0, 1, resume_from=0, launch="job"), (1, 2), steps=1)
+    train(sim.join(0, 1, resume_from=0, launch="job"), [1], steps=2)
     sim.drain()
-    assert (attempts(sim), sim.get(1)["steps"]) == (2, 12)
-    assert "resume_from" in again.record().warning
+    assert (attempts(sim), sim.column("steps"), warnings(sim)) == (3, {0: 10, 1: 12}, "")
 
 
 @pytest.mark.parametrize("resume_from", [None, 0])
-def test_an_old_process_that_is_first_heard_after_a_resume_starts_no_attempt(sim, resume_from):
+def test_an_old_process_that_is_first_heard_after_a_resume_goes_before_it(sim, resume_from):
     train(sim.join(0, 1), (0, 1))
     cut_off = train(sim.join(0, 1, launch="old", resume_from=resume_from, held=True), [1], 100)
     train(sim.join(0, 1, launch="new", resume_from=0), [1], steps=1)
     cut_off.release()
     sim.drain()
-    assert (attempts(sim), sim.get(1)["steps"], cut_off.record().refused) == (2, 11, 1)
+    assert [sim.reader(n).get(1)["steps"] for n in range(attempts(sim))] == [20, 110, 11]
+    assert sim.get(1).attempt == 2
 
 
 def test_each_attempt_reads_as_it_was_left(sim):
@@ -155,19 +160,21 @@ def test_a_new_process_of_the_same_rank_carries_on_the_total(sim):
 @pytest.mark.parametrize("who", ["rank", "guest"])
 def test_a_new_process_under_a_known_id_replaces_key_by_key_with_a_warning(sim, who):
     def start():
-        return sim.join(0, 1) if who == "rank" else sim.guest("evaluator")
+        return sim.join(0, 2) if who == "rank" else sim.guest("evaluator")
 
+    other = sim.join(1, 2)
     old = start()
     old.flush(0, x=1, y=1, steps=10)
     old.flush(1, steps=10)
     sim.drain()
     new = start()
     new.flush(0, x=5, steps=1)
+    other.flush(2)
     sim.drain()
     assert sim.get(0) == {"x": 5, "y": 1, "steps": 1, "steps:delta": 1}
     assert sim.get(1)["steps"] == 11
     assert "resume_from" in new.record().warning
-    assert not old.record().warning
+    assert attempts(sim) == 1
 
 
 def test_guests_follow_a_job_that_went_back_without_resume_from(sim):
@@ -224,23 +231,20 @@ def test_a_lone_script_resumed_twice_from_one_checkpoint_makes_two_attempts(sim)
     assert [sim.reader(n).get(1)["steps"] for n in range(attempts(sim))] == [20, 11, 12]
 
 
-def test_guests_and_close_never_start_an_attempt(sim):
+def test_a_guest_never_starts_an_attempt(sim):
     train(sim.lone(), (0, 1)).close()
     train(sim.guest(resume_from=-1), [0], steps=1)
-    sim.lone().flush(0, kind="rest", steps=100)
     sim.drain()
-    assert (attempts(sim), sim.column("steps")) == (1, {0: 111, 1: 121})
+    assert (attempts(sim), sim.column("steps")) == (1, {0: 11, 1: 21})
 
 
 @pytest.mark.parametrize("start", [{"worker": 0, "resume_from": 0}, {"worker": "x", "lone": True}])
-def test_sync_never_starts_an_attempt_and_what_would_have_needed_one_is_refused(sim, start):
+def test_a_start_that_comes_through_sync_forks_as_it_would_have_live(sim, start):
     train(sim.join(0, 1), (0, 1)).close()
     sim.wait(1)
-    offline = train(sim.join(**start, synced=True), (1, 2), steps=1)
+    train(sim.join(**start, synced=True), (1, 2), steps=1)
     sim.drain()
-    assert (attempts(sim), sim.column("steps")) == (1, {0: 10, 1: 20})
-    assert offline.record().refused == 2
-    assert "sync never starts an attempt" in offline.record().reason
+    assert (attempts(sim), sim.column("steps")) == (2, {0: 10, 1: 11, 2: 12})
 
 
 def test_sync_of_an_earlier_job_does_not_change_how_many_are_expected(sim):
@@ -249,7 +253,7 @@ def test_sync_of_an_earlier_job_does_not_change_how_many_are_expected(sim):
     left_behind.release()
     train(a, [1])
     sim.step()
-    assert (sim.get(1).status, sim.state().attempts[0].world_size) == ("complete", 1)
+    assert (sim.get(1).status, sim.get(1).expected) == ("complete", 1)
 
 
 def test_an_evaluator_outlives_an_attempt_but_a_forked_child_does_not(sim):
@@ -263,7 +267,7 @@ def test_an_evaluator_outlives_an_attempt_but_a_forked_child_does_not(sim):
     new.flush(1)
     sim.drain()
     assert sim.get(1) == {"accuracy": 1, "steps": 10, "steps:delta": 0}
-    assert (sim.column("before", attempt=0), child.record().refused) == ({1: 1}, 1)
+    assert (sim.column("before", attempt=0), sim.column("after", attempt=0)) == ({1: 1}, {2: 1})
 
 
 def test_actors_unnumbered_values_stay_with_the_start_that_they_came_from(sim):
@@ -298,12 +302,11 @@ def test_with_no_ids_a_worker_too_many_starts_the_next_attempt(sim):
     assert (sim.get(1).attempt, sim.get(1).workers) == (2, 2)
 
 
-@pytest.mark.parametrize("worker", ["host-2", 0])
-def test_a_worker_too_many_that_does_not_resume_is_warned(sim, worker):
-    first, second = sim.join("host-1", 1), sim.join(worker, 1)
+def test_a_worker_too_many_that_joins_while_the_others_go_on_is_warned(sim):
+    first, _, third = (sim.join(f"host-{n}", 2) for n in range(3))
+    train(first, [0])
     sim.step()
-    assert not first.record().warning
-    assert "more workers than world_size" in second.record().warning
+    assert "more workers than world_size" in third.record().warning
 
 
 def test_a_script_run_again_is_not_missed_in_its_last_runs_results(sim):
@@ -318,14 +321,14 @@ def test_a_script_run_again_is_not_missed_in_its_last_runs_results(sim):
     ]
 
 
-def test_a_script_run_again_that_only_closes_is_told_that_its_values_are_added(sim):
-    for _ in range(2):
+def test_a_script_run_again_that_only_closes_gives_the_new_numbers(sim):
+    for value in (10, 1):
         script = sim.lone()
-        script.flush(0, kind="rest", n=1)
+        script.flush(0, kind="rest", n=value)
         script.close()
     sim.drain()
-    assert sim.column("n") == {0: 2}
-    assert ["call flush()" in each.record().warning for each in sim.senders] == [False, True]
+    assert (sim.column("n"), sim.column("n", attempt=0)) == ({0: 1}, {0: 10})
+    assert ["new attempt" in each.record().warning for each in sim.senders] == [False, True]
 
 
 def test_a_cell_that_was_interrupted_before_its_first_flush_is_not_added_to(sim):
@@ -357,7 +360,7 @@ def test_a_job_that_redis_first_hears_of_after_its_resume_is_superseded(sim):
     sim.drain()
     assert sim.column("steps") == {0: 20, 1: 40, 2: 60, 3: 61, 4: 62}
     assert {result.status for result in sim.reader().history()} == {"complete"}
-    assert ([worker.record().refused for worker in offline], sim.reader().config()) == ([3, 3], {})
+    assert (sim.column("steps", attempt=0)[5], sim.state().refused) == (120, 0)
 
 
 @pytest.mark.parametrize("has_flushed", [True, False])

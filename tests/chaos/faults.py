@@ -6,7 +6,7 @@ import signal
 import time
 
 from chaos.roles import RANKS
-from runfold.aggregator.run.windows import REVISE_EVERY_S
+from runfold.aggregator.run.schedule import REVISE_EVERY_S
 from support.proxy import Proxy
 from support.servers import RedisServer
 

@@ -140,7 +140,7 @@ def test_rm_deletes_all_of_one_run_and_nothing_of_another(rig, runfold, name):
     others = keys_of(rig)
     finished_run(rig, name)
     finished_run(rig, name, resume_from=0)
-    assert any(":attempt:" in key for key in keys_of(rig))
+    assert any(key.endswith(":shelf") for key in keys_of(rig))
     count = len(keys_of(rig) - others)
     assert runfold("rm", name, "--json").json() == {"run": name, "keys_deleted": count}
     assert keys_of(rig) == others

@@ -2,7 +2,8 @@
 
 import msgpack
 
-from runfold.core.stored.records import Attempt, Presence, RunState
+from runfold.core.stored.records import Presence
+from runfold.core.stored.tree import Attempt, Start, Tree
 
 
 def test_a_record_from_an_earlier_release_gets_the_defaults_of_later_fields():
@@ -10,7 +11,7 @@ def test_a_record_from_an_earlier_release_gets_the_defaults_of_later_fields():
 
 
 def test_fields_that_a_later_release_adds_are_ignored():
-    assert Presence.unpack(msgpack.packb([5.0, "run", "new"])) == Presence(5.0, "run")
-    state = RunState([Attempt("job", 3)], head=7)
-    [attempt], *rest = msgpack.unpackb(state.pack())
-    assert RunState.unpack(msgpack.packb([[[*attempt, "new"]], *rest, "new"])) == state
+    assert Presence.unpack(msgpack.packb([5.0, "run", [], None, "new"])) == Presence(5.0, "run")
+    tree = Tree([Attempt(kept=3)], [Start(0, 1.0)])
+    [attempt], starts = msgpack.unpackb(tree.pack())
+    assert Tree.unpack(msgpack.packb([[[*attempt, "new"]], starts, "new"])) == tree

@@ -76,7 +76,7 @@ def test_eight_workers_that_start_at_the_same_instant_make_one_run(rig, ranked):
         thread.join()
     result = rig.drain().get(0)
     assert (result["rank"], result.workers, result.status) == (3.5, 8, "complete")
-    assert len(rig.state().attempts) == 1
+    assert len(rig.tree().attempts) == 1
 
 
 def test_each_value_of_64_guests_lands_in_exactly_one_complete_iteration(rig):
@@ -160,7 +160,6 @@ def test_a_cell_run_again_that_never_closes_its_producer_gives_the_new_numbers(r
     [
         ({"seal_bytes": 1}, "sealed: iteration 0 is sealed"),
         ({"keep_iterations": 1}, "removed: keep_iterations has removed iteration 0"),
-        ({}, "superseded: the run has since been resumed"),
     ],
 )
 def test_a_worker_is_warned_once_when_its_snapshots_are_refused(
@@ -170,8 +169,6 @@ def test_a_worker_is_warned_once_when_its_snapshots_are_refused(
     worker = rig.producer(0, 1)
     cell(worker, 1)
     rig.send()
-    if not settings:
-        rig.producer(0, 1, resume_from=-1).flush(0)
     rig.drain(**settings)
     for refused in (1, 2):
         worker.log_value("n", 1)
@@ -181,6 +178,24 @@ def test_a_worker_is_warned_once_when_its_snapshots_are_refused(
         poll(lambda: any(cause in line for line in warnings_of(caplog)))
     worker.close()
     assert sum(cause in line for line in warnings_of(caplog)) == 1
+
+
+def test_a_worker_that_goes_on_after_a_resume_is_warned_once_and_loses_nothing(
+    rig, caplog, monkeypatch
+):
+    monkeypatch.setenv("RUNFOLD_HEARTBEAT_S", "0.02")
+    worker, cause = rig.producer(0, 1), "superseded: the run has since been resumed"
+    cell(worker, 1)
+    rig.producer(0, 1, resume_from=-1).flush(0)
+    for iteration in (3, 4):
+        worker.log_value("n", 1)
+        worker.flush(iteration)
+        rig.drain()
+        poll(lambda: any(cause in line for line in warnings_of(caplog)))
+    worker.close()
+    assert sum(cause in line for line in warnings_of(caplog)) == 1
+    assert [result["n"] for result in rig.reader(attempt=0).history()] == [1, 2, 3, 4, 5]
+    assert [dict(result) for result in rig.reader().history()] == [{}]
 
 
 def test_a_worker_that_replaces_its_predecessors_values_is_told_of_resume_from(

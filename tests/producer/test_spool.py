@@ -187,16 +187,14 @@ def test_a_live_workers_spool_is_left_to_it(rig):
 
 
 def test_a_file_whose_snapshots_were_refused_is_kept_every_time(rig):
-    leave_spool(rig.run, range(4))
-    flush_numbers(rig.producer(1, 2), [0])
-    rig.drain()
-    flush_numbers(rig.producer(0, 1, resume_from=1), [2])
-    rig.drain()
+    leave_spool(rig.run, range(4), world_size=2)
+    flush_numbers(rig.producer(1, 2), range(2))
+    rig.drain(seal_bytes=1)
     for _ in range(2):
         [outcome] = sync_spools(rig)
-        assert outcome.kept_because.startswith("2 refused: superseded")
+        assert outcome.kept_because.startswith("2 refused: sealed")
         assert spool_files(rig) == outcome.files
-    assert numbers(rig.reader()) == [2, 2, 3]
+    assert numbers(rig.reader()) == [1, 2, 3, 4]
 
 
 def test_a_damaged_file_is_sent_as_far_as_it_goes_and_kept(rig):

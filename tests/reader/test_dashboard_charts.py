@@ -180,7 +180,7 @@ def test_a_kept_history_equals_the_readers_through_late_data_and_resumes(rig, vi
         with rig.drain(keep_iterations=15) as reader:
             stored = {result.iteration: result["total"] for result in reader.history()}
         assert line(view, "total") == stored
-    assert min(stored) > 0 and rig.state().attempts[-1].resume_from == kept
+    assert min(stored) > 0 and rig.tree().attempts[-1].kept == kept
     assert exact(view, "total")["resumes"][-1]["iteration"] == kept
 
 

@@ -13,18 +13,7 @@ class Flush:
     started: float
     iteration: int | None
     values: dict
-    filed_in: int  # The attempt that was current when it was given its iteration.
     counts: bool  # Whether it shows that a worker was present.
-
-
-def timeline(flushes, kept, attempt):
-    """The flushes that stood when an attempt ended. Attempt n resumed from `kept[n]`."""
-    return [
-        each
-        for each in flushes
-        if each.filed_in <= attempt
-        and all(each.iteration <= last for last in kept[each.filed_in + 1 : attempt + 1])
-    ]
 
 
 def results(flushes):

@@ -4,6 +4,7 @@ from runfold import Producer, Reader
 from runfold.aggregator.service.daemon import Aggregator
 from runfold.config.settings import load_settings
 from runfold.core.stored.keys import RunKeys
+from runfold.core.stored.layout1 import stored_tree
 from runfold.core.stored.records import stored_state
 from support.delivery import wait_until_sent
 
@@ -61,6 +62,9 @@ class Rig:
             current.latest if iteration is None else current.result(iteration)
         )
         return {name.decode(): text.decode() for name, text in stored.items()}
+
+    def tree(self):
+        return stored_tree(self.state(), self.client.hget(self.keys.meta, "tree"))
 
     def state(self):
         return stored_state(*self.client.hmget(self.keys.meta, "layout", "state"))

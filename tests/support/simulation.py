@@ -12,13 +12,14 @@ from unittest import mock
 import numpy as np
 
 from runfold import Reader
-from runfold.aggregator.run.loop import Run
+from runfold.aggregator.loop import Run
 from runfold.aggregator.store.run_store import Store
 from runfold.config.redis.client import Server
 from runfold.config.settings import load_settings
 from runfold.core.reducers import REDUCERS
 from runfold.core.reducers.base import Spec
 from runfold.core.stored.keys import RunKeys
+from runfold.core.stored.layout1 import stored_tree
 from runfold.core.stored.records import Process, stored_state
 from runfold.core.wire.snapshot import Body
 
@@ -35,7 +36,7 @@ def reduced(key, value):
 class Sender:
     """Stands for one Producer. With `held` set, its snapshots wait for `release`."""
 
-    def __init__(self, sim, header, held=False, synced=False, config=None):
+    def __init__(self, sim, header, held=False, synced=False, config=None, clock_error_s=0):
         self.sim = sim
         self.header = header
         self.name = header["process"]
@@ -44,7 +45,7 @@ class Sender:
         self.beating = not synced
         self.waiting = []
         self.sent = []
-        self.clock_error_s = 0
+        self.clock_error_s = clock_error_s
         self._seq = 0
         self._emit(Body(), config, kind="join")
 
@@ -69,7 +70,13 @@ class Sender:
         self.beating = False
 
     def release(self):
-        marks = {"sync": self.ended} if self.synced else {"late": 1} if self.held else {}
+        marks = (
+            {"sync": 1, "clock": f"{-self.clock_error_s} 1"}
+            if self.synced
+            else {"late": 1}
+            if self.held
+            else {}
+        )
         for data in self.waiting:
             self.sim.append(data, **marks)
         self.sent += self.waiting
@@ -83,8 +90,6 @@ class Sender:
     def _emit(self, body, config=None, **header):
         self._seq += 1
         time = self.sim.now + self.clock_error_s
-        if header["kind"] not in ("rest", "drop"):
-            self.ended = time
         header = {**self.header, "seq": self._seq, "time": time, **header}
         self.waiting.append(body.encode(header, config))
         if not self.held:
@@ -108,12 +113,21 @@ class Simulation:
     def now(self):
         return self._ms / 1000
 
-    def join(self, worker, world_size=None, held=False, synced=False, config=None, **header):
+    def join(
+        self,
+        worker,
+        world_size=None,
+        held=False,
+        synced=False,
+        config=None,
+        clock_error_s=0,
+        **header,
+    ):
         self._ms += 1
-        name = f"process-{len(self.senders)}"
-        header = {"started": self.now, **header}
+        name = f"process-{len(self.senders):04}-abcdef"
+        header = {"started": self.now + clock_error_s, **header}
         header.update(worker=str(worker), process=name, world_size=world_size)
-        self.senders.append(Sender(self, header, held, synced, config))
+        self.senders.append(Sender(self, header, held, synced, config, clock_error_s))
         return self.senders[-1]
 
     def ranks(self, count, **header):
@@ -151,8 +165,9 @@ class Simulation:
         """Another aggregator starts from what is stored."""
         self._store = Store(self._server, self.keys, lease_s=60)
         assert self._store.claim("simulation", steal=True) == "claimed"
+        pending = self._store.read_pending()
         self._run = Run(self._store, self.settings, self.now)
-        self._run.step(self._store.read_pending(), self.now)
+        self._run.step(pending, self.now)
 
     def crash_after(self, commits):
         """Takes a step that stops dead after so many commits, and has another take over."""
@@ -187,6 +202,9 @@ class Simulation:
     def column(self, key, attempt=None):
         """Iteration → the key's value, where there is one."""
         return {r.iteration: r[key] for r in self.reader(attempt).history() if key in r}
+
+    def tree(self):
+        return stored_tree(self.state(), self.client.hget(self.keys.meta, "tree"))
 
     def state(self):
         return stored_state(*self.client.hmget(self.keys.meta, "layout", "state"))

@@ -54,9 +54,6 @@ local now = time[1] * 1000 + math.floor(time[2] / 1000)
 redis.call('HDEL', lease, 'until')  -- A full server allows a script whose first write deletes.
 redis.call('HSET', lease, 'until', string.format('%.0f', now + ARGV[4]))
 for _, command in ipairs(commands) do
-  -- Someone may have deleted a result that is to be archived.
-  if command[1] ~= 'RENAME' or redis.call('EXISTS', command[2]) == 1 then
-    redis.call(unpack(command))
-  end
+  redis.call(unpack(command))
 end
 return {'ok', now}

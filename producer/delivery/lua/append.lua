@@ -3,12 +3,12 @@
 -- KEYS: snapshots, marks, beats, lease, processes
 -- ARGV: process, the sequence number that must be here already, "live" | "closed" | "sync" |
 --       "full" (live, and just refused for lack of memory), the last sequence number that was held
---       up, for "sync" the time when the process ended, then each sequence number and snapshot
+--       up, for "sync" what is known of its clock, then each sequence number and snapshot
 -- Returns: the mark before, the mark after, the time in ms, whether an aggregator holds the run,
 --          and the aggregator's record of the process
 local snapshots, marks, beats, lease, processes = unpack(KEYS)
 local process, needed, origin = ARGV[1], tonumber(ARGV[2]), ARGV[3]
-local last_late, ended = tonumber(ARGV[4]), ARGV[5]
+local last_late, clock = tonumber(ARGV[4]), ARGV[5]
 
 local mark = redis.call('HGET', marks, process) or '0'
 local before = tonumber(mark)
@@ -26,7 +26,7 @@ if before >= needed then
   for i = 6, last, 2 do
     if tonumber(ARGV[i]) > tonumber(mark) then
       if origin == 'sync' then
-        redis.call('XADD', snapshots, '*', 'data', ARGV[i + 1], 'sync', ended)
+        redis.call('XADD', snapshots, '*', 'data', ARGV[i + 1], 'sync', '1', 'clock', clock)
       elseif tonumber(ARGV[i]) <= last_late then
         redis.call('XADD', snapshots, '*', 'data', ARGV[i + 1], 'late', '1')
       else

@@ -7,6 +7,8 @@ import numpy as np
 from runfold.core.result import Result
 from runfold.reader.sources.values import Column
 
+Hash = dict[bytes, bytes]
+
 
 def as_result(
     stored: Mapping[bytes, bytes], selects: Callable[[str], bool] | None = None

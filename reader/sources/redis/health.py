@@ -1,5 +1,6 @@
 """How a server, its aggregators and its runs are doing, from the records that they keep."""
 
+import math
 import re
 from contextlib import suppress
 from typing import Any
@@ -11,7 +12,7 @@ from runfold.config.redis.hazards import hazards
 from runfold.config.settings import Settings
 from runfold.core.names import worker_order
 from runfold.core.stored.keys import RunKeys, aggregators_key
-from runfold.core.stored.records import Presence, Process, stored_state
+from runfold.core.stored.records import Presence, Process
 from runfold.reader.sources.health import (
     Clients,
     DeadLetter,
@@ -20,6 +21,7 @@ from runfold.reader.sources.health import (
     ServiceHealth,
     WorkerHealth,
 )
+from runfold.reader.sources.redis.lineage import META_FIELDS, run_meta
 
 
 def service_health(server: Server, settings: Settings) -> ServiceHealth:
@@ -62,21 +64,22 @@ def _live_aggregators(server: Server, settings: Settings) -> dict[str, Presence]
 
 def run_health(server: Server, keys: RunKeys, silence_s: float) -> RunHealth:
     pipe = server.client.pipeline(transaction=False)
-    pipe.xlen(keys.snapshots).hmget(keys.meta, "layout", "state")
+    pipe.xlen(keys.snapshots).hmget(keys.meta, META_FIELDS)
     pipe.hmget(keys.lease, "owner", "until").hgetall(keys.processes).hgetall(keys.beats)
     pipe.scard(keys.waiting)
-    entries, meta, (owner, until_ms), processes, beats, unpublished = pipe.execute()
-    now, state = server.time(keys.meta), stored_state(*meta)
-    attempt = len(state.attempts) - 1
+    entries, fields, (owner, until_ms), processes, beats, unpublished = pipe.execute()
+    now, meta = server.time(keys.meta), run_meta(*fields)
+    state, tree, lineage = meta.state, meta.tree, meta.lineage(processes)
     known = sorted(
-        ((name, Process.unpack(data)) for name, data in processes.items()),
-        key=lambda each: (worker_order(each[1].worker), each[1].started),
+        ((name.encode(), process) for name, process in lineage.processes.items()),
+        key=lambda each: (worker_order(each[1].worker), each[1].began),
     )
-    workers = {
-        process.worker: _worker_health(process, beats.get(name), now, silence_s)
-        for name, process in known
-        if process.guest or process.attempt == attempt
-    }
+    healths = [(p, _worker_health(p, beats.get(name), now, silence_s)) for name, p in known]
+    # A second script may run beside the job, or have come and gone while the job goes on.
+    view = lineage.view(tree.current)
+    live = {p.start for p, health in healths if health.state == "live" and not p.guest}
+    at_work = {start for start in live if view.get(start) == math.inf} or {len(tree.starts) - 1}
+    workers = {p.worker: health for p, health in healths if p.guest or p.start in at_work}
     # A process that no aggregator has met yet has a heartbeat and no record.
     closed = {name for name, process in known if process.left is not None}
     heard = max((int(ms) / 1000 for name, ms in beats.items() if name not in closed), default=0)
@@ -84,11 +87,11 @@ def run_health(server: Server, keys: RunKeys, silence_s: float) -> RunHealth:
     return RunHealth(
         run=keys.run,
         now=now,
-        attempt=attempt,
-        resumed_from=[each.resume_from for each in state.attempts],
+        attempt=tree.current,
+        resumed_from=meta.fork_points(),
         iteration=state.highest if state.highest >= 0 else None,
         iterations=state.published,
-        world_size=state.attempts[-1].world_size,
+        world_size=tree.starts[min(at_work)].world_size if tree.starts else None,
         workers=list(workers.values()),
         aggregator=owner.decode() if owner and int(until_ms) > 1000 * now else None,
         backlog=max(0, entries - state.held_entries),
@@ -97,6 +100,7 @@ def run_health(server: Server, keys: RunKeys, silence_s: float) -> RunHealth:
         lost=state.lost,
         duplicates=state.duplicates,
         unpublished=unpublished,
+        restart_warnings=[(each.attempt, text) for each in tree.starts for text in each.warnings],
         heard_s=max(0.0, now - heard) if heard else None,
         active_s=max(0.0, now - active) if active else None,
     )

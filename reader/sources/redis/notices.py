@@ -31,7 +31,7 @@ def wait_for_notice(server: Server, keys: RunKeys, version: str, wait_s: float) 
 
 
 def _span(notice: dict[str, Any]) -> Span:
-    if notice["kind"] == "attempt":  # Its iteration is the last one kept.
+    if notice["kind"] in ("attempt", "rewritten"):  # Its iteration is the last one kept.
         return Span(notice["iteration"] + 1)
     if notice["kind"] in ("result", "totals"):
         return Span(notice["iteration"], notice.get("through", notice["iteration"]) + 1)

@@ -1,0 +1,186 @@
+"""What the parts of an aggregator ask to have written. `store/commit.py` makes commands of them."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from runfold.core.stored.held import Hosts
+from runfold.core.stored.records import Body, Process, Source, Stack, Totals, WindowRecord
+from runfold.core.wire.snapshot import Header
+
+# Snapshots and their senders
+
+
+class Acknowledge(NamedTuple):
+    """These entries are accounted for by the commit that this is part of."""
+
+    entry_ids: Sequence[bytes]
+
+
+class Discard(NamedTuple):
+    """These entries leave the stream."""
+
+    entry_ids: Sequence[bytes]
+
+
+class Refusal(NamedTuple):
+    """An entry for the dead-letter stream. Its reason is a kind, a colon, and the details."""
+
+    entry_id: bytes
+    header: Header | None
+    reason: str
+    data: bytes
+
+
+class Count(NamedTuple):
+    """Something has happened so many times. A negative `lost` has turned up after all."""
+
+    what: str
+    times: int = 1
+
+
+class SaveProcesses(NamedTuple):
+    """These records have changed. For None, all that Redis has about the process goes."""
+
+    processes: Mapping[str, Process | None]
+
+
+class ForgetBeats(NamedTuple):
+    """These processes have closed."""
+
+    names: Collection[str]
+
+
+class SetMeta(NamedTuple):
+    """Fields of the run's `meta` hash."""
+
+    fields: Mapping[str, Any]
+
+
+# Windows
+
+
+class SaveWindow(NamedTuple):
+    """An iteration's record, and entries to add to its list."""
+
+    iteration: int
+    record: WindowRecord
+    added: Hosts
+
+
+class SetWaiting(NamedTuple):
+    """Whether an iteration has snapshots that are not merged yet."""
+
+    iteration: int
+    is_waiting: bool
+
+
+class StartSealTimer(NamedTuple):
+    """An iteration's snapshots count as this old, for sealing."""
+
+    iteration: int
+    time: float
+
+
+class ForgetHeld(NamedTuple):
+    """An iteration's list of entries begins again."""
+
+    iteration: int
+
+
+class ForgetWindow(NamedTuple):
+    """An iteration has no snapshots in the stream any more."""
+
+    iteration: int
+
+
+# Results
+
+
+class SaveStack(NamedTuple):
+    """An iteration's layers, and the bodies that go on the shelf or, as None, leave it."""
+
+    stack: Stack
+    is_new: bool
+    shelved: Mapping[int, Body | None]
+
+
+class SaveResult(NamedTuple):
+    """An iteration's whole hash."""
+
+    iteration: int
+    fields: Mapping[str, str]
+    is_new: bool
+
+
+class PatchResult(NamedTuple):
+    """Some fields of an iteration's hash."""
+
+    iteration: int
+    fields: Mapping[str, str]
+    removed: Collection[str]
+
+
+class RemoveResult(NamedTuple):
+    """An iteration's hash goes."""
+
+    iteration: int
+
+
+class SaveTotals(NamedTuple):
+    """The lifetime sums at one iteration."""
+
+    totals: Totals
+    is_new: bool
+
+
+class DropTotals(NamedTuple):
+    """The lifetime sums from an iteration on go."""
+
+    first: int
+
+
+class UpdateLatest(NamedTuple):
+    """`latest` becomes a copy of a result, if one is named, and then these fields change."""
+
+    copy_of: int | None
+    removed: Collection[str]
+    fields: Mapping[str, str]
+    sources: Mapping[str, Source | None]
+
+
+class Notice(NamedTuple):
+    """Word for subscribers. docs/redis.md has the fields."""
+
+    fields: Mapping[str, Any]
+
+
+class DropArchive(NamedTuple):
+    """Results that layout 1 had archived, and with the last of them the archive itself."""
+
+    attempt: int
+    iterations: Sequence[int]
+
+
+Change = (
+    Acknowledge
+    | Discard
+    | Refusal
+    | Count
+    | SaveProcesses
+    | ForgetBeats
+    | SetMeta
+    | SaveWindow
+    | SetWaiting
+    | StartSealTimer
+    | ForgetHeld
+    | ForgetWindow
+    | SaveStack
+    | SaveResult
+    | PatchResult
+    | RemoveResult
+    | SaveTotals
+    | DropTotals
+    | UpdateLatest
+    | Notice
+    | DropArchive
+)

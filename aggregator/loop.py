@@ -1,0 +1,335 @@
+"""One run's aggregation. This hands values to the parts, and commits the changes that come back.
+
+Memory runs ahead of Redis by exactly the open commit. If that fails, all is loaded again.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+
+from runfold.aggregator import changes as change
+from runfold.aggregator.changes import Change
+from runfold.aggregator.commentary import Commentary
+from runfold.aggregator.publish.layering import Draft, draft
+from runfold.aggregator.publish.lifetime import LARGEST_BATCH
+from runfold.aggregator.publish.results import Results
+from runfold.aggregator.run.arrivals import Entry, decode
+from runfold.aggregator.run.attendance import Liveness
+from runfold.aggregator.run.filing import GuestFiler, file_workers
+from runfold.aggregator.run.guests import Front
+from runfold.aggregator.run.repeats import repeats_in
+from runfold.aggregator.run.retention import Retention
+from runfold.aggregator.run.roster import Intake, Revision, Roster
+from runfold.aggregator.run.schedule import Schedule
+from runfold.aggregator.run.windows import Held, Windows
+from runfold.aggregator.store.commit import Commit
+from runfold.aggregator.store.migration import migrate
+from runfold.aggregator.store.run_store import Store
+from runfold.aggregator.store.snapshots import HeldSnapshots
+from runfold.config.settings import Settings
+from runfold.core.stored.records import UNNUMBERED, Body, Layer, RunState, Stack
+from runfold.core.wire.decoder import Decoder
+
+_COMMIT_WORDS = 50_000  # Redis does nothing else during a commit, so a long backlog gets several.
+_REMOVAL_PAGE = 200
+_MOST_LOST = 2**63  # It must fit msgpack.
+
+
+class Run:
+    """Made afresh from the store whenever the lease is taken. Any error makes it unusable."""
+
+    def __init__(
+        self,
+        store: Store,
+        settings: Settings,
+        now: float,
+        on_commit: Callable[[Counter[str]], None] = lambda counts: None,
+    ) -> None:
+        self._store, self._settings, self._on_commit, self._now = store, settings, on_commit, now
+        state, tree, forgotten = store.load_meta()
+        if state.layout1_attempts:
+            for changes, meta in migrate(store, state, tree):
+                store.apply(Commit(store.keys, changes), meta)
+            state, tree, forgotten = store.load_meta()
+        processes = store.load_processes()
+        self._decoder = Decoder()
+        self._held = HeldSnapshots(store, self._decoder)
+        self._liveness = Liveness(settings, now, bool(processes))
+        self._roster = Roster(processes, tree, forgotten, state.floor, self._liveness)
+        self._windows = Windows(state, self._held.waiting_windows(), self._held.window)
+        self._results = Results(store, state)
+        self._retention = Retention(settings, store.first_published())
+        self._commentary = Commentary(store.keys)
+        self._losses = Counter(refused=state.refused, lost=state.lost, duplicates=state.duplicates)
+        self._rewrite = Revision(*state.rewrite) if state.rewrite else None
+        self._open = Commit(store.keys)
+        self._stored: tuple[RunState, float | None] = state, None
+        self._forget_at = math.inf
+        self._roster.hear(store.beats())
+        self._judge()
+        self._windows.regroup(self._roster.lineage)
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether time alone will give it something to do soon."""
+        is_stale = self._results.lifetime.first_stale is not None
+        return bool(self._windows.open or self._rewrite or is_stale)
+
+    def is_idle(self, now: float) -> bool:
+        return not self.is_waiting and not self._roster.has_anyone_live(now)
+
+    def step(self, entries: Sequence[Entry], now: float) -> None:
+        """Takes entries and publishes what is due. No entry before `now` may still be unread."""
+        self._now = now
+        if entries:
+            self._take(entries)
+        if self._schedule.is_stranded(now):
+            self._place_unnumbered()
+        self._finish_rewriting()
+        self._publish(self._schedule.take_due(now))
+        if allowed := self._results.lifetime.allowance(len(entries), now):
+            self._correct_totals(allowed)
+        if self._retention.is_over_size(self._windows.held_bytes):
+            self._seal(self._is_merged)
+        self._remove_old_results()
+
+    def tend(self, now: float) -> None:
+        """What is needed about once a second: heartbeats, and sealing by age or for room."""
+        self._now, roster, patience_s = now, self._roster, self._settings.seal_after_s
+        roster.hear(self._store.beats())
+        if self._windows.held_bytes and self._store.is_full():
+            # Workers are spooling just now, so spare the iterations that they may yet add to.
+            self._seal(lambda n: self._is_merged(n) and not roster.is_awaited(n + 1, now), True)
+        elif now >= self._retention.next_seal:
+            self._seal(self._is_merged)
+        if now >= roster.first_guest_heard() + 1.1 * patience_s:  # So, many at a time.
+            self._add(roster.forget_guests(now - patience_s))
+        self._forget_at = roster.first_guest_heard() + 1.1 * patience_s
+        self._commit()
+
+    def drain(self, now: float) -> None:
+        """Publishes all that is waiting, deadlines aside."""
+        self._now = now
+        if UNNUMBERED in self._windows.open:
+            self._place_unnumbered()
+        self._finish_rewriting()
+        self._publish(self._schedule.take_all())
+        while self._results.lifetime.first_stale is not None:
+            self._correct_totals(LARGEST_BATCH)
+        self._remove_old_results()
+
+    # Taking snapshots
+
+    def _take(self, entries: Sequence[Entry]) -> None:
+        roster, windows = self._roster, self._windows
+        arrivals = decode(entries, self._decoder)
+        intake = roster.take(arrivals)
+        self._add(intake.changes)
+        self._judge()
+        self._add(file_workers(intake, roster, windows))
+        for iteration in sorted(windows.edited()) if len(roster.teams) > 1 else ():
+            self._look_for_repeats(iteration, windows.open[iteration].layers)
+        self._judge()
+        if intake.has_guests or UNNUMBERED in windows.open:
+            self._add(self._guest_filer(intake).file(intake.flushes))
+        self._schedule.note(windows.edited())
+
+    def _place_unnumbered(self) -> None:
+        now = max(self._now, self._liveness.patient_until)  # A drain waits for nobody to come back.
+        self._add(self._guest_filer(Intake()).place_all(self._results.highest, now))
+        self._schedule.note(self._windows.edited())
+
+    def _guest_filer(self, intake: Intake) -> GuestFiler:
+        front = Front(self._roster, intake.reached_before, self._now)
+        return GuestFiler(self._roster, self._windows, self._held.open_layers, front)
+
+    # Following the verdict
+
+    def _look_for_repeats(self, iteration: int, layers: Sequence[Layer]) -> None:
+        window = self._windows.open.get(iteration)
+        found = repeats_in(iteration, layers, window.fresh.values() if window else (), self._roster)
+        self._plan_rewrite(self._roster.note_repeats(found, iteration))
+
+    def _judge(self) -> None:
+        roster, windows = self._roster, self._windows
+        if roster.needs_judging:
+            revision, changes = roster.judge()
+            self._add(changes)
+            self._plan_rewrite(revision)
+            self._schedule = Schedule(windows.open, roster, self._liveness)
+            if revision and revision.regroups:
+                windows.regroup(roster.lineage)
+                for iteration in sorted(windows.open.keys() - {UNNUMBERED}):
+                    self._look_for_repeats(iteration, windows.open[iteration].layers)
+                self._judge()
+
+    def _plan_rewrite(self, revision: Revision | None) -> None:
+        if revision:
+            self._rewrite = revision.joined(self._rewrite)
+
+    def _finish_rewriting(self) -> None:
+        """Brings the results into line with the verdict. After a crash, this begins again."""
+        while revision := self._rewrite:
+            self._commit()
+            self._roster.forget_overwrites(revision)
+            self._add(self._results.rewind(revision.first - 1))
+            found: list[Revision | None] = []
+            first = revision.first
+            while stacks := self._store.stacks_from(first):
+                found += self._rewrite_page(stacks, revision.regroups)
+                first = stacks[-1].iteration + 1
+                self._commit_if_large()
+            kind = "attempt" if revision.opens_attempt else "rewritten"
+            self._add([self._results.notice(kind, self._roster.attempt, revision.first - 1)])
+            self._commentary.rewritten(revision, self._roster.attempt)
+            self._rewrite = None
+            for each in found:
+                self._plan_rewrite(each)
+            self._judge()
+            self._commit()
+
+    def _rewrite_page(self, stacks: list[Stack], regroups: bool) -> list[Revision | None]:
+        roster, windows = self._roster, self._windows
+        drafts = [Draft(stack.iteration, stack.layers, stack.layers) for stack in stacks]
+        records = self._store.window_records([each.iteration for each in stacks] * regroups)
+        for at, record in enumerate(records):
+            iteration, layers = stacks[at].iteration, stacks[at].layers
+            if record and record.merged:
+                held = self._held.merged(iteration, record.merged)
+                if len(held.snapshots) == record.merged:
+                    drafts[at] = draft(iteration, layers, record.sealed, held, {}, roster, _no_body)
+        found = []
+        for each, written in zip(
+            drafts, self._results.rewrite(drafts, roster.lineage, self._now), strict=True
+        ):
+            self._add(written.changes)
+            windows.restack(each.iteration, written.layers)
+            roster.note_overwrites([*each.replacers, *written.overwriters], each.iteration)
+            if regroups:
+                window = windows.open.get(each.iteration)
+                fresh = window.fresh.values() if window else ()
+                repeats = repeats_in(each.iteration, written.layers, fresh, roster)
+                found.append(roster.note_repeats(repeats, each.iteration))
+        return found
+
+    # Publishing
+
+    def _publish(self, iterations: Iterable[int]) -> None:
+        for iteration in iterations:
+            self._publish_one(iteration)
+            self._commit_if_large()
+        self._judge()
+        self._commit()
+
+    def _publish_one(self, iteration: int) -> None:
+        roster, window = self._roster, self._windows.open[iteration]
+        sealed, held = window.record.sealed, Held(window.hosts, window.fresh)
+        dropped: list[bytes] = []
+        if not window.stands_alone(roster.lineage):
+            earlier = self._held.merged(iteration, window.record.merged)
+            if len(earlier.snapshots) == len(earlier.hosts):
+                held = Held(earlier.hosts | held.hosts, earlier.snapshots | held.snapshots)
+            else:  # Someone has trimmed the stream. A result from what is left would be wrong.
+                sealed, dropped = len(window.layers), list(earlier.hosts)
+
+        def read_body(layer: Layer) -> Body | None:
+            return self._store.bodies([(iteration, layer)])[iteration, layer.number]
+
+        if window.fresh:
+            new = draft(iteration, window.layers, sealed, held, window.fresh, roster, read_body)
+            written = self._results.publish(new, roster.lineage, self._now)
+            self._add(written.changes)
+            self._add(new.refusals(window.fresh, self._store.payloads))
+            roster.note_overwrites([*new.replacers, *written.overwriters], iteration)
+            if new.has_new_start:
+                self._add([change.StartSealTimer(iteration, self._retention.stamp(self._now))])
+            if written.result:
+                self._commentary.published(written.result.about)
+            dropped += new.late
+        self._add(self._windows.close(iteration, sealed, held, dropped, self._now))
+
+    def _correct_totals(self, count: int) -> None:
+        self._add(self._results.correct_totals(count, self._roster.attempt))
+        self._commit()
+
+    # Letting go
+
+    def _is_merged(self, iteration: int) -> bool:
+        return iteration not in self._windows.open
+
+    def _seal(self, may_seal: Callable[[int], bool], is_urgent: bool = False) -> None:
+        held_bytes, read_page = self._windows.held_bytes, self._store.unsealed
+        for batch in self._retention.batches(read_page, held_bytes, self._now, may_seal, is_urgent):
+            self._add(self._windows.seal(batch))
+            self._commit()
+
+    def _remove_old_results(self) -> None:
+        """Removes the oldest past `keep_iterations`, but none from one that is about to change."""
+        results, lineage = self._results, self._roster.lineage
+        while (excess := results.published - (self._settings.keep_iterations or math.inf)) > 0:
+            busy = [*self._windows.open.keys() - {UNNUMBERED}, results.lifetime.first_stale]
+            before = min((n for n in busy if n is not None), default=math.inf)
+            page = self._store.iterations_from(0, int(min(excess, _REMOVAL_PAGE)))
+            if not (oldest := [iteration for iteration in page if iteration < before]):
+                return
+            self._add(self._windows.seal(self._store.unsealed_among(oldest)))
+            stacks = {s.iteration: s for s in self._store.stacks_between(oldest[0], oldest[-1])}
+            for iteration in oldest:
+                stack = stacks.get(iteration) or Stack(iteration, [])
+                shown = lineage.shown(stack.layers, iteration, self._roster.attempt)
+                self._roster.note_removal([layer.author for layer in shown], iteration)
+                self._add(results.remove(stack, shown))
+            self._commit()
+
+    # Committing
+
+    def _add(self, changes: Iterable[Change]) -> None:
+        for each in changes:
+            self._open.add(each)
+            if type(each) is change.Refusal:
+                self._losses["refused"] += 1
+                self._roster.note_refusal(each)
+                self._commentary.refused(each.reason)
+            elif type(each) is change.Count and each.what in self._losses:
+                self._losses[each.what] = min(self._losses[each.what] + each.times, _MOST_LOST)
+
+    def _commit_if_large(self) -> None:
+        if self._open.size > _COMMIT_WORDS:
+            self._commit()
+
+    def _commit(self) -> None:
+        while True:
+            for part in (self._roster, self._windows, self._results):
+                self._add(part.changes())
+            commit, state = self._open, self._state()
+            due = 0.0 if self.is_waiting else min(self._retention.next_seal, self._forget_at)
+            if commit.is_empty and (state, due) == self._stored:
+                return
+            self._store.apply(commit, {"state": state.pack(), "due": due})
+            self._open, self._stored = Commit(self._store.keys), (state, due)
+            commit.counts["commits"] += 1
+            self._on_commit(commit.counts)
+            if not self._results.mend():
+                return
+
+    def _state(self) -> RunState:
+        windows, results, roster = self._windows, self._results, self._roster
+        return RunState(
+            reached=windows.reached,
+            held_bytes=windows.held_bytes,
+            held_entries=windows.held_entries,
+            highest=results.highest,
+            published=results.published,
+            notices=results.notices,
+            stale_from=results.lifetime.stale_from,
+            correcting_from=results.lifetime.correcting_from,
+            floor=roster.removed_through(len(roster.teams) - 1),
+            refused=self._losses["refused"],
+            lost=self._losses["lost"],
+            duplicates=self._losses["duplicates"],
+            rewrite=list(self._rewrite) if self._rewrite else None,
+        )
+
+
+def _no_body(layer: Layer) -> None:
+    """With no fresh snapshots, no sealed layer is added to."""

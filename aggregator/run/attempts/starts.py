@@ -1,0 +1,236 @@
+"""Which processes make one start of the job.
+
+Each process begins as a group of its own. Groups that can be parts of one start are then joined,
+on the strongest evidence first, so that a weak reason never takes a rank from its true peers.
+"""
+
+import math
+import re
+from collections.abc import Callable, Iterable
+from itertools import islice
+
+from runfold.core.stored.records import Process
+
+_RESTART_COUNTS = re.compile(r"/\d+/\d+$")  # Each of a job's agents counts restarts for itself.
+_OWN_PART = 6  # The last characters of a process id. The rest names its interpreter.
+_LOOK_BACK = 64  # Groups. It bounds the work when every process has a launch id of its own.
+
+
+class Group:
+    """Processes that belong to one start. Its times are the server's."""
+
+    __slots__ = ("began", "founder", "members", "returned", "size", "until", "workers")
+
+    def __init__(self, founder: Process) -> None:
+        self.founder = founder
+        self.members = [founder]
+        self.returned: list[Process] = []  # Those that came back while the others went on.
+        self.workers = {founder.worker: founder}  # Each one's newest process.
+        self.size = founder.world_size
+        self.began = founder.began
+        self.until = _until(founder)
+
+    def absorb(self, later: "Group", came_back: bool = False) -> None:
+        (self.returned if came_back else self.members).extend(later.members)
+        self.workers.update(later.workers)
+        self.size = self.size or later.size
+        self.until = max(self.until, later.until)
+
+    @property
+    def everyone(self) -> list[Process]:
+        return self.members + self.returned
+
+    @property
+    def first_flushed(self) -> float:
+        flushed = (p.first_flushed + p.clock_offset_s for p in self.members if p.first is not None)
+        return min(flushed, default=math.inf)
+
+    @property
+    def goes_on_from(self) -> int | None:
+        """By what its founder says, or else does."""
+        founder = self.founder
+        if founder.resume_from is None and founder.first is not None:
+            return founder.first - 1
+        return founder.resume_from
+
+
+def flushed_at(process: Process) -> float:
+    return process.flushed + process.clock_offset_s if process.flushed else -math.inf
+
+
+def starts_of(workers: Iterable[Process]) -> list[Group]:
+    """In order of time."""
+    ordered = sorted(workers, key=lambda p: (p.started + p.clock_offset_s, p.name))
+    rules = _Rules(ordered)
+    groups = _first_groups(ordered)
+    groups = rules.join_concurrent(groups, _say_the_same)
+    groups = rules.join_concurrent(groups, lambda earlier, later: True)
+    groups = rules.join_latecomers(groups, _say_the_same, within_job=True)
+    groups = rules.join_latecomers(groups, lambda earlier, later: bool(earlier.size), False)
+    return rules.join_comebacks(groups)
+
+
+def _first_groups(ordered: list[Process]) -> list[Group]:
+    """One for each process, except that what an earlier release had settled stays as it was."""
+    groups: list[Group] = []
+    settled: dict[int, Group] = {}
+    for process in ordered:
+        group = Group(process)
+        if process.settled is None:
+            groups.append(group)
+        elif (home := settled.setdefault(process.settled[0], group)) is not group:
+            home.absorb(group)
+    if not settled:
+        return groups
+    kept = [settled[attempt] for attempt in sorted(settled)]
+    for group, began in zip(kept, sorted(each.began for each in kept), strict=True):
+        group.began = began
+    return sorted(kept + groups, key=lambda group: group.began)
+
+
+_Test = Callable[[Group, Group], bool]
+
+
+class _Rules:
+    """The ways in which a group joins an earlier one. Each takes and returns groups in order."""
+
+    def __init__(self, ordered: list[Process]) -> None:
+        self._predecessors: dict[str, Process] = {}  # By process: the last one in its place.
+        last: dict[tuple[str, int | None], Process] = {}
+        for process in ordered:
+            place = process.worker, process.world_size
+            if place in last:
+                self._predecessors[process.name] = last[place]
+            last[place] = process
+
+    def join_concurrent(self, groups: list[Group], belongs: _Test) -> list[Group]:
+        """Joins groups to those that were still at work when they began."""
+        kept: list[Group] = []
+        at_work: list[Group] = []
+        for group in groups:
+            at_work = [each for each in at_work[-_LOOK_BACK:] if _may_be_at_work(each, group.began)]
+            for earlier in reversed(at_work):
+                is_beside = earlier.until > group.began or _is_open_in(earlier, group.founder)
+                if is_beside and belongs(earlier, group) and self._fits(earlier, group):
+                    earlier.absorb(group)
+                    break
+            else:
+                kept.append(group)
+                at_work.append(group)
+        return kept
+
+    def join_latecomers(self, groups: list[Group], belongs: _Test, within_job: bool) -> list[Group]:
+        """Joins groups to one that lacks them, if their ids have had no process since.
+
+        Scripts with no id can't be lacked.
+        """
+        kept: list[Group] = []
+        for group in groups:
+            home = None
+            for earlier in () if group.founder.lone else islice(reversed(kept), _LOOK_BACK):
+                if earlier.founder.lone or (within_job and not _are_one_job(earlier, group)):
+                    continue
+                if belongs(earlier, group) and self._fits(earlier, group):
+                    home = earlier
+                if home or (earlier.size == group.size and _share_an_id(earlier, group)):
+                    break
+            if home:
+                home.absorb(group)
+            else:
+                kept.append(group)
+        return kept
+
+    def join_comebacks(self, groups: list[Group]) -> list[Group]:
+        """Joins what is only part of a job to a start whose other workers go on."""
+        kept: list[Group] = []
+        for group in groups:
+            is_part = not group.founder.lone and len(group.workers) < (group.size or math.inf)
+            for earlier in islice(reversed(kept), _LOOK_BACK if is_part else 0):
+                if _are_alike(earlier, group) and self._goes_on_beside(earlier, group):
+                    earlier.absorb(group, came_back=True)
+                    break
+            else:
+                kept.append(group)
+        return kept
+
+    def _fits(self, earlier: Group, later: Group) -> bool:
+        """Whether a group lacks the other's workers, and has room for them."""
+        if len(earlier.workers) + len(later.workers) > (earlier.size or later.size or math.inf):
+            return False
+        if not _are_alike(earlier, later) or _share_an_id(earlier, later):
+            return False
+        return not (self._predecessors and self._came_back_in_turn(earlier, later))
+
+    def _came_back_in_turn(self, earlier: Group, later: Group) -> bool:
+        """Whether these are workers that restarted one after another, while the job went on.
+
+        In a restart of the whole job, too, an old process may flush after the first new one began.
+        But then the new ones work side by side, and from the same place.
+        """
+        before = self._predecessors.get(later.founder.name)
+        if before is None or flushed_at(before) <= earlier.began:
+            return False
+        first, second = earlier.goes_on_from, later.goes_on_from
+        if first is not None and second is not None and second > first:
+            return True
+        is_new_launch = earlier.founder.launch == later.founder.launch != before.launch
+        return (
+            earlier.first_flushed < math.inf and earlier.until <= later.began and not is_new_launch
+        )
+
+    def _goes_on_beside(self, earlier: Group, part: Group) -> bool:
+        others = [p for worker, p in earlier.workers.items() if worker not in part.workers]
+        if not (earlier.size or len(others) < len(earlier.workers)):
+            return False
+        first_flushed = part.first_flushed
+        if any(_until(other) > first_flushed for other in others):
+            return True
+        if len(part.workers) > 1:  # A last flush by an old rank is too little to outweigh several.
+            return False
+        if any(flushed_at(other) > part.began for other in others):
+            return True
+        # The others may have finished by now. It then only fills in what they did without it.
+        process, before = part.founder, earlier.workers.get(part.founder.worker)
+        if process.resume_from is not None or process.first is None or before is None:
+            return False
+        return any(before.iteration < process.first <= other.iteration for other in others)
+
+
+def _until(process: Process) -> float:
+    """When it last showed that it was at work. A Producer that is merely let go of does not."""
+    return max(process.started, process.worked_until) + process.clock_offset_s
+
+
+def _may_be_at_work(group: Group, time: float) -> bool:
+    return group.until > time or (group.founder.lone and group.members[-1].left is None)
+
+
+def _is_open_in(group: Group, process: Process) -> bool:
+    """Whether a Producer in the same interpreter is still open. A kill would have ended both."""
+    interpreter = process.name[:-_OWN_PART]
+    return process.lone and any(
+        each.left is None and each.name[:-_OWN_PART] == interpreter for each in group.members
+    )
+
+
+def _are_alike(earlier: Group, later: Group) -> bool:
+    """Whether nothing that they say rules out that they are one start."""
+    first, second = earlier.founder, later.founder
+    if second.settled is not None:
+        return False
+    if first.lone or second.lone:
+        return earlier.size == later.size and first.resume_from == second.resume_from
+    return earlier.size == later.size or not (earlier.size and later.size)
+
+
+def _share_an_id(earlier: Group, later: Group) -> bool:
+    return not earlier.workers.keys().isdisjoint(later.workers.keys())
+
+
+def _say_the_same(earlier: Group, later: Group) -> bool:
+    return earlier.founder.resume_from == later.founder.resume_from and _are_one_job(earlier, later)
+
+
+def _are_one_job(earlier: Group, later: Group) -> bool:
+    first, second = earlier.founder.launch or "", later.founder.launch or ""
+    return first == second or _RESTART_COUNTS.sub("", first) == _RESTART_COUNTS.sub("", second)

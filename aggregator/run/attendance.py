@@ -1,0 +1,98 @@
+"""Who is expected in an iteration, and who is still worth waiting for. Pure."""
+
+import math
+from collections.abc import Set
+from functools import cached_property
+
+from runfold.aggregator.run.attempts.starts import Group
+from runfold.config.settings import Settings
+from runfold.core.names import worker_order
+from runfold.core.stored.records import Process
+
+_REPLAY_WAIT_S = 3.0  # After an outage, workers need their longest back-off to show that they live.
+
+
+class Liveness:
+    """What heartbeats say. They decide how long results wait, and never what they hold."""
+
+    def __init__(self, settings: Settings, taken_over_at: float, has_processes: bool) -> None:
+        self.settings = settings
+        # Around a takeover, silence proves nothing: Redis may have been away.
+        patience_s = min(_REPLAY_WAIT_S, settings.deadline_s, settings.silence_s) * has_processes
+        self._patient_from = taken_over_at - patience_s
+        self.patient_until = taken_over_at + patience_s
+
+    def is_patient(self, now: float) -> bool:
+        return self._patient_from <= now < self.patient_until
+
+    def is_live(self, process: Process, now: float) -> bool:
+        if process.left is not None:
+            return False
+        return now < process.seen + self.settings.silence_s or self.is_patient(now)
+
+
+class Team:
+    """The workers of one start."""
+
+    def __init__(self, group: Group, is_superseded: bool, liveness: Liveness) -> None:
+        self.founder = group.founder
+        self.everyone = group.everyone
+        self.workers = group.workers  # Each one's newest process.
+        self.size = group.size
+        self.began = group.began
+        self.resumes = any(process.resume_from is not None for process in group.members)
+        self.is_superseded = is_superseded  # A later attempt hides what it does from now on.
+        self._liveness = liveness
+        self._settings = liveness.settings
+
+    @cached_property
+    def _joined(self) -> tuple[float, float]:
+        times = [process.joined for process in self.everyone]
+        return min(times), max(times)
+
+    def worked_until(self) -> float:
+        return max(max(p.started, p.worked_until) + p.clock_offset_s for p in self.everyone)
+
+    def has_live_worker(self, now: float) -> bool:
+        return any(self._liveness.is_live(process, now) for process in self.workers.values())
+
+    def expected(self, now: float) -> float:
+        """How many workers make an iteration complete; infinite while more may be joining."""
+        if self.size:
+            return self.size
+        has_settled = now >= self._joined[0] + self._settings.join_wait_s
+        return len(self.workers) if has_settled else math.inf
+
+    def is_awaited(self, iteration: int, now: float) -> bool:
+        """Whether somebody worth waiting for still owes an iteration, and so all later ones."""
+        if self.is_superseded:
+            return False
+        liveness = self._liveness
+        if len(self.workers) < self.expected(now):
+            # A rank that never joins has been silent since the others did.
+            is_silent = now >= self._joined[1] + self._settings.silence_s
+            if not (self.size and is_silent) or liveness.is_patient(now):
+                return True
+        workers = self.workers.values()
+        return any(p.iteration < iteration and liveness.is_live(p, now) for p in workers)
+
+    def missing(self, iteration: int, present: Set[str], first_flushed: float) -> list[str]:
+        """Who owes an iteration. With no world size, those who joined only later don't."""
+        if size := self.size:
+            if len(present) >= size:
+                return []
+            ids = self.workers.keys() | present
+            are_ranks = all(name.isdecimal() and int(name) < size for name in ids)
+            expected = ids | set(map(str, range(size))) if are_ranks else ids
+        else:
+            joined_by = max(first_flushed, self.began + self._settings.join_wait_s)
+            expected = {
+                process.worker
+                for process in self.everyone
+                if process.began <= joined_by and _owes(self.workers[process.worker], iteration)
+            }
+        return sorted(expected - present, key=worker_order)
+
+
+def _owes(process: Process, iteration: int) -> bool:
+    return process.left is None or process.iteration >= iteration

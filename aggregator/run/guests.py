@@ -1,0 +1,151 @@
+"""Which start a guest's values belong to and, if they name none, which iteration. Pure.
+
+Unnumbered ones ordinarily go with the next flush at the front of the work, which needs no clocks to
+agree. After an outage or a replay the order of arrival says nothing, and all of them would land in
+one iteration. They are then placed by when they were flushed.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
+from typing import NamedTuple
+
+from runfold.aggregator.run.roster import Roster
+from runfold.core.wire.snapshot import Header, Snapshot
+
+# A start's unsealed iterations from one down, each with the time of its last flush.
+Timeline = Callable[[int, int], Iterable[tuple[int, float]]]
+
+
+class Placement(NamedTuple):
+    """Where a guest's snapshot goes."""
+
+    iteration: int
+    host: str | None
+
+
+Placements = dict[bytes, Placement]  # By entry id.
+
+
+class Front:
+    """How far each start has come, as a batch of flushes is gone through in order."""
+
+    def __init__(self, roster: Roster, reached_before: Mapping[str, int], now: float) -> None:
+        self._roster = roster
+        self._teams = teams = roster.teams
+        self._now = now
+        self._begun = [team.began for team in teams]
+        self._heads: dict[int, int] = {}
+        self._reached_before = reached_before
+        self._worked_until = cache(lambda start: teams[start].worked_until())
+        self._rivals = cache(self._at_work_beside)
+
+    def head(self, start: int) -> int:
+        """The highest iteration that a start has flushed so far."""
+        if start not in self._heads:
+            before = self._reached_before
+            everyone = self._teams[start].everyone if self._teams else []
+            self._heads[start] = max(
+                (before.get(p.name, p.iteration) for p in everyone), default=-1
+            )
+        return self._heads[start]
+
+    def advance(self, start: int, iteration: int) -> bool:
+        """Takes a worker's flush, and says whether it is at the front of its start's work."""
+        is_at_front = iteration >= self.head(start)
+        if is_at_front:
+            self._heads[start] = iteration
+        return is_at_front
+
+    def host(self, start: int) -> str | None:
+        return self._teams[start].founder.name if self._teams else None
+
+    def leader(self, time: float) -> int:
+        """The start that guests follow at a time: of those at work, the one that is furthest."""
+        newest = max(bisect_right(self._begun, time) - 1, 0)
+        return max(self._rivals(newest), key=lambda start: (self.head(start), start))
+
+    def start_of(self, header: Header) -> int:
+        """A copy belongs to its Producer's start. Other guests outlive starts, and follow them."""
+        processes = self._roster.processes
+        if (parent := processes.get(header.parent or "")) and not parent.guest:
+            return parent.start
+        time = self.time_of(header)
+        start, following = self.leader(time), bisect_right(self._begun, time)
+        # One that was launched with the next start may be quicker than its workers.
+        began = header.started + time - header.time
+        is_early = following < len(self._teams) and began > self._worked_until(start)
+        return following if is_early else start
+
+    def time_of(self, header: Header) -> float:
+        process = self._roster.processes.get(header.process)
+        return header.time + (process.clock_offset_s if process else 0.0)
+
+    def with_flush(self, waiting: Mapping[bytes, Snapshot], header: Header) -> Placements:
+        """Those that go with a worker's flush that is at the front of its start's work."""
+        assert header.iteration is not None
+        start = self._roster.processes[header.process].start
+        leads = start == self.leader(self.time_of(header))
+        return {
+            entry_id: Placement(header.iteration, self.host(start))
+            for entry_id, snapshot in waiting.items()
+            if (own := self.start_of(snapshot.header)) == start
+            or (leads and not self._teams[own].is_superseded and not snapshot.header.parent)
+        }
+
+    def left_behind(self, waiting: Mapping[bytes, Snapshot]) -> Placements:
+        """Those of a start that has been superseded go with what that was working on."""
+        starts = {entry_id: self.start_of(each.header) for entry_id, each in waiting.items()}
+        return {
+            entry_id: Placement(max(self.head(start), self.kept(start)) + 1, self.host(start))
+            for entry_id, start in starts.items()
+            if self._teams and self._teams[start].is_superseded
+        }
+
+    def kept(self, start: int) -> int:
+        tree = self._roster.lineage.tree
+        kept = tree.attempts[tree.attempt_of(start)].kept
+        return -1 if kept is None else kept
+
+    def backdated(self, waiting: Mapping[bytes, Snapshot], timeline: Timeline) -> Placements:
+        """Those that some unsealed iteration's last flush came after."""
+        times: dict[int, list[tuple[float, bytes]]] = {}
+        for entry_id, snapshot in waiting.items():
+            own = times.setdefault(self.start_of(snapshot.header), [])
+            own.append((self.time_of(snapshot.header), entry_id))
+        return {
+            entry_id: Placement(iteration, self.host(start))
+            for start, own in times.items()
+            for entry_id, iteration in _iterations_at(own, timeline(start, self.head(start)))
+        }
+
+    def _at_work_beside(self, newest: int) -> list[int]:
+        lineage, teams = self._roster.lineage, self._teams
+        view = lineage.view(lineage.tree.attempt_of(newest))
+        return [newest] + [
+            start
+            for start in range(newest)
+            if view.get(start) == math.inf
+            and (
+                self._worked_until(start) > teams[newest].began
+                or teams[start].has_live_worker(self._now)
+            )
+        ]
+
+
+def _iterations_at(
+    times: list[tuple[float, bytes]], timeline: Iterable[tuple[int, float]]
+) -> Iterator[tuple[bytes, int]]:
+    """Walks back along the timeline only as far as the earliest of `times`."""
+    waiting, later = sorted(times), None
+    for iteration, flushed in timeline:
+        while waiting and waiting[-1][0] > flushed:
+            _, entry_id = waiting.pop()
+            if later is not None:
+                yield entry_id, later
+        if not waiting:
+            return
+        later = iteration
+    if later is not None:
+        yield from ((entry_id, later) for _, entry_id in waiting)

@@ -1,0 +1,142 @@
+"""A run in layout 1, brought to the present layout.
+
+Layers go first, under keys that layout 1 does not use, so readers notice nothing and an interrupted
+migration simply begins again. The last commit switches all the rest at once.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from runfold.aggregator import changes as change
+from runfold.aggregator.changes import Change
+from runfold.aggregator.store.run_store import Store
+from runfold.core.key_samples import sample
+from runfold.core.layers import Lineage, advance, body_in, by_metric, deltas_of, keys_digest
+from runfold.core.stored import layout1
+from runfold.core.stored.records import UNNUMBERED, Layer, Place, RunState, Stack
+from runfold.core.stored.tree import Tree
+
+_Step = tuple[list[Change], dict[str, Any]]  # One commit, and its fields for `meta`.
+_UNFINISHED = {"layout": 1}
+
+
+def migrate(store: Store, state: RunState, tree: Tree) -> Iterator[_Step]:
+    """Each step must be committed before the next is asked for."""
+    return _Migration(store, state, tree).steps()
+
+
+class _Migration:
+    """A layer's number is that of the attempt whose archive held it, or else the last one's."""
+
+    def __init__(self, store: Store, state: RunState, tree: Tree) -> None:
+        self._store, self._state, self._tree = store, state, tree
+        stored = store.load_processes().items()
+        self._processes = {name: layout1.process_of(name, old, tree) for name, old in stored}
+        self._lineage = Lineage(tree, self._processes)
+        self._authors = {p.start: name for name, p in self._processes.items() if p.settled}
+        self._archived: dict[int, list[int]] = {}
+        self._reached = state.highest
+
+    def steps(self) -> Iterator[_Step]:
+        firsts: dict[int, tuple[int, dict[str, str]]] = {}
+        for attempt in range(len(self._tree.attempts)):
+            archive, first = attempt if attempt < self._tree.current else None, 0
+            while page := self._store.layout1_results(archive, first):
+                yield self._layers(attempt, page), _UNFINISHED
+                firsts.setdefault(attempt, next(iter(page.items())))
+                self._archived.setdefault(attempt, []).extend(page)
+                first = max(page) + 1
+                self._reached = max(self._reached, first - 1)
+        yield self._removed_shares(), _UNFINISHED
+        for attempt, (iteration, result) in sorted(firsts.items(), reverse=True):
+            if attempt < self._tree.current:
+                yield self._lost_shares(attempt, iteration, result), _UNFINISHED
+        yield self._switch()
+
+    def _layers(self, attempt: int, page: Mapping[int, Mapping[str, str]]) -> list[Change]:
+        is_current, changes = attempt == self._tree.current, list[Change]()
+        stacks = {s.iteration: s.layers for s in self._store.stacks_between(min(page), max(page))}
+        totals = self._store.totals_between(min(page), max(page)) if is_current else {}
+        for iteration, result in page.items():
+            deltas = totals[iteration].deltas if iteration in totals else _deltas_in(result)
+            if not (body := body_in(result, deltas)):
+                continue
+            layer = Layer(
+                self._authors.get(int(result[":attempt"]), ""),
+                attempt,
+                Place.RESULT if is_current else Place.SHELF,
+                revision=int(result[":revision"]),
+                time=float(result[":time"]),
+                snapshots=-1,
+                deltas=deltas,
+                scripts=[sample(body.metrics)] if body.metrics else [],
+                keys_digest=keys_digest(body),
+            )
+            earlier = [each for each in stacks.get(iteration, ()) if 0 <= each.number < attempt]
+            shelved = {} if is_current else {attempt: body}
+            changes.append(change.SaveStack(Stack(iteration, [*earlier, layer]), False, shelved))
+        return changes
+
+    def _removed_shares(self) -> list[Change]:
+        """What keep_iterations has left of the run as it stands."""
+        totals = self._store.totals_between(0, self._state.floor)
+        return [
+            self._stub(iteration, self._attempt_at(iteration), each.deltas, self._tree.current)
+            for iteration, each in totals.items()
+            if each.deltas
+        ]
+
+    def _lost_shares(self, attempt: int, first: int, result: Mapping[str, str]) -> list[Change]:
+        """Layout 1 kept no shares of an archive's removed iterations, but its totals tell."""
+        kept = self._tree.attempts[attempt + 1].kept
+        if kept is None or first == kept + 1 or not (deltas := _deltas_in(result)):
+            return []
+        totals, at = deltas, 0
+        while (page := self._store.stacks_from(at)) and at < first:
+            for stack in (each for each in page if each.iteration < first):
+                shown = self._lineage.shown(stack.layers, stack.iteration, attempt)
+                totals = advance(totals, deltas_of(shown))
+            at = page[-1].iteration + 1
+        lost = {
+            key: float(result[key]) - totals[key]
+            for key in deltas
+            if not math.isclose(float(result[key]), totals[key])
+        }
+        return [self._stub(first - 1, int(result[":attempt"]), lost, attempt)] if lost else []
+
+    def _stub(self, iteration: int, writer: int, deltas: dict[str, float], number: int) -> Change:
+        stacks = self._store.stacks_between(iteration, iteration)
+        others = [each for stack in stacks for each in stack.layers if each.number != number]
+        stub = Layer(self._authors.get(writer, ""), number, Place.NOWHERE, deltas=deltas)
+        return change.SaveStack(Stack(iteration, [stub, *others]), False, {})
+
+    def _switch(self) -> _Step:
+        store, state = self._store, self._state
+        for author in self._authors.values():
+            self._processes[author].removed_through = state.floor
+        changes: list[Change] = [change.SaveProcesses(self._processes)]
+        for iteration, data in store.layout1_windows().items():
+            record, hosts = layout1.window_of(data), store.held(iteration)
+            if iteration != UNNUMBERED:
+                layers = sum(
+                    len(each.layers) for each in store.stacks_between(iteration, iteration)
+                )
+                record.sealed = max(layers - bool(record.merged), 0)
+                hosts = dict.fromkeys(hosts, self._authors.get(self._attempt_at(iteration)))
+            changes += change.ForgetHeld(iteration), change.SaveWindow(iteration, record, hosts)
+            self._reached = max(self._reached, iteration)
+        for attempt in range(self._tree.current):
+            changes.append(change.DropArchive(attempt, self._archived.get(attempt, [])))
+        new = replace(state, layout1_attempts=[], reached=max(self._reached, state.floor))
+        return changes, {"state": new.pack(), "tree": self._tree.pack()}
+
+    def _attempt_at(self, iteration: int) -> int:
+        view = self._lineage.view(self._tree.current)
+        return min(start for start, last in view.items() if iteration <= last)
+
+
+def _deltas_in(result: Mapping[str, str]) -> dict[str, float]:
+    metrics = by_metric(result).items()
+    return {key: float(texts[":delta"]) for key, texts in metrics if ":delta" in texts}
