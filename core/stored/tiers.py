@@ -15,13 +15,13 @@ Redis has lost it or never had it, is all in history, if the reader's settings n
 
 from dataclasses import dataclass
 
-from runfold.core.stored.records import Record
+from runfold.core.stored.records import Packable
 
 MARK_FIELD = "history"  # Of the run's `meta` hash.
 
 
 @dataclass(slots=True)
-class HistoryMark(Record):
+class HistoryMark(Packable):
     """What Redis knows of a run's history."""
 
     url: str  # With no credentials. A reader's own setting `history` overrides it.

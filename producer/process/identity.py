@@ -1,6 +1,7 @@
 """Who a Producer is: from its arguments, else torch.distributed, else the launcher's variables."""
 
 import hashlib
+import itertools
 import operator
 import os
 import re
@@ -9,15 +10,18 @@ import sys
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import cache
 from typing import Any
 
 from runfold.core.limits import MAX_NAME_CHARS, MAX_WHOLE, MAX_WORLD_SIZE
 from runfold.core.names import GUEST_PREFIX, identifier
+from runfold.core.numbers import as_int_if_whole
 
 # Innermost launcher first: torchrun and mpirun both run under Slurm, and inherit its variables.
 _RANK_VARIABLES = (
     ("RANK", ("WORLD_SIZE",)),
     ("OMPI_COMM_WORLD_RANK", ("OMPI_COMM_WORLD_SIZE",)),
+    ("PMI_RANK", ("PMI_SIZE",)),  # MPICH and Intel MPI, which start one Slurm task for each node.
     ("SLURM_PROCID", ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")),
 )
 _JOB_VARIABLES = ("SLURM_JOB_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
@@ -91,7 +95,7 @@ def identify(
 
 def whole_number(value: Any, what: str, lowest: int, highest: int = MAX_WHOLE) -> int:
     try:
-        number = operator.index(value)
+        number = operator.index(as_int_if_whole(value))
     except TypeError:
         raise TypeError(f"{what} must be an int, not {type(value).__name__}") from None
     if not lowest <= number <= highest:
@@ -139,11 +143,25 @@ def has_died(process: str) -> bool:
     return False
 
 
+def is_this_process(process: str) -> bool:
+    """Whether a process id was made by this operating-system process."""
+    return process.startswith(f"{_machine()}-{os.getpid()}-")
+
+
 def _new_ids() -> tuple[str, str]:
-    """A process id and a readable worker id. Neither depends on a seeded generator."""
-    token, pid = os.urandom(6).hex(), os.getpid()
-    host = socket.gethostname().partition(".")[0][:40]
-    return f"{_machine()}-{pid}-{token}", f"{host}-{pid}-{token[:6]}"
+    """A process id and a readable worker id. Neither depends on a seeded generator.
+
+    Process ids from one interpreter differ only in their last six characters.
+    """
+    pid, host = os.getpid(), socket.gethostname().partition(".")[0][:40]
+    token, count = _interpreter(pid)
+    return f"{_machine()}-{pid}-{token}{next(count):06x}", f"{host}-{pid}-{os.urandom(3).hex()}"
+
+
+@cache
+def _interpreter(pid: int) -> tuple[str, "itertools.count[int]"]:
+    """By pid, so that each fork has its own."""
+    return os.urandom(6).hex(), itertools.count()
 
 
 def _machine() -> str:

@@ -1,17 +1,19 @@
 """A key's logged values, as they wait for a flush. No other module changes a `Track`."""
 
 import operator
-from collections import deque
+import sysconfig
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from runfold.core.options import Options
-from runfold.core.reducers import REDUCERS
+from runfold.core.reducers import DEFAULT_REDUCER, REDUCERS
 from runfold.core.reducers.base import Spec
 from runfold.producer.batches import Chunk, promises_in
 
 FOLD_AT = 8192  # Entries. Enough to hide NumPy's cost per call, and few enough to stay in cache.
+
+_HAS_GIL = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
 class Track:
@@ -27,6 +29,7 @@ class Track:
         "entries",
         "fast",
         "has_promises",
+        "is_chosen",
         "key",
         "mixed",
         "reduce",
@@ -42,10 +45,18 @@ class Track:
         self.entries: list[Any] = []
         self.fast: type | None = None  # None until the first `add`, and again after `shut`.
         self.accepted: tuple[Any, ...] = ()  # The last call's options, which need no second check.
+        self.is_chosen = spec.reduce != DEFAULT_REDUCER  # Or a call has named the default.
         # These two are set before the entry is appended, and stay set.
         self.mixed = False  # An entry may be something other than a float.
         self.has_promises = False
         self._restored = restored  # Its spec came from a checkpoint, and gives way to a call's.
+
+    @classmethod
+    def draft(cls, key: str, given: tuple[Any, ...]) -> Self:
+        """As a first call with these options would make it, for checking values against."""
+        track = cls(key, Options(*given).resolve())
+        track.accept(given, timed=False)
+        return track
 
     def accept(self, given: tuple[Any, ...], timed: bool) -> None:
         """Checks a call's options, in the order of `Options`, against the first call's."""
@@ -55,6 +66,7 @@ class Track:
             spec = options._replace(reduce=spec.reduce, window=window, ema_coeff=coeff).resolve()
         self.spec = options.resolve(spec)._replace(timed=timed or spec.timed)
         self._restored = False
+        self.is_chosen = self.is_chosen or options.reduce is not None
         # A list is copied, since the caller may change it before the next call.
         self.accepted = tuple(list(each) if type(each) is list else each for each in given)
 
@@ -76,11 +88,16 @@ class Track:
         self.entries.clear()
 
 
-def calls_to_move(lists: Sequence[list[Any]], copies: list[list[Any]]) -> list[Callable[[], None]]:
+def calls_to_move(
+    lists: Sequence[list[Any]], copies: list[list[Any]]
+) -> list[Callable[[], object]]:
     """For `uninterrupted`: they move the contents of tracks' `entries` into the empty `copies`.
 
-    Only as many are deleted as were copied, so what another thread appends meanwhile stays.
+    A map does nothing until it is read, which here is within those calls.
     """
-    deletions = map(operator.delitem, lists, map(slice, map(len, copies)))  # Lazy, as maps are.
-    discard: deque[None] = deque(maxlen=0)
-    return [partial(copies.extend, map(list.copy, lists)), partial(discard.extend, deletions)]
+    if _HAS_GIL:  # No other thread can append between a list's copy and its clearing.
+        moves = zip(map(list.copy, lists), map(list.clear, lists), strict=True)
+        return [partial(copies.extend, map(operator.itemgetter(0), moves))]
+    # Slower, but deletes only as many as were copied.
+    deletions = map(operator.delitem, lists, map(slice, map(len, copies)))
+    return [partial(copies.extend, map(list.copy, lists)), partial(list, deletions)]
