@@ -89,9 +89,7 @@ class Run:
         self._publish(self._schedule.take_due(now))
         if allowed := self._results.lifetime.allowance(len(entries), now):
             self._correct_totals(allowed)
-        if self._retention.is_over_size(self._windows.held_bytes):
-            self._seal(self._is_merged)
-        self._remove_old_results()
+        self._keep_within_limits()
 
     def tend(self, now: float) -> None:
         """What is needed about once a second: heartbeats, and sealing by age or for room."""
@@ -116,7 +114,7 @@ class Run:
         self._publish(self._schedule.take_all())
         while self._results.lifetime.first_stale is not None:
             self._correct_totals(LARGEST_BATCH)
-        self._remove_old_results()
+        self._keep_within_limits()
 
     # Taking snapshots
 
@@ -253,6 +251,11 @@ class Run:
         self._commit()
 
     # Letting go
+
+    def _keep_within_limits(self) -> None:
+        if self._retention.is_over_size(self._windows.held_bytes):
+            self._seal(self._is_merged)
+        self._remove_old_results()
 
     def _is_merged(self, iteration: int) -> bool:
         return iteration not in self._windows.open
