@@ -18,6 +18,7 @@ from runfold.cli.commands.show import show
 from runfold.cli.commands.status import status
 from runfold.cli.commands.sync import sync
 from runfold.cli.commands.tail import tail
+from runfold.cli.commands.why import why
 from runfold.cli.display.format import without_credentials
 from runfold.cli.errors import CommandError
 from runfold.config.extras import MissingExtraError
@@ -33,7 +34,7 @@ app = typer.Typer(
 )
 # All that follows the training command's name is its own, with or without `--`.
 app.command(context_settings={"allow_interspersed_args": False})(run)
-for _command in (up, aggregate, runs, show, tail, status, dashboard, export, alert, sync, rm):
+for _command in (up, aggregate, runs, show, tail, status, why, dashboard, export, alert, sync, rm):
     app.command()(_command)
 
 

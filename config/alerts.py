@@ -26,7 +26,7 @@ def _printable(pattern: str) -> str:
 
 
 def not_a_bool(value: Any) -> Any:
-    """No setting is a switch, and pydantic would take `true` for 1."""
+    """For a setting that is no switch, where pydantic would take `true` for 1."""
     if isinstance(value, bool):
         raise ValueError("it takes a value, not true or false")
     return value

@@ -17,6 +17,7 @@ from pydantic import (
     Field,
     SecretStr,
     ValidationError,
+    ValidationInfo,
     field_validator,
 )
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -101,6 +102,7 @@ class Settings(BaseSettings):
     run: Annotated[str, AfterValidator(run_name)] | None = None
     launch: Annotated[str, AfterValidator(lambda text: identifier(text, "launch"))] | None = None
     heartbeat_s: _Seconds = 1.0
+    watch: bool = True
     spool_dir: _Folder = Field(default_factory=lambda: _state_dir() / "spool")
     spool_bytes: _Bytes = ByteSize(1024 * MIB)
     buffer_bytes: _Bytes = ByteSize(64 * MIB)
@@ -118,7 +120,11 @@ class Settings(BaseSettings):
     alert_webhook: Annotated[SecretStr, AfterValidator(checked_webhook)] | None = None
     alerts: tuple[Rule, ...] = ()
 
-    _no_bools = field_validator("*", mode="before")(not_a_bool)
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_bools(cls, value: Any, info: ValidationInfo) -> Any:
+        is_switch = cls.model_fields[str(info.field_name)].annotation is bool
+        return value if is_switch else not_a_bool(value)
 
     def __setstate__(self, state: dict[Any, Any]) -> None:
         """A pickle of an earlier release lacks the settings added since, which get defaults."""

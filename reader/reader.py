@@ -12,6 +12,8 @@ from runfold.core.epochs.stats import EpochStats, epoch_from
 from runfold.core.fields import base_key
 from runfold.core.names import Key, metric_key, run_name
 from runfold.core.result import ABOUT, Result
+from runfold.reader.findings.finding import Finding
+from runfold.reader.findings.gathering import findings_of
 from runfold.reader.following.watcher import ChangeWatcher
 from runfold.reader.sources.opening import open_source
 from runfold.reader.sources.values import Span
@@ -124,6 +126,17 @@ class Reader:
     def epoch(self, iteration: int, *, key: Key | None = None) -> EpochStats | None:
         """The merged report that workers gave `log_stats`, or None if the iteration has none."""
         return epoch_from(self.get(iteration) or {}, metric_key(key) if key else "")
+
+    def findings(self, start: int | None = None, stop: int | None = None) -> list[Finding]:
+        """What is wrong with the run as it stands, root cause first.
+
+        With `start` or `stop`, what was wrong in the iterations from the one up to the other.
+        """
+        first = 0 if start is None else operator.index(start)
+        found = findings_of(self._run, Span(first, None if stop is None else operator.index(stop)))
+        if not found:
+            self._typos.check_run()
+        return found
 
     def config(self) -> dict[str, Any]:
         """The config that the run's workers gave, or an empty dict."""

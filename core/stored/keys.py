@@ -49,6 +49,10 @@ class RunKeys:
         # Hash: process → the last sequence number appended; `:full` → when memory last ran out.
         self.marks = f"{base}:marks"
         self.beats = f"{base}:beats"  # Hash: process → its last heartbeat, or 0 if it died.
+        # Hashes of bulletins: worker → WorkerReport, and the hosts' readings. The odd names match
+        # `{*}:beats`, so a worker's ACL that was written for the first release allows them.
+        self.reports = f"{base}:{{reports}}:beats"
+        self.hosts = f"{base}:{{hosts}}:beats"
         # Written by the aggregator that holds the lease. The records are in `records.py`.
         self.lease = f"{base}:lease"  # Hash: token, owner, until, pass:PROCESS.
         self.meta = f"{base}:meta"  # Hash: layout, commit, cursor, due, state, tree, config:….

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 
 from runfold.producer.batches import BatchQueue
+from runfold.producer.bulletins import Bulletins
 from runfold.producer.delivery.outbox import Counts, Outbox
 from runfold.producer.delivery.packer import Packer
 from runfold.producer.delivery.sender import Sender
@@ -33,7 +34,8 @@ class Delivery:
         self._warn = warn
         self._outbox = Outbox(plan.settings, label, warn)
         self._packer = Packer(queue, self._outbox, plan, warn)
-        self._sender = Sender(plan, self._outbox, warn)
+        self.bulletins = Bulletins()
+        self._sender = Sender(plan, self._outbox, self.bulletins, warn)
         self.tallies = self._packer.tallies
         self._closing: tuple[float, float] | None = None  # When a close began, and its timeout.
         self._all_sent = False

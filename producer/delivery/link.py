@@ -12,6 +12,7 @@ from runfold.config.settings import Settings
 from runfold.core.limits import MIB
 from runfold.core.stored.keys import RunKeys, aggregators_key, runs_key
 from runfold.core.stored.records import Presence, Process
+from runfold.producer.bulletins import Board
 from runfold.producer.delivery.spool import Parcel
 from runfold.producer.process.identity import has_died
 
@@ -22,6 +23,7 @@ BATCH_PARCELS = 500
 _SLOWEST_BYTES_PER_S = MIB
 _LATE_AFTER_S = 1.0
 _APPEND = Script("runfold.producer.delivery", "append")
+_POST = Script("runfold.producer.delivery", "post")
 _ANNOUNCE = Script("runfold.producer.delivery", "announce")
 
 Origin = Literal["live", "full", "closed", "sync"]
@@ -72,6 +74,9 @@ class Link:
 
     def announce(self) -> None:
         self._server.call(_ANNOUNCE, [runs_key(self._keys.prefix)], [self._keys.run])
+
+    def post(self, board: Board, name: str, data: bytes) -> None:
+        self._server.call(_POST, [getattr(self._keys, board)], [name, data])
 
     def will_be_served(self, reply: Reply, launch: str | None = None) -> bool:
         """Whether an aggregator holds the run, or lives and is about to find it."""

@@ -11,6 +11,7 @@ from runfold.config.redis.backoff import Backoff
 from runfold.config.redis.client import Server
 from runfold.config.redis.faults import FAULTS, Fault, fault_of
 from runfold.core.stored.keys import RunKeys
+from runfold.producer.bulletins import Bulletins
 from runfold.producer.delivery.link import Link, Origin, Reply
 from runfold.producer.delivery.outbox import Outbox
 from runfold.producer.delivery.spool import Parcel
@@ -25,13 +26,14 @@ _VERDICT_WAIT_S = 1.0  # How long a close waits to hear whether anything was ref
 class Sender:
     """Sends the outbox's parcels and heartbeats, and tries again after any fault."""
 
-    def __init__(self, plan: Plan, outbox: Outbox, warn: Warner) -> None:
+    def __init__(self, plan: Plan, outbox: Outbox, bulletins: Bulletins, warn: Warner) -> None:
         settings, keys = plan.settings, RunKeys(plan.settings.prefix, plan.run)
         self.fault_since: float | None = None  # When the present outage began.
         self.fault_at = -math.inf  # When the last failed attempt began.
         self._settings = settings
         self._identity = plan.identity
         self._outbox = outbox
+        self._bulletins = bulletins
         self._warn = warn
         self._server = Server(settings)
         self._link = Link(settings, keys, plan.identity.process, self._server)
@@ -89,6 +91,7 @@ class Sender:
                 with suppress(ResponseError):  # A full server; the append below says so.
                     self._link.report_deaths()
             self._introduced = True
+        self._post_bulletins()  # First, so that whoever sees a close can see why it came.
         reply = self._link.append(needed, parcels, origin)
         self._outbox.rewind(reply.before)
         if reply.before >= needed:
@@ -99,6 +102,14 @@ class Sender:
             self._look_due = self._beat_due
             self._look_around(reply)
         return reply
+
+    def _post_bulletins(self) -> None:
+        for bulletin in self._bulletins.unsent():
+            try:
+                self._link.post(*bulletin)
+            except ResponseError as error:  # Snapshots may get through where this does not.
+                if fault_of(error) is Fault.DENIED:
+                    self._warn("reports", "Redis denies its reports, so `runfold why` knows less")
 
     def _look_around(self, reply: Reply) -> None:
         """Once a heartbeat: passes on what the aggregator says, and asks for one if need be."""

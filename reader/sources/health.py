@@ -19,6 +19,7 @@ class WorkerHealth:
     iteration: int | None  # The highest that it has flushed.
     refused: int
     reason: str  # For the last refusal.
+    process: str = ""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 from runfold.core.result import Result
+from runfold.core.stored.reports import WorkerReport
 from runfold.reader.sources.health import DeadLetter, RunHealth, ServiceHealth
 from runfold.reader.sources.values import WHOLE_RUN, Changes, Column, Iterations, Outline, Span
 
@@ -99,6 +100,9 @@ class StoredRun(Protocol):
         """
 
     def health(self) -> RunHealth: ...
+
+    def reports(self) -> dict[str, WorkerReport]:
+        """The last report under each worker id, which may be from an earlier attempt."""
 
     def launches(self) -> set[str]:
         """The launch ids of its workers, also of the newest that no aggregator has met yet."""

@@ -142,4 +142,5 @@ def _worker_health(
         iteration=process.iteration if process.iteration >= 0 else None,
         refused=process.refused,
         reason=process.reason,
+        process=process.name,
     )

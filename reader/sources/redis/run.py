@@ -12,6 +12,7 @@ from runfold.core.result import Result
 from runfold.core.stored.held import unpack_held
 from runfold.core.stored.keys import RunKeys
 from runfold.core.stored.records import Process
+from runfold.core.stored.reports import WorkerReport, stored_reports
 from runfold.core.stored.text import parse
 from runfold.core.wire.decoder import Decoder
 from runfold.core.wire.snapshot import Snapshot
@@ -120,6 +121,10 @@ class RedisRun:
 
     def health(self) -> RunHealth:
         return health.run_health(self._server, self._keys, self._silence_s)
+
+    def reports(self) -> dict[str, WorkerReport]:
+        # In pages, so that 10,000 of them don't hold the server up.
+        return stored_reports(dict(self._server.client.hscan_iter(self._keys.reports, count=1_000)))
 
     def launches(self) -> set[str]:
         # The stream first: a snapshot leaves it only after its process has got a record.

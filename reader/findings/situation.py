@@ -1,0 +1,65 @@
+"""All that the verdicts rest on, as plain data. `gathering.py` reads it from a source."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from runfold.core.stored.reports import Ending, WorkerReport
+
+
+@dataclass(slots=True)
+class Member:
+    """One worker of the run as it stands. Guests are none."""
+
+    worker: str
+    state: Literal["live", "silent", "closed"]
+    heard_at: float  # By the server's clock, as all times here are.
+    iteration: int | None = None  # The highest that it has flushed.
+    report: WorkerReport | None = None  # A worker of the first release sends none.
+
+    @property
+    def ending(self) -> Ending | None:
+        return self.report.ending if self.report else None
+
+    @property
+    def next_iteration(self) -> int:
+        """The one that it works on."""
+        return 0 if self.iteration is None else self.iteration + 1
+
+
+@dataclass
+class Timings:
+    """Each worker's own seconds in each timer, over the last few iterations."""
+
+    iterations: list[int] = field(default_factory=list)
+    # Key → worker → its value in each of those iterations.
+    seconds: dict[str, dict[str, list[float | None]]] = field(default_factory=dict)
+
+
+@dataclass
+class Trends:
+    """Some fields of the results, over many iterations: what tells since when."""
+
+    iterations: list[int] = field(default_factory=list)
+    fields: dict[str, list[float | None]] = field(default_factory=dict)
+
+
+@dataclass
+class Situation:
+    """A run now, or as far as the iteration `until`."""
+
+    run: str
+    now: float
+    members: list[Member]  # In worker order.
+    world_size: int | None = None
+    start: int = 0
+    until: int | None = None
+    reachable_s: float = math.inf  # For how long workers can have been heard, as far as is known.
+    guests_worked_at: float | None = None  # When a guest last logged or flushed.
+    timings: Timings = field(default_factory=Timings)
+    trends: Trends = field(default_factory=Trends)
+
+
+def hosts_of(members: Iterable[Member]) -> list[str]:
+    return list(dict.fromkeys(each.report.host for each in members if each.report))

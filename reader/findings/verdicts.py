@@ -1,0 +1,25 @@
+"""A situation in, its findings out, root cause first. Pure."""
+
+import math
+from collections.abc import Callable
+
+from runfold.reader.findings.finding import Finding
+from runfold.reader.findings.situation import Situation
+
+# One for each kind, from the module of its name.
+_JUDGES: tuple[Callable[[Situation], list[Finding]], ...] = ()
+
+
+def judge(situation: Situation) -> list[Finding]:
+    found = [finding for find in _JUDGES for finding in find(situation)]
+    if (until := situation.until) is not None:
+        found = [each for each in found if each.since is None or each.since <= until]
+    return sorted(found, key=_precedence)
+
+
+def _precedence(finding: Finding) -> tuple[int, bool, float]:
+    """What halts a worker, then what spoils numbers, then what costs time; the earliest first."""
+    if finding._began is not None:
+        return 0, not finding.workers, finding._began
+    since = math.inf if finding.since is None else finding.since
+    return 2 if finding.kind == "slow" else 1, not finding.workers, since
