@@ -7,7 +7,7 @@ from runfold.core.reducers import REDUCERS
 # What merging may add to any key, whatever its reducer.
 COMMON_SUFFIXES = (":nan", ":inf", ":nonfinite_workers", ":slowest", ":skew")
 
-_SUFFIXES = {*COMMON_SUFFIXES, *(s for reducer in REDUCERS.values() for s in reducer.suffixes)}
+_SUFFIXES = set(COMMON_SUFFIXES).union(*(r.suffixes + r.worker_suffixes for r in REDUCERS.values()))
 _DERIVED = re.compile(f"(.+)(?:{'|'.join(sorted(_SUFFIXES))})")
 
 

@@ -210,6 +210,7 @@ class _Merger:
         self, key: str, reducer: Reducer[Any], spec: Spec, parts: Mapping[str, Any]
     ) -> None:
         fields = self._merged.metrics[key] = reducer.compute(list(parts.values()), spec)
+        fields.update(reducer.name_workers(parts))
         if reducer.accumulates:
             self._merged.deltas[key] = fields[""]
         if self._own or key in self._timed:

@@ -10,6 +10,7 @@ from runfold.core.reducers.means import Mean, PooledMean
 from runfold.core.reducers.percentiles import Percentiles
 from runfold.core.reducers.record import Record
 from runfold.core.reducers.rolling import Rolling
+from runfold.core.reducers.same import Same
 from runfold.core.reducers.sketch import Sketch
 from runfold.core.reducers.summary import Summary
 from runfold.core.reducers.sums import LifetimeSum, Sum
@@ -28,6 +29,7 @@ _ALL: list[Reducer[Any]] = [
     Percentiles(),
     Sketch(),
     Rolling(),
+    Same(),
 ]
 
 DEFAULT_REDUCER = Mean.name

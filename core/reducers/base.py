@@ -8,7 +8,7 @@ A state always stands for at least one finite value: where there is none, caller
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -52,6 +52,7 @@ class Reducer(ABC, Generic[State]):
 
     # Its fields. Each is a regular expression for a suffix that `compute` may give, besides "".
     suffixes: ClassVar[tuple[str, ...]] = ()
+    worker_suffixes: ClassVar[tuple[str, ...]] = ()  # Those that `name_workers` may give.
 
     # What it remembers.
     carries_over: ClassVar[bool] = False  # The state outlasts a flush; `dump` must give floats.
@@ -73,6 +74,10 @@ class Reducer(ABC, Generic[State]):
     @abstractmethod
     def compute(self, parts: Sequence[State], spec: Spec) -> Fields:
         """The result, from each worker's part in worker order."""
+
+    def name_workers(self, parts: Mapping[str, State]) -> Fields:
+        """Fields that list workers, from each one's part by its id. A `Columnar` is not asked."""
+        return {}
 
     def own_value(self, state: State, spec: Spec) -> Any:
         """The key's value from one finished state alone."""

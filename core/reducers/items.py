@@ -16,7 +16,7 @@ def item_text(value: object) -> str:
     return text
 
 
-def _checked(text: Any) -> str:
+def checked_item(text: Any) -> str:
     short = type(text) is str and len(text.encode()) <= MAX_ITEM_BYTES
     require(short, f"an item that is not text of at most {MAX_ITEM_BYTES} bytes")
     try:
@@ -63,7 +63,7 @@ class Item(Reducer[Stamped]):
         require(type(data) is list and len(data) == 2, "an item that is not a time and text")
         time, text = data
         require(type(time) is float and math.isfinite(time), "an item without a time")
-        return Stamped(time, _checked(text))
+        return Stamped(time, checked_item(text))
 
 
 class ItemSeries(Reducer[list[str]]):
@@ -94,4 +94,4 @@ class ItemSeries(Reducer[list[str]]):
 
     def load(self, data: Any) -> list[str]:
         require(type(data) is list and data, "a series that is not a list of items")
-        return [_checked(text) for text in data]
+        return [checked_item(text) for text in data]

@@ -88,7 +88,7 @@ def item_entry(value: Any) -> str | Chunk:
             most = MAX_ITEM_BYTES // 32
             fits = value.ndim <= 3 and math.prod(max(n, 1) for n in value.shape) <= most
             require(fits, f"an item on a device may have at most {most} elements in 3 dimensions")
-            return Chunk(OnDevice(value), None)
+            return Chunk(OnDevice(value, is_item=True), None)
     try:
         return item_text(value)
     except RuntimeError as error:  # From a tensor inside it that torch can't turn into a list.

@@ -78,19 +78,28 @@ class _Arriving(NamedTuple):
 
 
 class OnDevice:
-    """A copy of a logged tensor, so that neither its graph nor a later change comes along."""
+    """A copy of a logged tensor, so that neither its graph nor a later change comes along.
+
+    Args:
+        is_item: Only `as_item` will read it, which then gives even a 64-bit integer exactly.
+    """
 
     __slots__ = ("__weakref__", "_dtype", "_shape", "held", "size", "stream")
 
-    def __init__(self, tensor: Any) -> None:
+    def __init__(self, tensor: Any, is_item: bool = False) -> None:
         _refuse_complex(tensor)
         if tensor.is_meta:
             raise ValueError("a tensor on the meta device has no values")
         torch = sys.modules["torch"]
         _ALIVE.add(self)
-        self.size: int = tensor.numel()
         self._shape = tuple(tensor.shape)
-        self._dtype = bool if tensor.dtype is torch.bool else float
+        self._dtype: type = bool if tensor.dtype is torch.bool else float
+        if is_item and tensor.dtype in (torch.int64, torch.uint64):
+            # A float64 would round off a checksum's low bits, but holds each half of it exactly.
+            self._dtype = np.int64 if tensor.dtype is torch.int64 else np.uint64
+            dense = tensor.reshape(-1).clone(memory_format=torch.contiguous_format)
+            tensor = dense.view(torch.int32)
+        self.size: int = tensor.numel()
         self.stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
         # One dtype lets a flush copy all its tensors at once. Other devices may lack float64.
         dtype = torch.float64 if tensor.is_cuda else tensor.dtype
@@ -114,6 +123,8 @@ class OnDevice:
         return cast(Floats, held)
 
     def as_item(self) -> Any:
+        if self._dtype in (np.int64, np.uint64):
+            return self.read().astype(np.int32).view(self._dtype).reshape(self._shape)
         return self.read().astype(self._dtype).reshape(self._shape)
 
 

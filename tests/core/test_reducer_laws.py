@@ -85,6 +85,11 @@ def rolling(workers):
     return percentiles(windows, (0, 10, 50, 90, 100)) | moments | {":count": len(joined(workers))}
 
 
+def commonest(workers):
+    lasts = [json.loads(json.dumps(values[-1], sort_keys=True)) for values in workers]
+    return {"": parse(statistics.mode(render(parse(render(last))) for last in lasts))}
+
+
 NUMBERS = st.one_of(
     st.integers(-3, 3).map(float),
     st.floats(-1e6, 1e6).filter(lambda value: abs(value) > 1e-30),
@@ -118,10 +123,12 @@ CASES = {
     "percentiles": Case(percentiles, error=0),
     "sketch": Case(lambda workers: percentiles(workers, method="lower"), error=0.01),
     "rolling": Case(rolling, {"window": 4}),
+    "same": Case(commonest, values=ITEMS),
 }
 
 every_reducer = pytest.mark.parametrize("name", CASES)
 WINDOWED = [name for name, r in CHOICES.items() if "window" in r.options and not r.carries_over]
+NAMING_WORKERS = (":nonfinite_workers", *(s for r in CHOICES.values() for s in r.worker_suffixes))
 examples = settings(max_examples=20)
 
 
@@ -158,8 +165,7 @@ def snapshots(name, workers, **options):
 
 
 def by_suffix(fields):
-    fields.pop("x:nonfinite_workers", None)
-    return {name.removeprefix("x"): value for name, value in fields.items()}
+    return {n.removeprefix("x"): v for n, v in fields.items() if not n.endswith(NAMING_WORKERS)}
 
 
 def expected(name, workers, last=None):
@@ -277,7 +283,7 @@ def test_many_keys_reduced_in_bulk_equal_each_reduced_alone(name, data):
         alone = {key + suffix: value for suffix, value in Metric.compute(*parts).items()}
         in_bulk = {field: fields.pop(field) for field in alone}
         assert render(in_bulk) == render(alone)
-    assert all(field.endswith(":nonfinite_workers") for field in fields)
+    assert all(field.endswith(NAMING_WORKERS) for field in fields)
 
 
 @pytest.mark.parametrize("name", WINDOWED)

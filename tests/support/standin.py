@@ -15,7 +15,7 @@ import torch
 from support.servers import poll
 
 _ASYNCHRONOUS = {"__get__", "__len__", "cat", "detach", "dim", "is_complex", "numel", "reshape"}
-_ASYNCHRONOUS |= {"__getitem__", "add_", "mul", "requires_grad_", "to", "unbind"}
+_ASYNCHRONOUS |= {"__getitem__", "add_", "clone", "mul", "requires_grad_", "to", "unbind", "view"}
 _JUNK = -12345
 
 
