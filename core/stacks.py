@@ -17,7 +17,7 @@ MAX_MESSAGE_CHARS = 1_000
 # Built-in methods that wait for a device or for other workers. They have no frame of their own, so
 # a worker that is in one adds a frame with no file.
 BLOCKING_CALLS = frozenset(
-    {"item", "cpu", "tolist", "synchronize", "block_until_ready"}
+    {"item", "cpu", "cuda", "to", "tolist", "synchronize", "wait", "block_until_ready"}
     | {"barrier", "Barrier", "allreduce", "Allreduce", "allgather", "Allgather", "bcast", "Bcast"}
 )
 _WAITING_FILES = re.compile(

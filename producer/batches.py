@@ -85,6 +85,7 @@ class Batch:
     then: Callable[[], None] | None = None  # Runs on the packer's thread, once this is reduced.
     wall_time: float = field(default_factory=time)
     monotonic_time: float = field(default_factory=monotonic)
+    thread: int = field(default_factory=get_ident)
     cost_before: int = 0  # Of all the batches that were queued ahead of it.
     seq: int | None = None  # The last sequence number in use once this was packed.
 
@@ -94,6 +95,8 @@ class BatchQueue:
 
     def __init__(self) -> None:
         self.last_flush: Batch | None = None
+        # For the watch to take: each one's monotonic time and iteration, and whether it had values.
+        self.packed_flushes: deque[tuple[float, int | None, bool]] = deque(maxlen=256)
         self.finished = False  # The packer has seen a close, and takes nothing more.
         self._batches: deque[Batch] = deque()
         self._arrivals: SimpleQueue[None] = SimpleQueue()  # Wakes the packer.

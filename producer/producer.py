@@ -15,7 +15,7 @@ from runfold.producer.batches import Chunk
 from runfold.producer.delivery.outbox import Counts
 from runfold.producer.delivery.tallies import NO_VALUE
 from runfold.producer.plan import Plan
-from runfold.producer.process import lifecycle, pickles
+from runfold.producer.process import failures, lifecycle, pickles
 from runfold.producer.process.identity import identify, whole_number
 from runfold.producer.recording import checkpoint, compiled
 from runfold.producer.recording.configs import config_text
@@ -221,7 +221,7 @@ class Producer:
         if (track := self._track(key, options, timed=True)) is None:
             return Timer(_ignore)
         try:
-            return Timer(_Handle(self, track).log_seconds, device_to_time(device))
+            return Timer(_Handle(self, track).log_seconds, device_to_time(device), track.key)
         except _MISUSE as error:
             raise _naming(track.key, error) from None
 
@@ -300,6 +300,7 @@ class Producer:
         """Flushes what is left, and spools what Redis has not taken within `timeout` seconds."""
         if self._worker is None:
             return Counts()
+        failures.note_close(self._worker)
         self._worker.begin_close(_seconds(timeout))
         self._worker.delivery.wait_until_ended(_seconds(timeout))
         return self._worker.delivery.counts()
@@ -314,7 +315,10 @@ class Producer:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(
+        self, _kind: object = None, error: BaseException | None = None, _traceback: object = None
+    ) -> None:
+        self._note_end(error)
         self.close()
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -335,6 +339,11 @@ class Producer:
     @property
     def _has_unflushed(self) -> bool:
         return self._worker is not None and any(track.entries for track in self._recorder.tracks)
+
+    def _note_end(self, error: BaseException | None) -> None:
+        """The exception that ends the work, if any, for a close that is about to come."""
+        if self._worker is not None and not self._recorder.closed:
+            self._worker.watch.note_end(error)
 
     def _track(
         self,

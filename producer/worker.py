@@ -16,6 +16,7 @@ from runfold.producer.recording.recorder import Recorder
 from runfold.producer.recording.tracks import Track
 from runfold.producer.threads import Notifier, start_thread, uninterrupted
 from runfold.producer.warner import Warner
+from runfold.producer.watching.watch import Watch
 
 CLOSE_TIMEOUT_S = 10.0
 
@@ -45,6 +46,7 @@ class Worker:
         self.warn = Warner(plan.run, plan.identity.worker)
         self.queue = BatchQueue()
         self.delivery = Delivery(plan, self.queue, self.warn)
+        self.watch = Watch(plan, self.recorder, self.queue, self.delivery.bulletins, self.warn)
         self._has_threads = False
         self._first_start = threading.Lock()
         self._closing = Notifier()
@@ -87,6 +89,7 @@ class Worker:
 
     def begin_close(self, timeout_s: float, kind: Kind = "close") -> None:
         """Waits for nothing, so a finaliser may call it."""
+        self.watch.note_end(None)
         self.recorder.close(kind)
         self._closing.notify()
         if self._has_threads:
@@ -105,9 +108,13 @@ class Worker:
     def _start_threads(self) -> None:
         if self._first_start.acquire(blocking=False):
             self._has_threads = True
-            self.delivery.start(self._before_sending, self._on_end)
+            self.delivery.start(self._prepare_to_send, self._on_end)
             if self.plan.every_s:
                 start_thread("timer", partial(self._flush_every, self.plan.every_s), self.warn)
+
+    def _prepare_to_send(self) -> None:
+        self._before_sending()
+        self.watch.report_if_due()
 
     def _flush_every(self, interval_s: float) -> None:
         due = time.monotonic() + interval_s

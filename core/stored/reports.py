@@ -5,7 +5,7 @@ ever added at the end. Every text and collection has a limit, so a report has a 
 """
 
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -50,6 +50,7 @@ class WorkerReport(Packable):
     process: str
     host: str
     pid: int = 0
+    heartbeat_s: float = 1.0
     memory_bytes: int = 0  # The most that it has had resident.
     iteration: int | None = None  # The last that it has flushed.
     idle_s: float = 0.0  # Since it last logged or flushed anything, or else since it began.
@@ -69,6 +70,19 @@ class WorkerReport(Packable):
         report.profile = report.profile and Profile.from_list(report.profile)
         report.ending = report.ending and Ending.from_list(report.ending)
         return report  # type: ignore[no-any-return]
+
+
+def merged(profiles: Sequence[Profile]) -> Profile:
+    """One for several that follow each other."""
+    samples, steps = sum(each.samples for each in profiles), sum(each.steps for each in profiles)
+    whole = Profile(profiles[0].first, profiles[-1].last, steps, samples)
+    for each in profiles:
+        weight = each.samples / (samples or 1)
+        whole.step_s += each.step_s * each.steps / (steps or 1)
+        whole.waiting += weight * each.waiting
+        for place, share in each.places.items():
+            whole.places[place] = whole.places.get(place, 0.0) + weight * share
+    return whole
 
 
 def pack_profiles(profiles: Iterable[Profile]) -> bytes:

@@ -102,6 +102,11 @@ class Delivery:
         """For one that was never started, or whose threads stayed behind in a fork's parent."""
         self._queue.finished = self._ended = True
 
+    def post_after_close(self) -> None:
+        """One short try from the caller's thread, for what is learnt only as the process exits."""
+        if self._all_sent:
+            self._sender.post_once_more()
+
     def forget_spool(self) -> None:
         self._outbox.forget_spool()
 

@@ -110,6 +110,9 @@ class Packer:
             iteration = self._iteration + 1
         if iteration is not None:
             self._iteration = iteration
+        if kind == "flush":
+            has_values = bool(taken or self.tallies.has_unflushed)
+            self._queue.packed_flushes.append((batch.monotonic_time, iteration, has_values))
         body = self.tallies.flush(taken, batch.wall_time, batch.monotonic_time, kind == "rest")
         self._put(kind, batch, body, iteration)
 

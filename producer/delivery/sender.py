@@ -80,6 +80,11 @@ class Sender:
                     backoff.reset()
                 on_progress()
 
+    def post_once_more(self) -> None:
+        """Once `run` has returned."""
+        with suppress(Exception), self._server:
+            self._post_bulletins()
+
     def _wait_for_parcel_after(self, seq: int, timeout_s: float) -> None:
         outbox = self._outbox
         outbox.arrivals.wait_for(lambda: outbox.last_put > seq or outbox.complete, timeout_s)

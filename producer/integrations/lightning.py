@@ -192,7 +192,9 @@ class LightningCallback(Integration, _Callback):  # type: ignore[misc]
         self._managed.patches.undo()
         self._managed.close()
 
-    on_exception = teardown
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._managed.note_failure(exception)
+        self.teardown(trainer, pl_module, exception)
 
     @_attached
     def _end_batch(self, stage: "_Stage") -> None:

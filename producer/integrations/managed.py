@@ -156,8 +156,13 @@ class ManagedProducer:
         producer, self.producer = self.producer, Producer(enabled=False)
         self.is_training = self._is_open = False
         self._last_step = None
-        self._timers.clear()
         producer.close()
+        for key in list(self._timers):
+            self.cancel(key)
+
+    def note_failure(self, error: BaseException) -> None:
+        """For a framework that tells of the exception that ends its training, before the close."""
+        self.producer._note_end(error)
 
     def for_user(self) -> Producer:
         """The open Producer or, once that has closed, a guest that adds to the last iteration."""
@@ -242,7 +247,8 @@ class ManagedProducer:
         self.producer.log_value(key, seconds)
 
     def cancel(self, key: str) -> None:
-        self._timers.pop(key, None)
+        if timer := self._timers.pop(key, None):
+            timer._abandon()
 
     @contextmanager
     def shield(self, what: str) -> Iterator[None]:

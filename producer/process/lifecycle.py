@@ -9,6 +9,7 @@ import weakref
 import redis
 
 from runfold.producer.plan import Plan
+from runfold.producer.process import failures
 from runfold.producer.process.notebooks import Predecessors
 from runfold.producer.recording.tensors import keep_inherited_for_ever
 from runfold.producer.worker import CLOSE_TIMEOUT_S, Worker
@@ -34,6 +35,7 @@ def close_all() -> None:
     """Closes them side by side, so that the wait is one timeout however many there are."""
     give_up_at = time.monotonic() + CLOSE_TIMEOUT_S
     workers = open_workers()
+    failures.note_exit(workers)
     for worker in workers:
         worker.begin_close(CLOSE_TIMEOUT_S)
     for worker in workers:
@@ -52,6 +54,7 @@ def _drop(worker: Worker) -> None:
 def _become_copies() -> None:
     """In a forked child, where no other thread has survived and any lock may be held for ever."""
     keep_inherited_for_ever()
+    failures.forget_parent()
     for worker in open_workers():
         worker.delivery.forget_spool()
         if worker.recorder.closed:
@@ -80,6 +83,7 @@ def _import_what_connecting_needs() -> None:
 def install() -> None:
     _import_what_connecting_needs()
     atexit.register(close_all)
+    failures.watch_threads(open_workers)
     os.register_at_fork(after_in_child=_become_copies)
     _close_all_when_child_exits()
     # A child drops its parent's finalisers as it starts, and then calls this.

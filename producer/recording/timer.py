@@ -1,8 +1,8 @@
 """`log_time`'s context manager and decorator."""
 
-import asyncio
 import functools
 import inspect
+from asyncio import _get_running_loop, current_task
 from collections.abc import Callable
 from threading import get_ident
 from time import perf_counter
@@ -13,20 +13,34 @@ from runfold.producer.recording.tensors import DeviceTime
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+_OPEN: dict[tuple[int, str], None] = {}  # Each open timer's thread and key, outermost first.
+
+
+def open_timers(thread: int) -> list[str]:
+    """Any thread may ask."""
+    return [key for owner, key in _OPEN.copy() if owner == thread and key]
+
 
 class Timer:
     """Passes `record` the block's duration, also when the block raises."""
 
-    def __init__(self, record: Callable[[float | DeviceTime], None], device: Any = None) -> None:
+    _key = ""  # One that the first release pickled has none.
+
+    def __init__(
+        self, record: Callable[[float | DeviceTime], None], device: Any = None, key: str = ""
+    ) -> None:
+        self._key = key
         self._record = record
         self._device = device
         # A timer that is kept in an attribute may be entered by several threads or tasks at once.
-        self._starts: list[tuple[object, float | DeviceTime]] = []
+        self._starts: list[tuple[object, float | DeviceTime, tuple[int, str]]] = []
 
     @never_traced
     def __enter__(self) -> None:
-        caller = _caller()
-        self._starts.append((caller, DeviceTime(self._device) if self._device else perf_counter()))
+        caller, mark = _caller(), (get_ident(), self._key)
+        _OPEN[mark] = None
+        start = DeviceTime(self._device) if self._device else perf_counter()
+        self._starts.append((caller, start, mark))
 
     @never_traced
     def __exit__(self, *_: object) -> None:
@@ -36,11 +50,17 @@ class Timer:
         entry = next((each for each in starts if each[0] == caller), starts[0])
         self._starts.remove(entry)
         start = entry[1]
+        _OPEN.pop(entry[2], None)
         if not isinstance(start, DeviceTime):
             self._record(now - start)
         elif not start.is_inherited:
             start.stop()
             self._record(start)
+
+    def _abandon(self) -> None:
+        """For a block that will never end."""
+        while self._starts:
+            _OPEN.pop(self._starts.pop()[2], None)
 
     def __call__(self, function: _Function) -> _Function:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
@@ -51,11 +71,11 @@ class Timer:
 
         # Each call gets a timer of its own, since calls may overlap.
         def timed(*args: Any, **kwargs: Any) -> Any:
-            with Timer(self._record, self._device):
+            with Timer(self._record, self._device, self._key):
                 return function(*args, **kwargs)
 
         async def timed_coroutine(*args: Any, **kwargs: Any) -> Any:
-            with Timer(self._record, self._device):
+            with Timer(self._record, self._device, self._key):
                 return await function(*args, **kwargs)
 
         wrapper = timed_coroutine if inspect.iscoroutinefunction(function) else timed
@@ -64,7 +84,4 @@ class Timer:
 
 def _caller() -> object:
     """The task that is running, or else the thread."""
-    try:
-        return asyncio.current_task()
-    except RuntimeError:
-        return get_ident()
+    return current_task() if _get_running_loop() else get_ident()

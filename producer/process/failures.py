@@ -1,0 +1,62 @@
+"""Tells workers of the exceptions that end their threads and their process."""
+
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from runfold.producer.watching.endings import uncaught, with_causes
+from runfold.producer.worker import Worker
+
+
+class _Suspect(NamedTuple):
+    """A worker that was closed while an exception was in flight, as by `finally`.
+
+    Only the process's end shows whether anything caught that. It is not held meanwhile, since its
+    traceback holds the script's variables.
+    """
+
+    worker: Worker
+    error: tuple[int, type]
+    closed_at: float
+
+
+_SUSPECTS: deque[_Suspect] = deque(maxlen=16)
+
+
+def note_close(worker: Worker) -> None:
+    if (error := sys.exception()) is not None and not worker.recorder.closed:
+        _SUSPECTS.append(_Suspect(worker, (id(error), type(error)), time.monotonic()))
+
+
+def note_exit(open_workers: Iterable[Worker]) -> None:
+    # multiprocessing prints a child's exception itself, after it has run the exit handlers.
+    if (error := sys.exception() or uncaught()) is None:
+        return
+    for worker in open_workers:
+        if not worker.recorder.closed:
+            worker.watch.note_end(error)
+    errors = {(id(each), type(each)) for each in with_causes(error)}
+    while _SUSPECTS:
+        if (suspect := _SUSPECTS.popleft()).error in errors:
+            suspect.worker.watch.note_end(error, suspect.closed_at)
+            suspect.worker.watch.report_if_due()
+            suspect.worker.delivery.post_after_close()
+
+
+def forget_parent() -> None:
+    _SUSPECTS.clear()
+
+
+def watch_threads(open_workers: Callable[[], Iterable[Worker]]) -> None:
+    earlier_hook = threading.excepthook
+
+    def hook(arguments: threading.ExceptHookArgs) -> None:
+        for worker in open_workers():
+            if worker.watch.thread == threading.get_ident():
+                worker.watch.note_end(arguments.exc_value)
+        earlier_hook(arguments)
+
+    threading.excepthook = hook

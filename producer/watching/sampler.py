@@ -1,0 +1,94 @@
+"""The one thread of a process that looks at its workers, for as long as it has any."""
+
+import os
+import random
+import threading
+import time
+from contextlib import suppress
+from typing import Protocol
+
+from runfold.core.stacks import one_field
+from runfold.producer.recording.timer import open_timers
+from runfold.producer.watching.frames import NO_STACK, Stack, Stacks, current_frames
+
+_INTERVAL_S = 0.1
+_MOST_TIMERS = 8
+
+
+class Watched(Protocol):
+    """What the sampler needs of a worker's watch."""
+
+    @property
+    def is_over(self) -> bool: ...
+
+    @property
+    def wants_stacks(self) -> bool: ...
+
+    @property
+    def thread(self) -> int: ...
+
+    def look(self, now: float, stack: Stack, timers: tuple[str, ...]) -> None: ...
+
+    def note_fault(self, error: Exception) -> None: ...
+
+
+class _Sampler:
+    """Only background threads take its lock."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._watches: list[Watched] = []
+        self._stacks = Stacks()
+
+    def add(self, watch: Watched) -> None:
+        with self._lock, suppress(RuntimeError):  # Python starts no thread once it is exiting.
+            if not self._watches:
+                threading.Thread(target=self._run, name="runfold-sampler", daemon=True).start()
+            self._watches.append(watch)
+
+    def _run(self) -> None:
+        # At uneven times, or steps of a steady length would always be caught at the same line.
+        uniform = random.Random().uniform  # The global generator is the training script's.
+        while True:
+            with self._lock:
+                watches = [each for each in self._watches if not each.is_over]
+                self._watches = watches.copy()
+            if not watches:
+                return
+            self._look_at(watches)
+            del watches
+            time.sleep(_INTERVAL_S * uniform(0.5, 1.5))
+
+    def _look_at(self, watches: list[Watched]) -> None:
+        frames, seen = None, dict[tuple[int, bool], tuple[Stack, tuple[str, ...]]]()
+        for watch in watches:
+            try:
+                thread, wants_stacks = key = watch.thread, watch.wants_stacks
+                if key not in seen:
+                    stack, timers = NO_STACK, _timers_of(thread)
+                    if wants_stacks:
+                        frames = frames or current_frames()
+                        main = threading.main_thread().ident or 0
+                        stack = self._stacks.of(frames.get(thread) or frames.get(main), timers)
+                        # They include this call's own, and the cycle would keep all of them alive.
+                        frames.pop(threading.get_ident(), None)
+                    seen[key] = stack, timers
+                watch.look(time.monotonic(), *seen[key])
+            except Exception as error:
+                watch.note_fault(error)
+
+
+def _timers_of(thread: int) -> tuple[str, ...]:
+    return tuple(map(one_field, open_timers(thread)[-_MOST_TIMERS:]))
+
+
+_sampler = _Sampler()
+
+
+def keep_looking_at(watch: Watched) -> None:
+    """Until it is over. For a background thread to call."""
+    _sampler.add(watch)
+
+
+# The thread stays behind in a fork's parent, perhaps with the lock.
+os.register_at_fork(after_in_child=_sampler.__init__)  # type: ignore[misc]
