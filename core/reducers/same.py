@@ -7,8 +7,9 @@ from typing import Any
 from runfold.core.reducers.base import Fields, Floats, Reducer, Spec
 from runfold.core.reducers.items import checked_item
 from runfold.core.stored.text import parse, render
+from runfold.core.stored.troubles import DIFFERS
 
-DIFFERS = ":differs"
+
 
 
 class Same(Reducer[str]):

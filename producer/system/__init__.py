@@ -1,0 +1,1 @@
+"""System readings: one process on each host takes them for its run."""

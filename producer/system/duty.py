@@ -1,0 +1,94 @@
+"""Which process on a host takes its readings, and the thread in which that one does."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from runfold.core.stored.system import (
+    READ_EVERY_S,
+    Reading,
+    pack_series,
+    series_length,
+    stored_series,
+    thinned,
+)
+from runfold.producer.bulletins import Bulletins
+from runfold.producer.warner import Warner
+
+if TYPE_CHECKING:
+    from runfold.producer.system.sensors import Sensors
+
+# Asks Redis for a host's duty, for some seconds, and whether to fetch its series. The answer is
+# how much longer another process has the duty, which is 0 if none has, and the series.
+Claim = Callable[[str, float, bool], tuple[float, bytes]]
+
+_FIRST_AFTER_S = 1.0  # A script that is over at once imports nothing for this.
+_FIRST_INTERVAL_S = 1.0  # For the rates of the first reading.
+_GRACE_S = 5.0
+_FORK_WAITS_S = 2.0
+
+# A fork in the middle of an import would leave the child waiting on that module's lock for ever.
+_setting_up = threading.Lock()
+
+
+def _wait_until_set_up() -> None:
+    if _setting_up.acquire(timeout=_FORK_WAITS_S):
+        _setting_up.release()
+
+
+os.register_at_fork(before=_wait_until_set_up)
+
+
+class HostDuty:
+    """Every process of a host asks for the duty, and one gets it until it stops asking.
+
+    Each reading has a thread of its own, since a driver or a file system may never answer.
+    """
+
+    def __init__(
+        self, host: str, world_size: int | None, bulletins: Bulletins, warn: Warner
+    ) -> None:
+        self._host = host
+        self._length = series_length(world_size)
+        self._bulletins = bulletins
+        self._warn = warn
+        self._due = time.monotonic() + _FIRST_AFTER_S
+        self._sensors: Sensors | None = None
+        self._series: list[Reading] | None = None  # None while it is off duty.
+        self._is_busy = False  # A reading is under way, or has failed. Another process takes over.
+
+    def tend(self, claim: Claim, heartbeat_s: float) -> None:
+        """For the sender's thread, once a heartbeat."""
+        if self._is_busy or (now := time.monotonic()) < self._due:
+            return
+        # A gap of more than the grace means that another process may have stood in meanwhile.
+        needs_series = self._series is None or now > self._due + heartbeat_s + _GRACE_S / 2
+        self._due = self._due + READ_EVERY_S if not needs_series else now + READ_EVERY_S
+        taken_s, stored = claim(self._host, READ_EVERY_S + heartbeat_s + _GRACE_S, needs_series)
+        if taken_s:
+            self._due, self._series, self._sensors = now + taken_s, None, None
+            return
+        if needs_series:
+            self._series = stored_series(stored) or self._series or []
+        self._is_busy = True
+        try:
+            threading.Thread(target=self._read, name="runfold-system", daemon=True).start()
+        except RuntimeError:  # Python is exiting, or is out of threads.
+            self._is_busy = False
+
+    def _read(self) -> None:
+        try:
+            if self._sensors is None:
+                with _setting_up:
+                    from runfold.producer.system.sensors import Sensors
+
+                    self._sensors = Sensors()
+                time.sleep(_FIRST_INTERVAL_S)
+            self._series = thinned([*(self._series or ()), self._sensors.read()], self._length)
+            self._bulletins.post("hosts", self._host, pack_series(self._series))
+        except Exception as error:
+            self._warn("system", f"it takes no more system readings, after {error!r}")
+        else:
+            self._is_busy = False
