@@ -57,7 +57,7 @@ class Run:
         self._liveness = Liveness(settings, now, bool(processes))
         self._roster = Roster(processes, tree, forgotten, state.floor, self._liveness)
         self._windows = Windows(state, self._held.waiting_windows(), self._held.window)
-        self._results = Results(store, state)
+        self._results = Results(store, state, store.troubles())
         self._retention = Retention(settings, store.first_published())
         self._commentary = Commentary(store.keys)
         self._losses = Counter(refused=state.refused, lost=state.lost, duplicates=state.duplicates)

@@ -15,6 +15,7 @@ from runfold.core.result import ABOUT, Result
 from runfold.reader.findings.finding import Finding
 from runfold.reader.findings.gathering import findings_of
 from runfold.reader.following.watcher import ChangeWatcher
+from runfold.reader.hosts import reading_rows
 from runfold.reader.sources.opening import open_source
 from runfold.reader.sources.values import Span
 from runfold.reader.typos import TypoWarner
@@ -137,6 +138,12 @@ class Reader:
         if not found:
             self._typos.check_run()
         return found
+
+    def system(self) -> list[dict[str, Any]]:
+        """The hosts' CPU, memory, disk, network and GPUs: a row for each reading, host by host."""
+        if not (rows := reading_rows(self._run.readings())):
+            self._typos.check_run()
+        return rows
 
     def config(self) -> dict[str, Any]:
         """The config that the run's workers gave, or an empty dict."""

@@ -12,6 +12,7 @@ from runfold.aggregator.publish.lifetime import Lifetime
 from runfold.aggregator.store.run_store import Store
 from runfold.core.layers import Composed, Lineage, compose, deltas_of
 from runfold.core.stored.records import Body, Layer, Place, RunState, Stack
+from runfold.core.stored.troubles import TROUBLES_FIELD, Troubles
 
 NOTICE_VERSION = 1
 
@@ -31,18 +32,24 @@ class Written(NamedTuple):
 class Results:
     """Owns the public results, which are always those of the last attempt."""
 
-    def __init__(self, store: Store, state: RunState) -> None:
+    def __init__(self, store: Store, state: RunState, troubles: bytes | None) -> None:
         self.highest = state.highest
         self.published = state.published
         self.notices = state.notices
         self.lifetime = Lifetime(store, state)
         self._latest = Latest(store)
         self._store = store
+        self._troubles = Troubles.unpack(troubles) if troubles else Troubles(state.highest + 1)
+        self._has_troubles_stored, self._has_new_troubles = bool(troubles), False
 
     def changes(self) -> list[Change]:
         """What is gathered, to be written once for each commit."""
         self.lifetime.committed()
-        return self._latest.changes()
+        changes = self._latest.changes()
+        if self._has_new_troubles:
+            self._has_troubles_stored, self._has_new_troubles = True, False
+            changes.append(change.SetMeta({TROUBLES_FIELD: self._troubles.pack()}))
+        return changes
 
     def mend(self) -> bool:
         """After a commit: whether `latest` has had to look back, and so needs another."""
@@ -149,6 +156,8 @@ class Results:
         if result:
             changes.append(change.SaveResult(iteration, result.fields(), not was_published))
             self._show_in_latest(iteration, result)
+            is_news = self._troubles.note(iteration, result.metrics)
+            self._has_new_troubles |= is_news or not self._has_troubles_stored
         elif was_published:
             changes.append(change.RemoveResult(iteration))
         return Written(changes, layers, result)

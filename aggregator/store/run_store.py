@@ -30,6 +30,7 @@ from runfold.core.stored.records import (
     stored_state,
 )
 from runfold.core.stored.tree import Tree
+from runfold.core.stored.troubles import TROUBLES_FIELD
 
 # Every owner reads under one name, so what a dead one left pending is simply the next one's.
 _CONSUMER = "owner"
@@ -166,6 +167,10 @@ class Store:
 
     def load_waiting(self) -> list[int]:
         return sorted(map(int, self._server.client.smembers(self.keys.waiting)))
+
+    def troubles(self) -> bytes | None:
+        packed: bytes | None = self._server.client.hget(self.keys.meta, TROUBLES_FIELD)
+        return packed
 
     def beats(self) -> dict[str, float]:
         stored = self._server.client.hgetall(self.keys.beats)

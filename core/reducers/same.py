@@ -10,8 +10,6 @@ from runfold.core.stored.text import parse, render
 from runfold.core.stored.troubles import DIFFERS
 
 
-
-
 class Same(Reducer[str]):
     """The commonest of the workers' last values.
 

@@ -12,6 +12,7 @@ from runfold.config.settings import Settings
 from runfold.core.limits import MIB
 from runfold.core.stored.keys import RunKeys, aggregators_key, runs_key
 from runfold.core.stored.records import Presence, Process
+from runfold.core.stored.system import DUTY
 from runfold.producer.bulletins import Board
 from runfold.producer.delivery.spool import Parcel
 from runfold.producer.process.identity import has_died
@@ -24,6 +25,7 @@ _SLOWEST_BYTES_PER_S = MIB
 _LATE_AFTER_S = 1.0
 _APPEND = Script("runfold.producer.delivery", "append")
 _POST = Script("runfold.producer.delivery", "post")
+_DUTY = Script("runfold.producer.delivery", "duty")
 _ANNOUNCE = Script("runfold.producer.delivery", "announce")
 
 Origin = Literal["live", "full", "closed", "sync"]
@@ -77,6 +79,12 @@ class Link:
 
     def post(self, board: Board, name: str, data: bytes) -> None:
         self._server.call(_POST, [getattr(self._keys, board)], [name, data])
+
+    def claim_host(self, host: str, for_s: float, with_series: bool) -> tuple[float, bytes]:
+        """A `Claim`; see `system/duty.py`."""
+        args = [DUTY + host, host, self._process, int(1000 * for_s), int(with_series)]
+        taken_ms, series = self._server.call(_DUTY, [self._keys.hosts], args)
+        return taken_ms / 1000, series
 
     def will_be_served(self, reply: Reply, launch: str | None = None) -> bool:
         """Whether an aggregator holds the run, or lives and is about to find it."""

@@ -16,6 +16,7 @@ from runfold.producer.delivery.link import Link, Origin, Reply
 from runfold.producer.delivery.outbox import Outbox
 from runfold.producer.delivery.spool import Parcel
 from runfold.producer.plan import Plan
+from runfold.producer.system.duty import HostDuty
 from runfold.producer.threads import Notifier
 from runfold.producer.warner import Warner
 
@@ -34,6 +35,7 @@ class Sender:
         self._identity = plan.identity
         self._outbox = outbox
         self._bulletins = bulletins
+        self._duty = HostDuty(plan, bulletins, warn)
         self._warn = warn
         self._server = Server(settings)
         self._link = Link(settings, keys, plan.identity.process, self._server)
@@ -101,6 +103,9 @@ class Sender:
         if now >= self._look_due:
             self._look_due = self._beat_due
             self._look_around(reply)
+            if origin == "live":
+                with suppress(ResponseError):  # Snapshots may get through where this does not.
+                    self._duty.tend(self._link.claim_host)
         return reply
 
     def _post_bulletins(self) -> None:

@@ -1,11 +1,14 @@
 """Which process on a host takes its readings, and the thread in which that one does."""
 
+import math
 import os
+import socket
 import threading
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from runfold.core.stacks import one_field
 from runfold.core.stored.system import (
     READ_EVERY_S,
     Reading,
@@ -15,6 +18,7 @@ from runfold.core.stored.system import (
     thinned,
 )
 from runfold.producer.bulletins import Bulletins
+from runfold.producer.plan import Plan
 from runfold.producer.warner import Warner
 
 if TYPE_CHECKING:
@@ -47,26 +51,27 @@ class HostDuty:
     Each reading has a thread of its own, since a driver or a file system may never answer.
     """
 
-    def __init__(
-        self, host: str, world_size: int | None, bulletins: Bulletins, warn: Warner
-    ) -> None:
-        self._host = host
-        self._length = series_length(world_size)
+    def __init__(self, plan: Plan, bulletins: Bulletins, warn: Warner) -> None:
+        self._host = one_field(socket.gethostname())
+        self._length = series_length(plan.identity.world_size)
+        self._heartbeat_s = plan.settings.heartbeat_s
         self._bulletins = bulletins
         self._warn = warn
-        self._due = time.monotonic() + _FIRST_AFTER_S
+        takes_part = plan.settings.watch and not plan.is_copy
+        self._due = time.monotonic() + _FIRST_AFTER_S if takes_part else math.inf
         self._sensors: Sensors | None = None
         self._series: list[Reading] | None = None  # None while it is off duty.
         self._is_busy = False  # A reading is under way, or has failed. Another process takes over.
 
-    def tend(self, claim: Claim, heartbeat_s: float) -> None:
+    def tend(self, claim: Claim) -> None:
         """For the sender's thread, once a heartbeat."""
         if self._is_busy or (now := time.monotonic()) < self._due:
             return
-        # A gap of more than the grace means that another process may have stood in meanwhile.
-        needs_series = self._series is None or now > self._due + heartbeat_s + _GRACE_S / 2
-        self._due = self._due + READ_EVERY_S if not needs_series else now + READ_EVERY_S
-        taken_s, stored = claim(self._host, READ_EVERY_S + heartbeat_s + _GRACE_S, needs_series)
+        # If it is this late, another process may have stood in meanwhile.
+        needs_series = self._series is None or now > self._due + self._heartbeat_s + _GRACE_S / 2
+        self._due = (now if needs_series else self._due) + READ_EVERY_S
+        for_s = READ_EVERY_S + self._heartbeat_s + _GRACE_S
+        taken_s, stored = claim(self._host, for_s, needs_series)
         if taken_s:
             self._due, self._series, self._sensors = now + taken_s, None, None
             return

@@ -40,6 +40,7 @@ class Finding:
     groups: list[Group] = field(default_factory=list, repr=False)
     # When it began, by the server's clock. Only what halts a worker has one.
     _began: float | None = field(default=None, repr=False, compare=False)
+    _is_over: bool = field(default=False, repr=False, compare=False)  # It has ended by itself.
 
 
 def as_json(finding: Finding) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from runfold.core.names import worker_order
 from runfold.core.stored.reports import GUESTS, REPORT_EVERY_S, WorkerReport
 from runfold.reader.findings.finding import Finding
 from runfold.reader.findings.situation import Member, Situation
+from runfold.reader.findings.spells import spells_in
 from runfold.reader.findings.verdicts import judge
 from runfold.reader.sources.health import RunHealth
 from runfold.reader.sources.interface import StoredRun
@@ -28,6 +29,7 @@ def gather(run: StoredRun, span: Span = WHOLE_RUN, health: RunHealth | None = No
         now=health.now,
         members=_members(health, reports),
         world_size=health.world_size,
+        spells=spells_in(run, span, is_past),
         start=span.start,
         until=span.stop - 1 if span.stop is not None and is_past else None,
         guests_worked_at=guests.at - guests.idle_s if guests else None,

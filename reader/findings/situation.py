@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from runfold.core.stored.reports import Ending, WorkerReport
+
+SpellKind = Literal["nonfinite", "diverged"]
 
 
 @dataclass(slots=True)
@@ -45,6 +47,24 @@ class Trends:
     fields: dict[str, list[float | None]] = field(default_factory=dict)
 
 
+class Sighting(NamedTuple):
+    """One result in which a key has a NaN or an infinity, or workers that differ."""
+
+    iteration: int
+    workers: list[str]  # Empty for a NaN that nobody sent, as when a total overflows.
+    among: int  # How many workers the result has.
+
+
+class Spell(NamedTuple):
+    """One key's trouble, from its first sighting to its last."""
+
+    kind: SpellKind
+    key: str
+    first: Sighting
+    last: Sighting
+    is_over: bool  # The key has been in order since.
+
+
 @dataclass
 class Situation:
     """A run now, or as far as the iteration `until`."""
@@ -53,6 +73,7 @@ class Situation:
     now: float
     members: list[Member]  # In worker order.
     world_size: int | None = None
+    spells: list[Spell] = field(default_factory=list, kw_only=True)
     start: int = 0
     until: int | None = None
     reachable_s: float = math.inf  # For how long workers can have been heard, as far as is known.

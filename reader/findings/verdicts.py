@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 from runfold.reader.findings.finding import Finding
 from runfold.reader.findings.situation import Situation
+from runfold.reader.findings.spoiled import find_spoiled
 
 # One for each kind, from the module of its name.
-_JUDGES: tuple[Callable[[Situation], list[Finding]], ...] = ()
+_JUDGES: tuple[Callable[[Situation], list[Finding]], ...] = (find_spoiled,)
 
 
 def judge(situation: Situation) -> list[Finding]:

@@ -9,6 +9,8 @@ from typing import Any, Protocol
 
 from runfold.core.result import Result
 from runfold.core.stored.reports import WorkerReport
+from runfold.core.stored.system import Reading
+from runfold.core.stored.troubles import Troubles
 from runfold.reader.sources.health import DeadLetter, RunHealth, ServiceHealth
 from runfold.reader.sources.values import WHOLE_RUN, Changes, Column, Iterations, Outline, Span
 
@@ -103,6 +105,12 @@ class StoredRun(Protocol):
 
     def reports(self) -> dict[str, WorkerReport]:
         """The last report under each worker id, which may be from an earlier attempt."""
+
+    def troubles(self) -> Troubles | None:
+        """Where NaNs and differing workers may be. None if the first release published it all."""
+
+    def readings(self) -> dict[str, list[Reading]]:
+        """Each host's system readings, oldest first."""
 
     def launches(self) -> set[str]:
         """The launch ids of its workers, also of the newest that no aggregator has met yet."""

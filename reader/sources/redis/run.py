@@ -13,7 +13,9 @@ from runfold.core.stored.held import unpack_held
 from runfold.core.stored.keys import RunKeys
 from runfold.core.stored.records import Process
 from runfold.core.stored.reports import WorkerReport, stored_reports
+from runfold.core.stored.system import Reading, stored_readings
 from runfold.core.stored.text import parse
+from runfold.core.stored.troubles import TROUBLES_FIELD, Troubles
 from runfold.core.wire.decoder import Decoder
 from runfold.core.wire.snapshot import Snapshot
 from runfold.reader.sources.health import DeadLetter, RunHealth
@@ -125,6 +127,13 @@ class RedisRun:
     def reports(self) -> dict[str, WorkerReport]:
         # In pages, so that 10,000 of them don't hold the server up.
         return stored_reports(dict(self._server.client.hscan_iter(self._keys.reports, count=1_000)))
+
+    def troubles(self) -> Troubles | None:
+        packed = self._server.client.hget(self._keys.meta, TROUBLES_FIELD)
+        return Troubles.unpack(packed) if packed else None
+
+    def readings(self) -> dict[str, list[Reading]]:
+        return stored_readings(dict(self._server.client.hscan_iter(self._keys.hosts, count=200)))
 
     def launches(self) -> set[str]:
         # The stream first: a snapshot leaves it only after its process has got a record.
