@@ -68,6 +68,7 @@ class Roster:
         self._forgotten = forgotten
         self._liveness = liveness
         self._beats: Mapping[str, float] = {}
+        self._synced_at = -math.inf
         self._has_news = True  # The evidence may lead to another verdict.
         self._horizon = -math.inf  # Once a process has flushed after this, going on is no news.
         self._unjudged: set[str] = set()
@@ -150,7 +151,9 @@ class Roster:
             intake.changes.append(change.Count("lost", missing) if missing else _DUPLICATE)
             if missing is None:
                 return False
-        if not arrival.was_synced and arrival.time > process.seen:
+        if arrival.was_synced:
+            self._synced_at = arrival.time
+        elif arrival.time > process.seen:
             process.seen = arrival.time
         intake.reached_before.setdefault(name, process.iteration)
         if process.guest or self._has_news:
@@ -321,6 +324,10 @@ class Roster:
 
     def is_awaited(self, iteration: int, now: float) -> bool:
         return any(team.is_awaited(iteration, now) for team in self.teams)
+
+    def is_being_synced(self, now: float) -> bool:
+        """Spools have no heartbeats, but more of them may be on the way."""
+        return now < self._synced_at + self._liveness.settings.join_wait_s
 
     def may_more_join(self, now: float) -> bool:
         if self.teams:

@@ -62,7 +62,7 @@ class Schedule:
     def is_stranded(self, now: float) -> bool:
         """Whether guests' snapshots have waited long enough for a worker to name an iteration."""
         roster, window = self._roster, self._windows.get(UNNUMBERED)
-        if window is None or roster.has_live_worker(now):
+        if window is None or roster.has_live_worker(now) or roster.is_being_synced(now):
             return False
         has_ended = not (roster.may_more_join(now) or roster.has_anyone_live(now))
         return has_ended or self._is_old(window, now)
