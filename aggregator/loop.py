@@ -121,6 +121,8 @@ class Run:
     def _take(self, entries: Sequence[Entry]) -> None:
         roster, windows = self._roster, self._windows
         arrivals = decode(entries, self._decoder)
+        if roster.doubts_a_sender(arrivals, self._now):
+            roster.hear(self._store.beats())
         intake = roster.take(arrivals)
         self._add(intake.changes)
         self._judge()

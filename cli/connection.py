@@ -1,11 +1,11 @@
-"""Which server a command talks to, and whether it has the run that was asked for."""
+"""Which server or history a command talks to, and whether it has the run that was asked for."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from runfold.aggregator.local.server import has_local_server, local_server
+from runfold.aggregator.local.server import has_local_server, is_all_in_history, local_server
 from runfold.cli.display.format import tell
 from runfold.cli.errors import CommandError, explaining_faults
 from runfold.config.settings import DEFAULT_URL, Settings, load_settings
@@ -23,7 +23,12 @@ def connected(url: str | None, config: Path | None, **flags: Any) -> Iterator[Se
 
     With no URL set, that is the local server if there has been one, else the default address.
     """
-    settings = load_settings(config, url=url, **flags)
+    with _reached(load_settings(config, url=url, **flags)) as settings:
+        yield settings
+
+
+@contextmanager
+def _reached(settings: Settings) -> Iterator[Settings]:
     with ExitStack() as stack:
         if settings.url is None and has_local_server(settings.data_dir):
             local = stack.enter_context(local_server(settings.data_dir, needs_data=True))
@@ -35,9 +40,25 @@ def connected(url: str | None, config: Path | None, **flags: Any) -> Iterator[Se
             yield settings
 
 
+@contextmanager
+def reading(url: str | None, config: Path | None, run: str | None = None) -> Iterator[Settings]:
+    """As `connected`, for a command that reads a run, or all of them, once.
+
+    It starts no local server for what that has left whole in its history.
+    """
+    settings = load_settings(config, url=url)
+    if settings.url is None and is_all_in_history(settings, run):
+        settings = settings.reading_local_history()
+        _local_folders[settings.place] = settings.data_dir
+    with _reached(settings) as reached:
+        yield reached
+
+
 def server_name(settings: Settings) -> str:
-    folder = _local_folders.get(str(settings.address))
-    return printable(f"the local server in {folder}" if folder else str(settings.address))
+    if settings.files_address:
+        return printable(f"the history in {settings.place}")
+    folder = _local_folders.get(settings.place)
+    return printable(f"the local server in {folder}" if folder else settings.place)
 
 
 def require_run(settings: Settings, run: str) -> None:
@@ -71,7 +92,7 @@ def _absence(settings: Settings, run: str) -> _Absence | None:
         names = source.run_names()
     if hint := did_you_mean(run, names):
         remedy = hint
-    elif str(settings.address) in _local_folders:
+    elif settings.place in _local_folders:
         remedy = f"`runfold runs` lists its runs; for another server, add --url {DEFAULT_URL}"
     else:
         remedy = "`runfold runs` lists its runs" if names else "it has no runs yet"

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from runfold.config.redis.faults import FAULTS, Fault, explain, fault_of
 from runfold.config.settings import Settings
+from runfold.history.errors import HistoryError
 
 _REMEDIES = {
     Fault.UNREACHABLE: "check --url or RUNFOLD_URL, or start a local server with `runfold up`",
@@ -40,7 +41,7 @@ def needless_flag(flag: str, *, without: str) -> CommandError:
 
 @contextmanager
 def explaining_faults(settings: Settings, but: type[Exception] | tuple[()] = ()) -> Iterator[None]:
-    """Turns a fault of Redis into a CommandError."""
+    """Turns a fault of Redis or of a history into a CommandError."""
     try:
         yield
     except but:
@@ -50,5 +51,7 @@ def explaining_faults(settings: Settings, but: type[Exception] | tuple[()] = ())
 
 
 def fault_message(settings: Settings, error: BaseException) -> str:
+    if isinstance(error, HistoryError):
+        return str(error)
     remedy = _REMEDIES.get(fault_of(error), "check that it is Redis 7 or later, or Valkey")
     return f"{explain(settings.address, error)}\n{remedy}"

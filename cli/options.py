@@ -6,7 +6,13 @@ from typing import Annotated
 import typer
 
 UrlOption = Annotated[
-    str | None, typer.Option("--url", metavar="URL", help="The Redis server.", show_default=False)
+    str | None,
+    typer.Option(
+        "--url",
+        metavar="URL",
+        help="The Redis server. To read a history, file://, s3:// or gs://.",
+        show_default=False,
+    ),
 ]
 ConfigOption = Annotated[
     Path | None,

@@ -1,5 +1,6 @@
 """The spool files that workers have left on this machine."""
 
+import time
 from pathlib import Path
 
 from runfold.config.settings import Settings
@@ -18,7 +19,10 @@ def spools_left(settings: Settings) -> list[SpoolFile]:
         except (OSError, ValueError):
             left.append(SpoolFile(str(path), None))
         else:
-            left.append(SpoolFile(str(path), spool.label.run))
+            # An offline process touches its spool for as long as it lives.
+            is_fresh = time.time() < spool.touched + settings.silence_s
+            if not (spool.label.offline and is_fresh) or spool.is_left_behind(time.time()):
+                left.append(SpoolFile(str(path), spool.label.run))
             spool.close()
     return left
 

@@ -66,6 +66,11 @@ class HistoryAddress:
         return cls("s3" if scheme == "s3" else "gs", path, options, parts["login"] or "")
 
 
+def is_history_url(url: str) -> bool:
+    """Whether the setting `url` names a history, and not a server."""
+    return url.strip().lower().startswith(("file://", "s3://", "gs://"))
+
+
 def _absolute(folder: str) -> str:
     if not folder.strip():
         raise ValueError("it is empty")

@@ -8,7 +8,7 @@ import tomllib
 from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
@@ -17,13 +17,14 @@ from pydantic import (
     Field,
     SecretStr,
     ValidationError,
+    ValidationInfo,
     field_validator,
 )
 from pydantic_settings import BaseSettings, SettingsConfigDict
 from pydantic_settings import SettingsError as VariableError
 
 from runfold.config.alerts import RULES, Rule, checked_webhook, not_a_bool
-from runfold.config.history import HistoryAddress
+from runfold.config.history import HistoryAddress, is_history_url
 from runfold.config.redis.address import Address
 from runfold.core.limits import MIB
 from runfold.core.names import identifier, run_name
@@ -47,7 +48,8 @@ def _state_dir() -> Path:
 
 
 def _checked_url(url: SecretStr) -> SecretStr:
-    Address.parse(url.get_secret_value())
+    text = url.get_secret_value()
+    (HistoryAddress if is_history_url(text) else Address).parse(text)
     return url
 
 
@@ -100,6 +102,7 @@ class Settings(BaseSettings):
 
     run: Annotated[str, AfterValidator(run_name)] | None = None
     launch: Annotated[str, AfterValidator(lambda text: identifier(text, "launch"))] | None = None
+    offline: bool = False
     heartbeat_s: _Seconds = 1.0
     spool_dir: _Folder = Field(default_factory=lambda: _state_dir() / "spool")
     spool_bytes: _Bytes = ByteSize(1024 * MIB)
@@ -118,7 +121,10 @@ class Settings(BaseSettings):
     alert_webhook: Annotated[SecretStr, AfterValidator(checked_webhook)] | None = None
     alerts: tuple[Rule, ...] = ()
 
-    _no_bools = field_validator("*", mode="before")(not_a_bool)
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_bools(cls, value: Any, info: ValidationInfo) -> Any:
+        return value if info.field_name == "offline" else not_a_bool(value)
 
     def __setstate__(self, state: dict[Any, Any]) -> None:
         """A pickle of an earlier release lacks the settings added since, which get defaults."""
@@ -128,11 +134,42 @@ class Settings(BaseSettings):
 
     @property
     def address(self) -> Address:
+        """The server's, for all that needs one."""
+        if files := self.files_address:
+            raise SettingsError(
+                f"the URL names a history, {files}, which can only be read; this needs a server"
+            )
         return Address.parse(self.url.get_secret_value() if self.url else DEFAULT_URL)
+
+    @property
+    def files_address(self) -> HistoryAddress | None:
+        """The history that `url` names, if it names one and not a server."""
+        url = self.url.get_secret_value() if self.url else ""
+        return HistoryAddress.parse(url) if is_history_url(url) else None
+
+    @property
+    def place(self) -> str:
+        """What `url` names, with no credential."""
+        return str(self.files_address or self.address)
 
     @property
     def history_address(self) -> HistoryAddress | None:
         return HistoryAddress.parse(self.history.get_secret_value()) if self.history else None
+
+    @property
+    def local_history(self) -> HistoryAddress:
+        """The one that the local server has."""
+        return self.history_address or HistoryAddress("file", str(self.data_dir / "history"))
+
+    def reading_local_history(self) -> Self:
+        url = self.history if self.local_history.login else SecretStr(self.local_history.url)
+        return self.model_copy(update={"url": url})
+
+    def without_store_logins(self) -> Self:
+        """For a pickle. Whoever loads it has an object store's credentials in the environment."""
+        stores = {"url": self.files_address, "history": self.history_address}
+        public = {name: SecretStr(each.url) for name, each in stores.items() if each and each.login}
+        return self.model_copy(update=public)
 
 
 def load_settings(file: Path | None = None, **flags: Any) -> Settings:

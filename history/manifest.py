@@ -2,8 +2,9 @@
 
 import json
 import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain, pairwise
 from typing import Any, NamedTuple, Self
 
 import msgpack
@@ -13,6 +14,8 @@ from runfold.history.errors import Cause, HistoryError
 from runfold.history.names import OWN_FILE
 
 VERSION = 1
+
+_EDITS_OF_A_SAVE, _EDITS_KEPT = 16, 256
 
 
 class Part(NamedTuple):
@@ -41,6 +44,9 @@ class Manifest:
     # lease, no backlog and no dead letters.
     hashes: Mapping[str, Mapping[bytes, bytes]] = field(default_factory=dict)
     described: Mapping[str, Any] = field(default_factory=dict)  # The rest of run.json.
+    # For those who follow a run: [serial, first, last] of the results that the last saves edited.
+    edited: Sequence[Sequence[int]] = ()
+    edited_since: int = 0  # The serial after which `edited` lacks nothing.
 
     def pack(self) -> bytes:
         values = vars(self) | {"version": VERSION, "described": strict_json(self.described)}
@@ -60,6 +66,15 @@ class Manifest:
         if any(".." in table for table in tables) or not all(map(OWN_FILE.fullmatch, names)):
             raise HistoryError(where, Cause.FOREIGN, "it names a file outside its folder")
         return manifest
+
+    def with_edits(self, iterations: Sequence[int]) -> Self:
+        """Notes that this save edited these results, which are in rising order."""
+        breaks = [(a, b) for a, b in pairwise(iterations) if b > a + 1]
+        widest = sorted(sorted(breaks, key=lambda gap: gap[0] - gap[1])[: _EDITS_OF_A_SAVE - 1])
+        ends = [*iterations[:1], *chain.from_iterable(widest), *iterations[-1:]]
+        edited = [*self.edited, *([self.serial, *ends[n : n + 2]] for n in range(0, len(ends), 2))]
+        since = max([self.edited_since, *(each[0] for each in edited[:-_EDITS_KEPT])])
+        return replace(self, edited=edited[-_EDITS_KEPT:], edited_since=since)
 
     def run_file(self) -> bytes:
         head = {"version": VERSION, "name": self.name, "saved_at": self.saved_at}

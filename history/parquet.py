@@ -47,8 +47,13 @@ def _as_table(rows: Rows) -> Any:
 
 
 def decode(file: Any, fields: Collection[str] | None = None) -> Iterator[Rows]:
-    """A file's row groups, or only the rows of some fields."""
+    """A file's row groups, or only the rows of some fields. A last colon matches any ending."""
     parquet = pq.ParquetFile(file, read_dictionary=["field"], page_checksum_verification=True)
+    stems = tuple(field for field in fields or () if field.endswith(":"))
+
+    def selects(field: str) -> bool:
+        return field in (fields or ()) or field.startswith(stems)
+
     names, metadata = parquet.schema_arrow.names, parquet.metadata
     for number in range(metadata.num_row_groups):
         group = metadata.row_group(number)
@@ -66,11 +71,14 @@ def decode(file: Any, fields: Collection[str] | None = None) -> Iterator[Rows]:
             table["iteration"].to_numpy(),
             table.select(names[2:]),
         )
-        yield rows if fields is None else rows.with_fields(fields.__contains__)
+        yield rows if fields is None else rows.with_fields(selects)
 
 
 def _may_have(statistics: Any, fields: Collection[str]) -> bool:
     if not statistics.has_min_max:  # A very long name is left out of them.
         return True
     lowest, highest = statistics.min, statistics.max
-    return any(lowest <= field <= highest for field in fields)
+    return any(
+        lowest <= field <= highest or (field.endswith(":") and lowest.startswith(field))
+        for field in fields
+    )

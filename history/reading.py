@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ class RunHistory:
     It reads the save that `refresh` last found. If a writer has replaced a file of that save, the
     read goes on in the newest one from the iteration that it had come to, with no gap or repeat.
     `start` and `stop` are iterations, and `stop` is left out. `table` is one of those in `names`.
+    One of `fields` that ends in a colon stands for all that start with it.
     """
 
     def __init__(self, store: Store, folder: str, name: str) -> None:
@@ -81,6 +83,14 @@ class RunHistory:
         for groups, first in self._each_part(table, start, stop, read):
             for rows in groups:
                 yield rows.within(first, stop)
+
+    def files(
+        self, start: int = 0, stop: int | None = None, fields: Collection[str] | None = None
+    ) -> Iterator[list[Rows]]:
+        """The same, of the results, with all of a file's blocks together."""
+        read = partial(self.read_part, RESULTS, fields=fields)
+        for groups, first in self._each_part(RESULTS, start, stop, read):
+            yield [rows.within(first, stop) for rows in groups]
 
     def curves(
         self,

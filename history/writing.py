@@ -21,7 +21,7 @@ import numpy as np
 from runfold.history import compaction, parquet
 from runfold.history.errors import Cause, HistoryError
 from runfold.history.manifest import Manifest, Part
-from runfold.history.names import LOG, OWN_FILE, RUN_FILE, STAGED, WRITER_CHARS
+from runfold.history.names import LOG, OWN_FILE, RESULTS, RUN_FILE, STAGED, WRITER_CHARS
 from runfold.history.reading import RunHistory
 from runfold.history.rows import Integers, Rows
 from runfold.history.store import Store
@@ -67,6 +67,7 @@ class RunWriter:
         """Makes the edits durable, all or none, and drops the iterations up to `floor`."""
         self._check_claim()
         before, tables = self.manifest, {}
+        edits = {table: Edit(sorted(edit.iterations), edit.rows) for table, edit in edits.items()}
         for table in sorted({*before.tables, *edits}):
             if parts := list(self._edited(table, edits.get(table), floor)):
                 tables[table] = parts
@@ -79,7 +80,7 @@ class RunWriter:
             tables=tables,
             hashes=before.hashes if hashes is None else hashes,
             described=before.described if described is None else described,
-        )
+        ).with_edits(list(map(int, edits[RESULTS].iterations)) if RESULTS in edits else [])
         stem = self._stem(manifest)
         self._store.write(self._path(STAGED, f"{stem}.json"), manifest.run_file())
         self._store.write(self._path(LOG, f"{stem}.manifest"), manifest.pack())

@@ -3,7 +3,7 @@
 import math
 import operator
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 from runfold.config.extras import import_extra
@@ -11,10 +11,13 @@ from runfold.config.settings import Settings, load_settings
 from runfold.core.epochs.stats import EpochStats, epoch_from
 from runfold.core.fields import base_key
 from runfold.core.names import Key, metric_key, run_name
-from runfold.core.result import ABOUT, Result
+from runfold.core.own_values import AT_EACH_END
+from runfold.core.result import Result
+from runfold.reader.by_worker import ONLY_EXTREMES, may_be_extremes, values_of
 from runfold.reader.following.watcher import ChangeWatcher
-from runfold.reader.sources.opening import open_source
-from runfold.reader.sources.values import Span
+from runfold.reader.frames import frame_of
+from runfold.reader.sources.opening import open_source, or_local_history
+from runfold.reader.sources.values import FieldsOf, Span
 from runfold.reader.typos import TypoWarner
 
 if TYPE_CHECKING:
@@ -26,22 +29,24 @@ _START_S = 10.0  # How long `wait` and `follow` give a run to begin, before they
 class Reader:
     """Reads a run's results, and never writes.
 
-    `wait` and `follow` outlast an outage of Redis. The other calls raise redis-py's error.
+    `wait` and `follow` outlast an outage of Redis. The other calls raise redis-py's error, or
+    an OSError that names a history's file.
 
     Args:
         run: The run's name. It need not exist yet, but a read that finds none warns, once.
-        url: The server. Default: `RUNFOLD_URL`, else `redis://127.0.0.1:6379/0`.
+        url: The server, or a history: `file:///…`, `s3://…` or `gs://…`. Default: `RUNFOLD_URL`,
+            else `redis://127.0.0.1:6379/0` or, if nothing is there, the local server's history.
         attempt: An attempt to read as it was left. Default: the run as it stands.
     """
 
     def __init__(self, run: str, *, url: str | None = None, attempt: int | None = None) -> None:
-        self._open(load_settings(url=url), run, attempt)
+        self._open(or_local_history(load_settings(url=url), run_name(run)), run, attempt)
 
     def _open(self, settings: Settings, run: str, attempt: int | None) -> None:
         self._settings = settings
         self._attempt = None if attempt is None else operator.index(attempt)
         self._run = open_source(settings).run(run_name(run), self._attempt)
-        self._typos = TypoWarner(self._run, str(settings.address))
+        self._typos = TypoWarner(self._run)
 
     def get(self, iteration: int) -> Result | None:
         """An iteration's result, or None if it has not been published."""
@@ -90,7 +95,8 @@ class Reader:
         span = Span(first, None if stop is None else operator.index(stop))
         wanted = None if keys is None else _names(keys)
         unseen, is_empty = set(wanted or ()), True
-        for result in self._run.results(span, None if wanted is None else _selecting(wanted)):
+        selects = None if wanted is None else FieldsOf(frozenset(wanted))
+        for result in self._run.results(span, selects):
             unseen, is_empty = {key for key in unseen if key not in result}, False
             yield result
         if is_empty:
@@ -113,12 +119,20 @@ class Reader:
                             yield result
 
     def by_worker(self, iteration: int, key: Key) -> dict[str, Any]:
-        """Each worker's own value of a key or derived field; empty once the iteration is sealed."""
-        name = metric_key(key)
-        parts = self._run.worker_fields(operator.index(iteration))
-        values = {worker: fields[name] for worker, fields in parts.items() if name in fields}
+        """Each worker's own value of a key or, until the iteration is sealed, of a derived field.
+
+        A sealed iteration needs a history. It warns if that has kept only the extremes.
+        """
+        name, iteration = metric_key(key), operator.index(iteration)
+        parts = self._run.worker_fields(iteration)
+        values = values_of(name, parts)
         if not values:
             self._typos.check_keys([name])
+        result = self._run.result(iteration) if len(values) >= 2 * AT_EACH_END else None
+        if result is not None and may_be_extremes(name, values, result):
+            self._typos.warn_once(f"by_worker leaves workers out of {name!r}: {ONLY_EXTREMES}")
+        elif not values and values_of(base_key(name), parts):
+            self._typos.warn_once(f"no worker has {name!r}; a history keeps no derived field")
         return values
 
     def epoch(self, iteration: int, *, key: Key | None = None) -> EpochStats | None:
@@ -131,14 +145,15 @@ class Reader:
             self._typos.check_run()
         return config
 
-    def to_pandas(self) -> "pandas.DataFrame":
-        """The history: a row for each iteration, a column for each field."""
+    def to_pandas(self, keys: Iterable[Key] | None = None) -> "pandas.DataFrame":
+        """A row for each iteration, a column for each field. A key brings its derived fields."""
         pandas = import_extra("pandas", extra="pandas")
-        rows = {
-            result.iteration: {**result, **{name: getattr(result, name[1:]) for name in ABOUT[1:]}}
-            for result in self.history()
-        }
-        return pandas.DataFrame(rows.values(), index=pandas.Index(list(rows), name="iteration"))
+        selects = None if keys is None else FieldsOf(frozenset(_names(keys)))
+        frame = frame_of(pandas, self._run.blocks(selects=selects), self._run.count())
+        if not len(frame):
+            self._typos.check_run()
+        self._typos.check_keys(selects.keys.difference(frame.columns) if selects else ())
+        return frame
 
     def close(self) -> None:
         self._run.source.close()
@@ -155,7 +170,8 @@ class Reader:
         return result
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_settings": self._settings, "_name": self._run.name, "_attempt": self._attempt}
+        settings = self._settings.without_store_logins()
+        return {"_settings": settings, "_name": self._run.name, "_attempt": self._attempt}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A pickle of the first release has the run's name in its Redis keys.
@@ -165,7 +181,3 @@ class Reader:
 
 def _names(keys: Iterable[Key]) -> set[str]:
     return {metric_key(key) for key in ([keys] if isinstance(keys, str) else keys)}
-
-
-def _selecting(keys: set[str]) -> Callable[[str], bool]:
-    return lambda field: field in keys or base_key(field) in keys

@@ -13,18 +13,23 @@ log = logging.getLogger("runfold")
 class TypoWarner:
     """For reads that came back empty. It warns once of each name, as a program may be polling."""
 
-    def __init__(self, run: StoredRun, place: str) -> None:
+    def __init__(self, run: StoredRun) -> None:
         self._run = run
-        self._place = place
         self._is_run_checked = False
         self._checked_keys: set[str] = set()
+        self._warnings: set[str] = set()
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.add(text)
+            log.warning("runfold: %s", text)
 
     def absence(self) -> str:
         """That there is no such run, with those that may have been meant; empty if there is."""
         source, name = self._run.source, self._run.name
         if source.has_run(name):
             return ""
-        return _with_hint(f"there is no run {name!r} on {self._place}", name, source.run_names())
+        return _with_hint(f"there is no run {name!r} on {source.place}", name, source.run_names())
 
     def check_run(self) -> None:
         if not self._is_run_checked:

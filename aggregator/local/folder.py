@@ -12,7 +12,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -66,12 +66,13 @@ class Folder:
     def join(self) -> None:
         fcntl.flock(self._users, fcntl.LOCK_SH)
 
-    def leave(self) -> None:
+    def leave(self, before_stopping: Callable[[Listing], None] = lambda _: None) -> None:
         """Stops the server, if nobody else is using it."""
         fcntl.flock(self._users, fcntl.LOCK_UN)
         listing = None if _is_held(self._users) else self.listing()
         if listing is None or listing.machine != this_machine():
             return
+        before_stopping(listing)
         for number in (signal.SIGTERM, signal.SIGKILL):
             with suppress(ProcessLookupError):
                 os.kill(listing.pid, number)

@@ -11,11 +11,13 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pydantic import SecretStr
 
+from runfold.aggregator.local import at_rest
 from runfold.aggregator.local.folder import Folder, Listing, this_machine
 from runfold.config.settings import Settings
 
@@ -56,6 +58,22 @@ def has_local_server(path: Path) -> bool:
         return _has_data(path) or folder.has_server()
 
 
+def is_all_in_history(settings: Settings, run: str | None) -> bool:
+    """Whether the local server is stopped, and history has all of a run, or of all its runs."""
+    path, history = settings.data_dir, settings.local_history
+    if not (path / "server.lock").exists():
+        return False
+    if history.scheme == "file" and not Path(history.path).exists():
+        return False
+    with _opened(path) as folder, folder.gate():
+        if folder.has_server():
+            return False
+        # The stand-in leaves nothing but history.
+        return not _has_data(path) or at_rest.is_noted_whole(
+            path, settings.prefix, history.url, run
+        )
+
+
 @contextmanager
 def local_server(
     path: Path, ports: Sequence[int] = (0,), *, needs_data: bool = False
@@ -78,7 +96,12 @@ def local_server(
             yield LocalServer(listing.port, listing.in_memory)
         finally:
             with folder.gate():
-                folder.leave()
+                folder.leave(partial(_before_stopping, path))
+
+
+def _before_stopping(path: Path, listing: Listing) -> None:
+    if not listing.in_memory:
+        at_rest.leave_note(path, listing.port)
 
 
 @contextmanager
@@ -106,6 +129,8 @@ def _start(folder: Folder, ports: Sequence[int], needs_data: bool) -> Listing:
             f"the runs in {folder.path} need redis-server (7 or later) or valkey-server\n"
             "put one on PATH, or name a server with --url"
         )
+    if program:
+        at_rest.remove_note(folder.path)
     # First, so that at no moment could a kill leave the server unwatched.
     _spawn(_script("folder.py", "-IS", folder.path), folder.path)
     log = folder.path / "server.log"

@@ -313,6 +313,16 @@ class Roster:
             if process := self._processes.get(name):
                 process.seen = max(process.seen, beat)  # Redis has it already, so it is no edit.
 
+    def doubts_a_sender(self, arrivals: Sequence[Arrival], now: float) -> bool:
+        """Whether a synced snapshot is from a process that is not known to live.
+
+        It proves nothing itself. But `sync --follow` sends all ranks' heartbeats ahead of it, and
+        unless those are heard first, its iteration would be published without the others.
+        """
+        headers = (each.decoded.header for each in arrivals if each.was_synced)
+        senders = (self._processes.get(header.process) for header in headers if header)
+        return any(p is None or not self._liveness.is_live(p, now) for p in senders)
+
     def has_live_worker(self, now: float) -> bool:
         return any(t.has_live_worker(now) for t in reversed(self.teams) if not t.is_superseded)
 

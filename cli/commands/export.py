@@ -10,21 +10,24 @@ from typing import Annotated
 
 import typer
 
-from runfold.cli.connection import connected, expect_run, require_run
+from runfold.cli.connection import connected, expect_run, reading, require_run
 from runfold.cli.display.format import console, log_to_stderr, tell, without_credentials
 from runfold.cli.display.keys import tell_unmatched
 from runfold.cli.errors import CommandError, needless_flag
 from runfold.cli.options import ConfigOption, KeysOption, RunArgument, UrlOption
 from runfold.cli.signals import Stop, stoppable
+from runfold.history.errors import HistoryError
 from runfold.reader.export.formats import tables
 from runfold.reader.export.formats.mlflow import MLflow
+from runfold.reader.export.formats.parquet import Parquet
 from runfold.reader.export.formats.tensorboard import TensorBoard
 from runfold.reader.export.formats.wandb import WandB
-from runfold.reader.export.rows import Follower, rows_so_far
+from runfold.reader.export.rows import Follower, blocks_so_far, rows_so_far
 from runfold.reader.export.sink import ExportError, Row, Sink
 from runfold.reader.patterns import Patterns
 from runfold.reader.sources.interface import StoredRun
 from runfold.reader.sources.opening import open_source
+from runfold.reader.sources.values import Block
 from runfold.reader.wording import counted, some_of
 
 _SETTLE_S = 5.0
@@ -77,7 +80,8 @@ def export(
     if settle is not None and not follow:
         raise needless_flag("--settle", without="--follow")
     log_to_stderr(logging.WARNING, "%(message)s")
-    with connected(url, config) as settings, closing(open_source(settings)) as source:
+    opened = connected(url, config) if follow else reading(url, config, run)
+    with opened as settings, closing(open_source(settings)) as source:
         (expect_run if follow else require_run)(settings, run)
         last = source.run(run).outline().last_attempt
         if attempt is not None and attempt > last:
@@ -90,7 +94,8 @@ def export(
                 sink = _open(to, out, run, follow)
             patterns = Patterns(keys or ())
             follower = Follower(stored, patterns, _SETTLE_S if settle is None else settle)
-            rows = follower.rows(stop.is_asked) if follow else rows_so_far(stored, patterns)
+            so_far = blocks_so_far if sink.takes_blocks else rows_so_far
+            rows = follower.rows(stop.is_asked) if follow else so_far(stored, patterns)
             transfer = _Transfer(stored, sink, stop, follow)
             try:
                 with _blaming(out, sink.faults), closing(sink):
@@ -120,7 +125,7 @@ def _open(to: Format, out: str, run: str, follow: bool) -> Sink:
         case Format.jsonl:
             return tables.JsonLines(out)
         case Format.parquet:
-            return tables.Parquet(out)
+            return Parquet(out)
     if out == tables.STANDARD_OUTPUT:
         raise CommandError(f"--to {to} needs a folder for --out")
     return {Format.tensorboard: TensorBoard, Format.mlflow: MLflow, Format.wandb: WandB}[to](
@@ -133,7 +138,7 @@ def _blaming(out: str, faults: tuple[type[Exception], ...]) -> Iterator[None]:
     expected: tuple[type[Exception], ...] = (OSError, ExportError, *faults)
     try:
         yield
-    except BrokenPipeError:
+    except (BrokenPipeError, HistoryError):  # The second is no fault of the destination's.
         raise
     except FileExistsError as error:
         raise CommandError(f"can't write {out}: {error.filename} is not a folder") from None
@@ -150,7 +155,7 @@ class _Transfer:
         self.is_whole = False
         self._run, self._sink, self._stop, self._follow = run, sink, stop, follow
 
-    def write_all(self, rows: Iterator[Row | None], shows_progress: bool) -> None:
+    def write_all(self, rows: Iterator[Row | Block | None], shows_progress: bool) -> None:
         from rich import progress
 
         screen = console(stderr=True)
@@ -171,6 +176,11 @@ class _Transfer:
                     return
                 if row is None:
                     self._sink.flush()
+                    continue
+                if isinstance(row, Block):
+                    self._sink.write_block(row)
+                    self.count += len(row.iterations)
+                    bar.advance(task, len(row.iterations))
                     continue
                 if not self.count:
                     self._sink.describe(self._run.config(), row[":time"])

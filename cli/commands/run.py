@@ -14,7 +14,7 @@ from typing import Annotated
 
 import typer
 
-from runfold.aggregator.local.server import IN_MEMORY, LocalServer, local_server
+from runfold.aggregator.local.server import IN_MEMORY, local_server
 from runfold.aggregator.service.daemon import Aggregator
 from runfold.cli.display.format import WARNING, tell
 from runfold.cli.display.keys import tell_unmatched
@@ -82,7 +82,7 @@ def run(
         runs.show(is_last=True)
         tell_unmatched(patterns)
         if healths is not None:
-            _sum_up(healths, runs.found.others, _same_server_flags(url, config, settings), local)
+            _sum_up(healths, runs.found.others, _same_server_flags(url, config, settings))
         _tell_of_spools(settings, runs.found.names, earlier_spools)
     raise typer.Exit(status)
 
@@ -193,10 +193,10 @@ def _drain(
 ) -> list[RunHealth] | None:
     try:
         runs.adopt_new(is_last=True)
-        aggregator.drain()
         # Workers that crashed would otherwise count as live until their silence was noticed.
         for name in runs.found.names:
             report_deaths(settings, name)
+        aggregator.drain()
         return [runs.source.run(name).health() for name in runs.found.names]
     except Exception as error:  # Whatever it is, the exit status stays the command's.
         why = fault_message(settings, error) if isinstance(error, FAULTS) else str(error)
@@ -205,9 +205,7 @@ def _drain(
         return None
 
 
-def _sum_up(
-    healths: Sequence[RunHealth], others: Sequence[str], flags: str, local: LocalServer | None
-) -> None:
+def _sum_up(healths: Sequence[RunHealth], others: Sequence[str], flags: str) -> None:
     for health in healths:
         if health.refused or health.lost:
             counts = f"{counted(health.refused, 'snapshot')} refused and {health.lost:,} lost"
@@ -220,7 +218,7 @@ def _sum_up(
         if others:
             remedy = "if the script passes launch=, leave that out or name its run with --run"
             tell(f"another launch wrote to {some_of(others)} meanwhile; {remedy}", WARNING)
-    elif not (local and local.in_memory):
+    else:
         separator = "-- " if names[0].startswith("-") else ""
         which = "it" if len(names) == 1 else "one"
         tell(f"see {which} with: runfold show {flags}{separator}{shlex.quote(names[0])}")

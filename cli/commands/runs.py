@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.text import Text
 
-from runfold.cli.connection import connected, server_name
+from runfold.cli.connection import reading, server_name
 from runfold.cli.display.format import (
     ALARM,
     QUIET,
@@ -27,7 +27,7 @@ from runfold.reader.wording import duration
 
 def runs(url: UrlOption = None, config: ConfigOption = None, as_json: JsonOption = False) -> None:
     """List the runs, the most recently active first."""
-    with connected(url, config) as settings, closing(open_source(settings)) as source:
+    with reading(url, config) as settings, closing(open_source(settings)) as source:
         found, unreadable = read_runs(source)
     if as_json:
         errors = [{"run": n, "state": "unreadable", "error": why} for n, why in unreadable.items()]

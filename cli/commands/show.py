@@ -8,11 +8,13 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
-from runfold.cli.connection import connected, require_run
+from runfold.cli.connection import reading, require_run
+from runfold.cli.display.by_worker import by_worker_table
 from runfold.cli.display.epoch import epoch_report, is_epoch_field
 from runfold.cli.display.format import (
     ALARM,
     QUIET,
+    WARNING,
     cell,
     console,
     print_block,
@@ -25,6 +27,7 @@ from runfold.cli.errors import CommandError
 from runfold.cli.options import ConfigOption, JsonOption, RunArgument, UrlOption
 from runfold.core.fields import base_key
 from runfold.core.result import Result
+from runfold.reader.by_worker import ONLY_EXTREMES, may_be_extremes, values_of
 from runfold.reader.export.sink import as_row
 from runfold.reader.fields import is_derived
 from runfold.reader.sources.interface import StoredRun
@@ -48,21 +51,29 @@ def show(
         int | None,
         typer.Option(min=0, metavar="A", help="An earlier attempt, as it was left."),
     ] = None,
+    by_worker: Annotated[
+        bool, typer.Option("--by-worker", help="Each worker's own values. Default N: the last.")
+    ] = False,
     url: UrlOption = None,
     config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Print one result of a run."""
-    with connected(url, config) as settings:
+    with reading(url, config, run) as settings:
         require_run(settings, run)
         with closing(open_source(settings)) as source:
             stored = source.run(run, attempt)
             try:
+                if by_worker and iteration is None:
+                    iteration = max(stored.newest(1), default=None)
                 result = stored.latest() if iteration is None else stored.result(iteration)
             except LookupError as error:
                 raise CommandError(str(error)) from None
             if result is None:
                 raise CommandError(_no_result(stored, iteration))
+            if by_worker:
+                _show_by_worker(stored, result, as_json)
+                return
     if as_json:
         print_json(as_row(result, lambda _: True))
         return
@@ -80,10 +91,30 @@ def show(
         print_block(_metrics_table(result, metrics))
 
 
+def _show_by_worker(run: StoredRun, result: Result, as_json: bool) -> None:
+    parts = run.worker_fields(result.iteration)
+    if not parts:
+        raise CommandError(
+            f"iteration {result.iteration} is sealed, and no history has its workers' values\n"
+            "give the aggregator a `history`, and it keeps those of later iterations"
+        )
+    by_key = {key: own for key in _by_metric(result) if (own := values_of(key, parts))}
+    cut = [key for key, own in by_key.items() if may_be_extremes(key, own, result)]
+    if as_json:
+        about = {"run": run.name, "iteration": result.iteration}
+        print_json({**about, "by_worker": by_key, "only_extremes": cut})
+        return
+    out = console()
+    out.print(heading(run.name, result))
+    if cut:
+        out.print(cell(f"workers are left out of {some_of(cut, 3)}: {ONLY_EXTREMES}", WARNING))
+    out.print()
+    print_block(by_worker_table(result, by_key, list(parts)))
+
+
 def _no_result(run: StoredRun, iteration: int | None) -> str:
-    first, last = next(run.results(), None), run.latest()
-    if first is not None and last is not None:
-        span = f"its results go from {first.iteration} to {last.iteration}"
+    if len(iterations := run.iterations()):
+        span = f"its results go from {iterations[0]} to {iterations[-1]}"
         return f"run {run.name!r} has no result for iteration {iteration}\n{span}"
     health = run.health()
     if (health.backlog or health.unpublished) and not health.aggregator:

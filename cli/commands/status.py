@@ -10,7 +10,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from runfold.cli.connection import connected, require_run, server_name
+from runfold.cli.connection import reading, require_run, server_name
 from runfold.cli.display.format import (
     ALARM,
     GOOD,
@@ -29,7 +29,7 @@ from runfold.config.settings import Settings
 from runfold.reader.findings.checkup import RECENT_S, Finding, Report, RunReport, findings
 from runfold.reader.findings.state import run_state
 from runfold.reader.listing import read_runs
-from runfold.reader.sources.health import Memory, RunHealth
+from runfold.reader.sources.health import HistoryHealth, Memory, RunHealth
 from runfold.reader.sources.opening import open_source
 from runfold.reader.wording import counted, duration, size, some_of
 
@@ -49,7 +49,7 @@ def status(
 
     The exit status is 1 if anything is unhealthy.
     """
-    with connected(url, config) as settings:
+    with reading(url, config, run) as settings:
         if run is not None:
             require_run(settings, run)
         report = _gather(settings, run)
@@ -92,7 +92,7 @@ def _report_json(settings: Settings, report: Report, found: Sequence[Finding]) -
     return {
         "problems": [text for is_problem, text in found if is_problem],
         "warnings": [text for is_problem, text in found if not is_problem],
-        "server": str(settings.address),
+        "server": settings.place,
         "memory": [asdict(node) for node in report.service.memory],
         "aggregators": list(report.service.aggregators),
         "runs": [_run_json(run) for run in report.runs],
@@ -112,6 +112,7 @@ def _run_json(run: RunReport) -> dict[str, Any]:
         "refused": health.refused,
         "lost": health.lost,
         "duplicates": health.duplicates,
+        "history": health.history and asdict(health.history),
         "workers": [asdict(worker) for worker in health.workers],
         "dead_letters": [asdict(letter) for letter in run.dead_letters],
     }
@@ -122,9 +123,14 @@ def _sections(settings: Settings, report: Report, in_detail: bool) -> list[Rende
     summary = Table.grid(padding=(0, 2))
     summary.add_column(style=QUIET)
     summary.add_column(overflow="fold")
-    summary.add_row("server", server_name(settings))
-    summary.add_row("memory", "; ".join(map(_memory_text, report.service.memory)) or "not reported")
-    summary.add_row("aggregators", some_of(list(report.service.aggregators)) or "none")
+    if (service := report.service).is_live:
+        summary.add_row("server", cell(server_name(settings)))
+        summary.add_row("memory", "; ".join(map(_memory_text, service.memory)) or "not reported")
+        summary.add_row("aggregators", some_of(list(service.aggregators)) or "none")
+    else:
+        summary.add_row("server", "none; these are the runs as they were last saved")
+    if histories := [run.health.history for run in report.runs if run.health.history]:
+        summary.add_row("history", cell(_history_text(histories)))
     if not in_detail:
         at_rest = len(report.runs) - len(shown)
         rest = f", {at_rest:,} of them at rest and not listed" if at_rest else ""
@@ -142,6 +148,12 @@ def _sections(settings: Settings, report: Report, in_detail: bool) -> list[Rende
 def _is_of_interest(run: RunHealth) -> bool:
     is_recent = run.active_s is not None and run.active_s < RECENT_S
     return is_recent or any((run.backlog, run.unpublished, run.refused, run.lost))
+
+
+def _history_text(histories: Sequence[HistoryHealth]) -> str:
+    places = some_of(sorted({each.url for each in histories}), 3)
+    lag_s = max(each.lag_s for each in histories)
+    return f"{places}, {duration(lag_s)} behind" if lag_s >= 1 else places
 
 
 def _memory_text(node: Memory) -> str:

@@ -71,7 +71,10 @@ class Address:
         parts = _URL.fullmatch(url.strip())
         scheme = parts["scheme"].lower() if parts else ""
         if not parts or scheme not in _SCHEMES:
-            raise ValueError("the URL must start with " + ", ".join(f"{s}://" for s in _SCHEMES))
+            known = ", ".join(f"{each}://" for each in _SCHEMES)
+            raise ValueError(
+                f"the URL must start with {known} or, to read a history, file://, s3:// or gs://"
+            )
         if "#" in url or "@" in parts["path"]:
             raise ValueError(_AMBIGUOUS)
         if re.search("[\ud800-\udfff]", url):

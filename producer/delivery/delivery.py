@@ -13,6 +13,7 @@ from runfold.producer.delivery.outbox import Counts, Outbox
 from runfold.producer.delivery.packer import Packer
 from runfold.producer.delivery.sender import Sender
 from runfold.producer.delivery.spool import Label
+from runfold.producer.delivery.spooler import Spooler
 from runfold.producer.plan import Plan
 from runfold.producer.threads import Notifier, start_thread
 from runfold.producer.warner import Warner
@@ -33,7 +34,8 @@ class Delivery:
         self._warn = warn
         self._outbox = Outbox(plan.settings, label, warn)
         self._packer = Packer(queue, self._outbox, plan, warn)
-        self._sender = Sender(plan, self._outbox, warn)
+        self._is_offline = offline = plan.settings.offline
+        self._sender = Spooler(plan, self._outbox) if offline else Sender(plan, self._outbox, warn)
         self.tallies = self._packer.tallies
         self._closing: tuple[float, float] | None = None  # When a close began, and its timeout.
         self._all_sent = False
@@ -53,7 +55,8 @@ class Delivery:
 
     @property
     def has_sent_a_flush(self) -> bool:
-        return self._outbox.counts().sent > 0
+        sent, spooled, _ = self._outbox.counts()
+        return (spooled if self._is_offline else sent) > 0
 
     def counts(self) -> Counts:
         """A flush not yet packed counts as dropped, as it will be if the process ends."""
@@ -137,7 +140,7 @@ class Delivery:
 
     def _report(self) -> None:
         _, spooled, dropped = self.counts()
-        if spooled:
+        if spooled and not self._is_offline:
             self._warn("left", f"{spooled} snapshots are in {self._spool_dir}; run `runfold sync`")
         if dropped:
             self._warn("dropped", f"{dropped} snapshots could not be kept")

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from runfold.config.settings import Settings
 from runfold.core.limits import MAX_SNAPSHOT_BYTES
 from runfold.producer.delivery.link import BATCH_BYTES, BATCH_PARCELS
+from runfold.producer.delivery.rolling import RollingSpool
 from runfold.producer.delivery.spool import Label, Parcel, Spool
 from runfold.producer.threads import Notifier
 from runfold.producer.warner import Warner
@@ -52,13 +53,16 @@ class Outbox:
         self._replay_bytes = 0
         self._front: deque[Parcel] = deque()
         self._spool: Spool | None = None
+        self._rolling: RollingSpool | None = None  # Offline, it takes the place of `_spool`.
+        if settings.offline:
+            self._rolling = RollingSpool(settings.spool_dir, label, settings.spool_bytes)
         self._spool_from = 0  # The first sequence number in the spool.
         self._spool_fails = False
         self._fresh: deque[tuple[Parcel, float]] = deque()  # Each with its monotonic time.
         self._bytes_in = self._bytes_out = 0  # Of `fresh`; two counters, as two threads write.
         self._flushes = self._sent = self._spooled = 0
         self._closed = False
-        self.acknowledged = 0  # The last sequence number that Redis is known to have.
+        self.acknowledged = 0  # The last sequence number that Redis has or, offline, the spool.
         self.dropped = 0
         self.last_put = 0  # A sequence number, as above.
         self.complete = False  # Nothing more will be put.
@@ -154,11 +158,19 @@ class Outbox:
                 over = self._fresh_bytes() > self._settings.buffer_bytes
                 self._spool_fresh(time.monotonic() if over else flushed_by)
 
+    def touch_spool(self) -> None:
+        with self._lock:
+            if self._rolling:
+                self._rolling.touch()
+
     def close(self) -> None:
         """Spools all that is unsent, and leaves the files for `runfold sync`."""
         with self._lock:
             self._closed = True
-            if self._flushes - self.dropped > self._sent:
+            if self._rolling:
+                self._spool_fresh(math.inf)
+                self._rolling.close()
+            elif self._flushes - self.dropped > self._sent:
                 self._spool_fresh(math.inf)
                 self._spool_rewound()
             if spool := self._spool:
@@ -170,8 +182,8 @@ class Outbox:
 
     def forget_spool(self) -> None:
         """In a forked child: lets go of the parent's file, whose lock would outlive the parent."""
-        if self._spool:
-            self._spool.close()
+        if spool := self._rolling or self._spool:
+            spool.close()
 
     def _fresh_bytes(self) -> int:
         return self._bytes_in - self._bytes_out
@@ -233,13 +245,19 @@ class Outbox:
 
     def _write(self, parcels: list[Parcel]) -> bool:
         """Spools all of them or none."""
-        room = self._settings.spool_bytes - (self._spool.size if self._spool else 0)
+        if self._rolling and self._spool_fails:
+            self._rolling.recount()
+        spool = self._rolling or self._spool
+        room = self._settings.spool_bytes - (spool.size if spool else 0)
         if sum(map(_size, parcels)) > room:
             limit = self._settings.spool_bytes.human_readable()
             self._warn("spool full", f"the spool is at its limit of {limit} (spool_bytes)")
             return False
         try:
-            if self._spool:
+            if self._rolling:
+                self._rolling.append(parcels)
+                self.acknowledged = parcels[-1].seq
+            elif self._spool:
                 self._spool.append(parcels)
             else:
                 self._spool_from = parcels[0].seq

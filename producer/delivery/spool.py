@@ -1,6 +1,7 @@
 """A file of snapshots that Redis has not taken yet. docs/format.md has the bytes.
 
 Its writer holds an exclusive lock on it, which is how `runfold sync` knows to leave it alone.
+An offline Producer's files are read while they grow, and need no lock: see `rolling.py`.
 """
 
 import errno
@@ -9,6 +10,7 @@ import os
 import struct
 import zlib
 from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -17,8 +19,10 @@ from pydantic import BaseModel
 from runfold.core.limits import MAX_SNAPSHOT_BYTES
 from runfold.core.wire.unpacking import is_cut_short
 from runfold.producer.delivery.spool_clocks import Beginning, Span, beginning
+from runfold.producer.process.identity import has_died
 
 SUFFIX = ".spool"
+ABANDONED_S = 600.0
 
 _MAGIC = b"runfold spool 1\n"
 _FRAME = struct.Struct("<IQd?")  # Length, sequence number, time, counted. A CRC-32 comes first.
@@ -43,6 +47,7 @@ class Label(BaseModel):
     process: str
     server: str  # Where they were meant to go, without credentials.
     beginning: Beginning | None = None  # In the file that has a process's join.
+    offline: bool | None = None  # True if its process will never send it.
 
 
 class Spool:
@@ -52,8 +57,11 @@ class Spool:
         self.path = path
         self.label = label
         self._descriptor = descriptor
-        self._cursor = start
-        self._end = os.fstat(descriptor).st_size
+        self.cursor = start
+        self._has_died = has_died(label.process)  # First, so that the size is then its last.
+        status = os.fstat(descriptor)
+        self._end = status.st_size
+        self.touched = status.st_mtime  # As of its opening, by the folder's clock.
 
     @classmethod
     def create(cls, folder: Path, label: Label, parcels: Sequence[Parcel]) -> Self:
@@ -63,7 +71,9 @@ class Spool:
         draft = path.with_suffix(".new")
         descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # Many cluster file systems have no locks. An older `sync` still heeds one.
+            with suppress(OSError) if label.offline else nullcontext():
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if parcels[0].seq == 1:
                 label = label.model_copy(
                     update={"beginning": beginning(folder, SUFFIX, descriptor)}
@@ -81,15 +91,16 @@ class Spool:
 
     @classmethod
     def adopt(cls, path: Path) -> Self:
-        """Opens a file left behind. Raises BlockingIOError if its writer is still alive."""
+        """Opens a file to send it. Raises BlockingIOError if its writer is alive, and will."""
         descriptor = os.open(path, os.O_RDWR)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             head = os.pread(descriptor, _LONGEST_LABEL, 0)
             if not head.startswith(_MAGIC):
                 raise ValueError("not a spool file of a version that this runfold knows")
             line = head[len(_MAGIC) :].partition(b"\n")[0]
-            return cls(path, descriptor, Label.model_validate_json(line), len(_MAGIC + line) + 1)
+            if not (label := Label.model_validate_json(line)).offline:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return cls(path, descriptor, label, len(_MAGIC + line) + 1)
         except (OSError, ValueError):
             os.close(descriptor)
             raise
@@ -100,7 +111,7 @@ class Spool:
 
     @property
     def unread_bytes(self) -> int:
-        return self._end - self._cursor
+        return self._end - self.cursor
 
     def append(self, parcels: Sequence[Parcel]) -> None:
         """Writes all the parcels or, raising OSError, none."""
@@ -119,34 +130,51 @@ class Spool:
 
     def read(self) -> Parcel | None:
         """The next parcel; None at the end, or at a record that is torn or damaged."""
-        head = os.pread(self._descriptor, _CRC.size + _FRAME.size, self._cursor)
+        if self.unread_bytes < _CRC.size + _FRAME.size:
+            return None
+        head = os.pread(self._descriptor, _CRC.size + _FRAME.size, self.cursor)
         if len(head) < _CRC.size + _FRAME.size:
             return None
         length, seq, time, counted = _FRAME.unpack_from(head, _CRC.size)
         if len(head) + length > self.unread_bytes:
             return None
-        data = os.pread(self._descriptor, length, self._cursor + len(head))
+        data = os.pread(self._descriptor, length, self.cursor + len(head))
         if _CRC.unpack_from(head) != (zlib.crc32(data, zlib.crc32(head[_CRC.size :])),):
             return None
-        self._cursor += len(head) + length
+        self.cursor += len(head) + length
         return Parcel(seq, time, counted, data)
+
+    def peek(self) -> Parcel | None:
+        start = self.cursor
+        parcel, self.cursor = self.read(), start
+        return parcel
+
+    def touch(self) -> None:
+        os.utime(self._descriptor)
+
+    def is_left_behind(self, now: float) -> bool:
+        """Whether its writer was gone when it was opened, whatever its lock says.
+
+        `now` is the folder's time.
+        """
+        return self._has_died or now > self.touched + ABANDONED_S
 
     def ends_torn(self) -> bool:
         """Whether all that is unread is the start of one record, as a kill mid-write leaves."""
-        head = os.pread(self._descriptor, _CRC.size + _FRAME.size, self._cursor)
+        head = os.pread(self._descriptor, _CRC.size + _FRAME.size, self.cursor)
         if len(head) < _CRC.size + _FRAME.size:
             return bool(head)
         length, *_ = _FRAME.unpack_from(head, _CRC.size)
         if not self.unread_bytes - len(head) < length <= MAX_SNAPSHOT_BYTES:
             return False
         # A damaged length can reach past the end, too. The snapshot after it is whole, though.
-        return is_cut_short(os.pread(self._descriptor, length, self._cursor + len(head)))
+        return is_cut_short(os.pread(self._descriptor, length, self.cursor + len(head)))
 
     def span(self) -> Span | None:
         """When its unread parcels were flushed; None if there are none."""
-        start = self._cursor
+        start = self.cursor
         times = [parcel.time for parcel in iter(self.read, None)]
-        self._cursor = start
+        self.cursor = start
         return Span(self.label.process, self.size, times[0], times[-1]) if times else None
 
     def close(self) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 
 from pydantic import SecretStr
 
+from runfold.config.history import is_history_url
 from runfold.config.redis.address import Address, without_passwords
 from runfold.config.settings import Settings, SettingsError, load_settings
 from runfold.producer.plan import Plan
@@ -33,6 +34,11 @@ _SAVES_TO_FILE = re.compile(
     r"(torch\.serialization|joblib\.numpy_pickle|stable_baselines3\.common\.save_util)\b"
 )
 _LONGEST_JOURNEY_S = 24 * 3600
+_NOT_FOR_WORKERS: dict[str, Any] = {
+    "history": None,
+    "alert_webhook": None,
+    "alerts": (),
+}  # Secrets.
 
 
 class _Purpose(Enum):
@@ -48,7 +54,7 @@ def dump(worker: Worker) -> dict[str, Any]:
     plan = worker.plan
     url = plan.settings.url and url_to_pickle(plan.settings.url.get_secret_value(), worker.warn)
     return {
-        "settings": dict(plan.settings, url=url and SecretStr(url), alert_webhook=None, alerts=()),
+        "settings": dict(plan.settings, url=url and SecretStr(url), **_NOT_FOR_WORKERS),
         "run": plan.run,
         "identity": asdict(plan.identity),
         "every_s": plan.every_s,
@@ -91,7 +97,7 @@ def url_from_pickle(url: str) -> str:
         own = load_settings().url
     except SettingsError:  # They are no reason to refuse a checkpoint.
         return url
-    if own and without_passwords(url) == url:
+    if own and not is_history_url(own.get_secret_value()) and without_passwords(url) == url:
         ours, theirs = Address.parse(own.get_secret_value()), Address.parse(url)
         if (ours.shown, ours.options.get("db")) == (theirs.shown, theirs.options.get("db")):
             return own.get_secret_value()

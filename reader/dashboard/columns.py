@@ -1,7 +1,7 @@
 """Some fields of all of a run's iterations, read once and then kept up to date.
 
-A long history takes seconds to read. So it is read in even samples, each of which makes the charts
-finer, and a cell is read again only when a notice says that its iteration has changed.
+Files give a whole column at once. A long run in Redis alone takes seconds, so it is read in even
+samples, each of which makes the charts finer. A cell is read again only when it has changed.
 """
 
 import math
@@ -75,7 +75,8 @@ class ColumnCache:
             wanted[field] = self._columns[field] = column
         while lacking := {field: each for field, each in wanted.items() if each.unread.any()}:
             rows = np.flatnonzero(np.logical_or.reduce([each.unread for each in lacking.values()]))
-            sample = _even_sample(rows)
+            is_quick = self._run.in_columns(self.iterations[rows])
+            sample = np.union1d(rows[is_quick], _even_sample(rows[~is_quick]))
             self._fetch(lacking, sample)
             if time.monotonic() >= give_up_at:
                 return 1 - (len(rows) - len(sample)) / count

@@ -49,7 +49,7 @@ class RunDirectory:
             names = source.run_names()
             wanted = [run for run in chosen if run in names] if chosen else names[:_LISTED]
             summaries = [self._summary(source.run(run)) for run in wanted]
-        return {"server": str(self._settings.address), "names": names, "runs": summaries}
+        return {"server": source.place, "names": names, "runs": summaries}
 
     def latest(self, chosen: Sequence[str]) -> dict[str, Result]:
         """Of the `chosen` runs, or else of all."""

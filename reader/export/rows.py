@@ -9,13 +9,17 @@ from runfold.reader.export.sink import Row, as_row
 from runfold.reader.following.watcher import ChangeWatcher
 from runfold.reader.patterns import Patterns
 from runfold.reader.sources.interface import StoredRun
-from runfold.reader.sources.values import Span
+from runfold.reader.sources.values import Block, Span
 
 _TICK_S = 0.1
 
 
 def rows_so_far(run: StoredRun, keys: Patterns) -> Iterator[Row]:
     return (as_row(result, keys.selects) for result in run.results(Span(0, _end(run))))
+
+
+def blocks_so_far(run: StoredRun, keys: Patterns) -> Iterator[Block]:
+    return run.blocks(Span(0, _end(run)), keys.selects)
 
 
 def _end(run: StoredRun) -> int:

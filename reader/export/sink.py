@@ -7,6 +7,7 @@ from typing import Any
 
 from runfold.core.result import ABOUT, Result
 from runfold.core.stored.text import strict_json
+from runfold.reader.sources.values import Block
 
 Row = dict[str, Any]  # The fields about the iteration, such as `:status`, and then the metrics.
 
@@ -20,6 +21,7 @@ class Sink:
 
     # What the destination's library raises when it is the destination that is at fault.
     faults: tuple[type[Exception], ...] = ()
+    takes_blocks = False  # Through `write_block`, which is far faster than their rows one by one.
 
     def __init__(self) -> None:
         self.renamed: dict[str, str] = {}
@@ -29,6 +31,9 @@ class Sink:
         """Takes the run's config and the time of the first row, before that row."""
 
     def write(self, row: Row) -> None:
+        raise NotImplementedError
+
+    def write_block(self, block: Block) -> None:
         raise NotImplementedError
 
     def flush(self) -> None:

@@ -9,6 +9,7 @@ from runfold.reader.wording import counted, duration, size, some_of
 # What happened longer ago is still shown, but a server can't be unhealthy for ever because of it.
 RECENT_S = 600.0
 _LAGGING_S = 60.0
+_HISTORY_LAGGING_S = 120.0
 _NEARLY_FULL = 0.9
 _RESTART_WARNINGS = 5  # A notebook cell that is run all day has one for each time.
 
@@ -54,6 +55,7 @@ def findings(report: Report) -> list[Finding]:
         name = run.health.run
         found += [Finding(is_bad, f"run {name!r}: {text}") for is_bad, text in _of_run(run, report)]
     found += [Finding(True, f"run {name!r}: {why}") for name, why in report.unreadable.items()]
+    found += _of_history(report)
     if report.spools:
         files = counted(len(report.spools), "spool file")
         found.append(Finding(False, f"workers on this machine left {files}; run `runfold sync`"))
@@ -80,11 +82,30 @@ def _of_server(service: ServiceHealth) -> list[Finding]:
     return found
 
 
+def _of_history(report: Report) -> list[Finding]:
+    found, unkept = [], []
+    if fault := report.service.history_fault:
+        found.append(Finding(True, f"runs that only history has can't be listed: {fault}"))
+    for run in (each.health for each in report.runs):
+        if run.history is None:
+            unkept += [repr(run.run)] if run.iterations else []
+        elif run.history.fault or run.history.lag_s > _HISTORY_LAGGING_S:
+            why = run.history.fault or "see its aggregator's log, or `runfold aggregate --drain`"
+            behind = f"its history is {duration(run.history.lag_s)} behind"
+            found.append(Finding(True, f"run {run.run!r}: {behind}: {why}"))
+    if unkept:
+        where = f"only Redis has the results of run {some_of(unkept, 3)}"
+        found.append(Finding(False, f"there is no history: {where}; set `history` for aggregators"))
+    return found
+
+
 def _of_run(run: RunReport, report: Report) -> list[Finding]:
     health, found = run.health, []
     is_active = health.active_s is not None and health.active_s < RECENT_S
-    is_served = health.aggregator or any(
-        each.serves(health.run, health.now) for each in report.service.aggregators.values()
+    is_served = (
+        health.aggregator
+        or not report.service.is_live
+        or any(each.serves(health.run, health.now) for each in report.service.aggregators.values())
     )
     has_live_workers = any(worker.state == "live" for worker in health.workers)
     if not is_served and (health.backlog or health.unpublished or has_live_workers):

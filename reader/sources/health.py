@@ -22,6 +22,15 @@ class WorkerHealth:
 
 
 @dataclass(frozen=True)
+class HistoryHealth:
+    """How a run's history keeps up with it."""
+
+    url: str
+    lag_s: float  # How long the oldest change that it lacks has waited.
+    fault: str  # Why the last save failed; empty if it did not.
+
+
+@dataclass(frozen=True)
 class RunHealth:
     """One run at one moment: how far it is, who works on it, and what has gone astray."""
 
@@ -44,6 +53,7 @@ class RunHealth:
     active_s: float | None = None  # Since anyone was last heard from, closed or not.
     # What was guessed or overruled about each start, oldest first, with the start's attempt.
     restart_warnings: list[tuple[int, str]] = field(default_factory=list)
+    history: HistoryHealth | None = None  # None if it has none.
 
 
 @dataclass(frozen=True)
@@ -81,3 +91,5 @@ class ServiceHealth:
     hazards: list[Hazard]
     clients: Sequence[Clients] = ()
     has_evictable_keys: bool = False  # Other programs' keys make way when memory is full.
+    is_live: bool = True  # Files are not: they know of no aggregator, though there may be one.
+    history_fault: str = ""  # Why the reader's own history can't be listed.

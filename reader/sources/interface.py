@@ -1,19 +1,33 @@
 """What a place that keeps runs must be able to answer. Nothing here writes.
 
 A source may be a server, a folder of files, or one in front of the other. So no call promises
-that anything is live: a source of files has no changes to wait for, and no aggregators.
+that anything is live: a source of files trails its runs, and has no aggregators.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 from runfold.core.result import Result
 from runfold.reader.sources.health import DeadLetter, RunHealth, ServiceHealth
-from runfold.reader.sources.values import WHOLE_RUN, Changes, Column, Iterations, Outline, Span
+from runfold.reader.sources.values import (
+    WHOLE_RUN,
+    Block,
+    Changes,
+    Column,
+    Flags,
+    Iterations,
+    Outline,
+    Selects,
+    Span,
+)
 
 
 class RunSource(Protocol):
     """A place that keeps runs. Any call that reads, here or in its runs, may raise its `faults`."""
+
+    @property
+    def place(self) -> str:
+        """Its URL or folder, with no password."""
 
     @property
     def faults(self) -> tuple[type[Exception], ...]:
@@ -71,19 +85,26 @@ class StoredRun(Protocol):
 
     def result(self, iteration: int) -> Result | None: ...
 
-    def results(
-        self, span: Span = WHOLE_RUN, selects: Callable[[str], bool] | None = None
-    ) -> Iterator[Result]:
-        """In order, and never all in memory at once. `selects` chooses among the metric fields."""
+    def results(self, span: Span = WHOLE_RUN, selects: Selects | None = None) -> Iterator[Result]:
+        """In order, and never all in memory at once."""
+
+    def blocks(self, span: Span = WHOLE_RUN, selects: Selects | None = None) -> Iterator[Block]:
+        """The same, with no Python object for a number: the fast way to read a whole run."""
 
     def columns(self, iterations: Iterations, fields: Sequence[str]) -> dict[str, Column]:
         """Whole fields at once, such as `loss` and `:time`: the fast way to read a curve."""
+
+    def in_columns(self, iterations: Iterations) -> Flags:
+        """Which of them `columns` would read from files, where many cost no more than a few."""
 
     def latest(self, suffix: str = "") -> Result | None:
         """Each field that ends in `suffix`, from the highest iteration that has its metric."""
 
     def worker_fields(self, iteration: int) -> dict[str, dict[str, Any]]:
-        """Each worker's own fields, in worker order. Empty where they are no longer kept."""
+        """Each worker's own fields, in worker order.
+
+        Of a sealed iteration, that is what history keeps (`core/own_values.py`), if there is one.
+        """
 
     def config(self) -> dict[str, Any]:
         """The attempt's own, or else that of the nearest earlier one that has a config."""

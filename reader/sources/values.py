@@ -1,14 +1,19 @@
 """What a source hands over about a run's results."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from runfold.core.fields import base_key
+
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 Iterations = NDArray[np.int64]  # In rising order.
+Selects = Callable[[str], bool]  # Chooses among the metric fields.
 
 
 class Span(NamedTuple):
@@ -20,8 +25,30 @@ class Span(NamedTuple):
     def holds(self, iteration: int) -> bool:
         return self.start <= iteration and (self.stop is None or iteration < self.stop)
 
+    def holds_each(self, iterations: Iterations) -> Flags:
+        after = iterations >= self.start
+        return after if self.stop is None else after & (iterations < self.stop)
+
+    def within(self, other: "Span") -> "Span":
+        stops = [stop for stop in (self.stop, other.stop) if stop is not None]
+        return Span(max(self.start, other.start), min(stops, default=None))
+
+    @property
+    def length(self) -> float:
+        return math.inf if self.stop is None else max(0, self.stop - self.start)
+
 
 WHOLE_RUN = Span()
+
+
+@dataclass(frozen=True)
+class FieldsOf:
+    """Selects some keys and their derived fields, for which files need not read the others."""
+
+    keys: frozenset[str]
+
+    def __call__(self, field: str) -> bool:
+        return field in self.keys or base_key(field) in self.keys
 
 
 class Column(NamedTuple):
@@ -30,6 +57,16 @@ class Column(NamedTuple):
     numbers: Floats  # NaN in a row that has no number.
     is_number: Flags  # Tells a NaN that was logged from a row that has no number.
     texts: dict[int, str]  # By row, what is no number, as it is stored: JSON, or a `:status`.
+
+
+class Block(NamedTuple):
+    """Consecutive results, as a column for each field that any of them has.
+
+    A whole number that a float can't hold is among its column's `texts` too.
+    """
+
+    iterations: Iterations
+    columns: dict[str, Column]
 
 
 class Outline(NamedTuple):

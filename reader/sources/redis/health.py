@@ -1,8 +1,8 @@
 """How a server, its aggregators and its runs are doing, from the records that they keep."""
 
-import math
 import re
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from redis.exceptions import ResponseError
@@ -10,18 +10,16 @@ from redis.exceptions import ResponseError
 from runfold.config.redis.client import Server
 from runfold.config.redis.hazards import hazards
 from runfold.config.settings import Settings
-from runfold.core.names import worker_order
 from runfold.core.stored.keys import RunKeys, aggregators_key
-from runfold.core.stored.records import Presence, Process
+from runfold.core.stored.records import Presence
 from runfold.reader.sources.health import (
     Clients,
     DeadLetter,
     Memory,
     RunHealth,
     ServiceHealth,
-    WorkerHealth,
 )
-from runfold.reader.sources.redis.lineage import META_FIELDS, run_meta
+from runfold.reader.sources.records import META_FIELDS, recorded_health, run_meta
 
 
 def service_health(server: Server, settings: Settings) -> ServiceHealth:
@@ -69,40 +67,11 @@ def run_health(server: Server, keys: RunKeys, silence_s: float) -> RunHealth:
     pipe.scard(keys.waiting)
     entries, fields, (owner, until_ms), processes, beats, unpublished = pipe.execute()
     now, meta = server.time(keys.meta), run_meta(*fields)
-    state, tree, lineage = meta.state, meta.tree, meta.lineage(processes)
-    known = sorted(
-        ((name.encode(), process) for name, process in lineage.processes.items()),
-        key=lambda each: (worker_order(each[1].worker), each[1].began),
-    )
-    healths = [(p, _worker_health(p, beats.get(name), now, silence_s)) for name, p in known]
-    # A second script may run beside the job, or have come and gone while the job goes on.
-    view = lineage.view(tree.current)
-    live = {p.start for p, health in healths if health.state == "live" and not p.guest}
-    at_work = {start for start in live if view.get(start) == math.inf} or {len(tree.starts) - 1}
-    workers = {p.worker: health for p, health in healths if p.guest or p.start in at_work}
-    # A process that no aggregator has met yet has a heartbeat and no record.
-    closed = {name for name, process in known if process.left is not None}
-    heard = max((int(ms) / 1000 for name, ms in beats.items() if name not in closed), default=0)
-    active = max([heard, *(max(p.seen, p.joined, p.left or 0) for _, p in known)])
-    return RunHealth(
-        run=keys.run,
-        now=now,
-        attempt=tree.current,
-        resumed_from=meta.fork_points(),
-        iteration=state.highest if state.highest >= 0 else None,
-        iterations=state.published,
-        world_size=tree.starts[min(at_work)].world_size if tree.starts else None,
-        workers=list(workers.values()),
+    return replace(
+        recorded_health(keys.run, meta, processes, beats, now, silence_s),
         aggregator=owner.decode() if owner and int(until_ms) > 1000 * now else None,
-        backlog=max(0, entries - state.held_entries),
-        held_bytes=state.held_bytes,
-        refused=state.refused,
-        lost=state.lost,
-        duplicates=state.duplicates,
+        backlog=max(0, entries - meta.state.held_entries),
         unpublished=unpublished,
-        restart_warnings=[(each.attempt, text) for each in tree.starts for text in each.warnings],
-        heard_s=max(0.0, now - heard) if heard else None,
-        active_s=max(0.0, now - active) if active else None,
     )
 
 
@@ -126,20 +95,3 @@ def dead_letters(server: Server, keys: RunKeys, most: int) -> list[DeadLetter]:
 
 def _entry_time(entry_id: bytes) -> float:
     return int(entry_id.partition(b"-")[0]) / 1000
-
-
-def _worker_health(
-    process: Process, beat_ms: bytes | None, now: float, silence_s: float
-) -> WorkerHealth:
-    silent_s = max(0.0, now - max(process.seen, process.joined, int(beat_ms or 0) / 1000))
-    has_died = beat_ms == b"0"
-    is_closed = process.left is not None and not has_died
-    return WorkerHealth(
-        worker=process.worker,
-        guest=process.guest,
-        state="closed" if is_closed else "silent" if has_died or silent_s >= silence_s else "live",
-        silent_s=silent_s,
-        iteration=process.iteration if process.iteration >= 0 else None,
-        refused=process.refused,
-        reason=process.reason,
-    )

@@ -10,7 +10,7 @@ from runfold.reader.sources.redis.run import LONGEST_WAIT_S, RedisRun
 
 
 class RedisSource:
-    """A `RunSource`. All of its runs share its connections, so an idle run costs none."""
+    """Redis's half of a `RunSource`. Its runs share its connections, so an idle one costs none."""
 
     faults = FAULTS
 
@@ -39,10 +39,9 @@ class RedisSource:
     def has_run(self, name: str) -> bool:
         return self._server.client.zscore(runs_key(self._settings.prefix), name) is not None
 
-    def run(self, name: str, attempt: int | None = None) -> RedisRun:
+    def run(self, name: str) -> RedisRun:
         keys = RunKeys(self._settings.prefix, name)
-        servers = self._server, self._patient_server
-        return RedisRun(self, *servers, keys, attempt, self._settings.silence_s)
+        return RedisRun(self._server, self._patient_server, keys, self._settings.silence_s)
 
     def service_health(self) -> ServiceHealth:
         return service_health(self._server, self._settings)

@@ -5,16 +5,26 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 from runfold.config.redis.client import Server
-from runfold.core.result import ABOUT
+from runfold.core.result import ABOUT, Result
 from runfold.core.stored.keys import ResultKeys, RunKeys
 from runfold.core.stored.tree import Tree
-from runfold.reader.sources.redis.hashes import Hash
-from runfold.reader.sources.values import Span
+from runfold.reader.sources.hashes import Hash, as_result
+from runfold.reader.sources.results import HashResults
+from runfold.reader.sources.values import Iterations, Span
 
 _PAGE_FIELDS = 50_000
 _FIRST_PAGE, _LARGEST_PAGE = 8, 500  # Results.
 _SCAN_FIELDS = 10_000
+
+
+def page_size(last_page: Sequence[Hash]) -> int:
+    """A page holds about the same number of fields, however wide the results are."""
+    if not any(last_page):
+        return _FIRST_PAGE
+    return min(_PAGE_FIELDS // max(map(len, last_page)) + 1, _LARGEST_PAGE)
 
 
 class _Stretch(NamedTuple):
@@ -30,8 +40,8 @@ class _Stretch(NamedTuple):
         return max(self.first, span.start), min(self.last, last)
 
 
-class StoredResults:
-    """The hashes that make up one attempt."""
+class StoredResults(HashResults):
+    """`Results`: the hashes that make up one attempt."""
 
     def __init__(self, server: Server, stretches: list[_Stretch], latest: str) -> None:
         self._server = server
@@ -54,12 +64,12 @@ class StoredResults:
         stretches = [_Stretch(keys.current, 0, last), *reversed(archived)]
         return cls(server, stretches, keys.archive(attempt).latest)
 
-    def iterations(self, spans: Sequence[Span]) -> list[int]:
+    def iterations(self, spans: Sequence[Span]) -> Iterations:
         pipe = self._pipeline()
         for span in spans:
             for stretch in self._stretches:
                 pipe.zrangebyscore(stretch.keys.iterations, *stretch.overlap(span))
-        return [int(each) for page in pipe.execute() for each in page]
+        return np.array([int(each) for page in pipe.execute() for each in page], np.int64)
 
     def newest(self, count: int) -> list[int]:
         found: list[bytes] = []
@@ -77,13 +87,15 @@ class StoredResults:
     def pages(self, span: Span) -> Iterator[list[Hash]]:
         count = _FIRST_PAGE
         while iterations := self._first_iterations(span, count):
-            pipe = self._pipeline()
-            for iteration in iterations:
-                pipe.hgetall(self._key(iteration))
-            yield (page := pipe.execute())
-            # A page holds about the same number of fields, however wide the results are.
-            count = min(_PAGE_FIELDS // (max(map(len, page)) + 1) + 1, _LARGEST_PAGE)
+            yield (page := self.hashes(iterations))
+            count = page_size(page)
             span = Span(iterations[-1] + 1, span.stop)
+
+    def hashes(self, iterations: Sequence[int]) -> list[Hash]:
+        pipe = self._pipeline()
+        for iteration in iterations:
+            pipe.hgetall(self._key(iteration))
+        return list(pipe.execute())
 
     def cells(self, iterations: Sequence[int], names: Sequence[bytes]) -> list[list[bytes | None]]:
         pipe = self._pipeline()
@@ -91,14 +103,14 @@ class StoredResults:
             pipe.execute_command("HMGET", self._key(iteration), *names)
         return list(pipe.execute())
 
-    def latest(self, suffix: str) -> Hash:
+    def latest(self, suffix: str) -> Result | None:
         client, key = self._server.client, self._latest
         if not suffix:
-            return dict(client.hgetall(key))
+            return as_result(client.hgetall(key))
         pattern = "*" + re.sub(r"([\\*?\[\]])", r"\\\1", suffix)
         stored = dict(client.hscan_iter(key, match=pattern, count=_SCAN_FIELDS))
         about = zip(ABOUT, client.hmget(key, ABOUT), strict=True)
-        return stored | {name.encode(): text for name, text in about if text}
+        return as_result(stored | {name.encode(): text for name, text in about if text})
 
     def _key(self, iteration: int) -> str:
         return next(s for s in self._stretches if iteration <= s.last).keys.result(iteration)

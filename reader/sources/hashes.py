@@ -1,24 +1,32 @@
-"""Result hashes, as Redis gives them, turned into results and columns. Pure."""
+"""Result hashes turned into results and columns. Pure."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from runfold.core.result import Result
-from runfold.reader.sources.values import Column
+from runfold.history.rows import Rows
+from runfold.reader.sources.blocks import block_of
+from runfold.reader.sources.values import Block, Column, Selects
 
-Hash = dict[bytes, bytes]
+Hash = dict[bytes, bytes]  # As Redis gives it.
 
 
-def as_result(
-    stored: Mapping[bytes, bytes], selects: Callable[[str], bool] | None = None
-) -> Result | None:
-    if b":iteration" not in stored:
-        return None
+def as_result(stored: Mapping[bytes, bytes], selects: Selects | None = None) -> Result | None:
     texts = {name.decode(): text.decode() for name, text in stored.items()}
+    return result_of(texts, selects) if ":iteration" in texts else None
+
+
+def result_of(texts: Mapping[str, str], selects: Selects | None = None) -> Result:
     if selects is not None:
         texts = {name: text for name, text in texts.items() if name[0] == ":" or selects(name)}
     return Result._from_hash(texts)
+
+
+def as_block(hashes: Sequence[Hash], selects: Selects | None = None) -> Block:
+    """An empty hash has no row."""
+    present = {int(each[b":iteration"]): each for each in hashes if b":iteration" in each}
+    return block_of([Rows.of_hashes(present).by_field()], selects)
 
 
 def as_column(cells: Sequence[bytes | None]) -> Column:

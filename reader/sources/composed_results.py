@@ -3,32 +3,47 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, takewhile
+from typing import Protocol
 
-from runfold.config.redis.layers import LayerReader
-from runfold.core.attempt_history import Recipe, latest_of, recipes
+import numpy as np
+
+from runfold.core.attempt_history import Bodies, Recipe, latest_of, recipes
 from runfold.core.layers import Composed, Lineage
-from runfold.core.stored.records import Stack
-from runfold.reader.sources.redis.hashes import Hash
-from runfold.reader.sources.values import Span
+from runfold.core.result import Result
+from runfold.core.stored.records import Layer, Stack
+from runfold.reader.sources.hashes import Hash, result_of
+from runfold.reader.sources.results import HashResults
+from runfold.reader.sources.values import Iterations, Span
 
 _STACKS_PAGE = 2_000
 _BODIES_PAGE = 100
 
 
-class ComposedResults:
-    """Has the calls of `StoredResults`. Each goes through the layers' records from iteration 0."""
+class Layers(Protocol):
+    """One run's stacks, and the bodies of their layers."""
 
-    def __init__(self, layers: LayerReader, lineage: Lineage, attempt: int) -> None:
+    def stacks(self, first: float, last: float, count: int) -> list[Stack]:
+        """The lowest from `first` through `last`: about `count`, and none only at the end."""
+
+    def stacks_at(self, iterations: Sequence[int]) -> list[Stack]: ...
+
+    def bodies(self, layers: Sequence[tuple[int, Layer]]) -> Bodies: ...
+
+
+class ComposedResults(HashResults):
+    """`Results`. Each call goes through the layers' records from iteration 0."""
+
+    def __init__(self, layers: Layers, lineage: Lineage, attempt: int) -> None:
         self._layers = layers
         self._lineage = lineage
         self._attempt = attempt
 
-    def iterations(self, spans: Sequence[Span]) -> list[int]:
+    def iterations(self, spans: Sequence[Span]) -> Iterations:
         found = (each.iteration for each in self._recipes(Span()))
-        return [iteration for iteration in found if any(span.holds(iteration) for span in spans)]
+        return np.array([n for n in found if any(span.holds(n) for span in spans)], np.int64)
 
     def newest(self, count: int) -> list[int]:
-        return self.iterations([Span()])[-count:]
+        return list(self.iterations([Span()])[-count:].tolist())
 
     def count(self) -> int:
         return len(self.iterations([Span()]))
@@ -37,7 +52,9 @@ class ComposedResults:
         return next(self.pages(Span(iteration, iteration + 1)), [{}])[0]
 
     def pages(self, span: Span) -> Iterator[list[Hash]]:
-        return ([_encoded(each.fields())] for each in self._read(self._recipes(span)) if each)
+        hashes = (_encoded(each.fields()) for each in self._read(self._recipes(span)) if each)
+        while page := list(islice(hashes, _BODIES_PAGE)):
+            yield page
 
     def cells(self, iterations: Sequence[int], names: Sequence[bytes]) -> list[list[bytes | None]]:
         rows: dict[int, list[bytes | None]] = {n: [None] * len(names) for n in iterations}
@@ -47,9 +64,9 @@ class ComposedResults:
             rows[int(stored[b":iteration"])] = [stored.get(name) for name in names]
         return [rows[iteration] for iteration in iterations]
 
-    def latest(self, suffix: str) -> Hash:
-        fields = latest_of(self._recipes(Span()), self._read).items()
-        return _encoded({n: text for n, text in fields if n[0] == ":" or n.endswith(suffix)})
+    def latest(self, suffix: str) -> Result | None:
+        fields = latest_of(self._recipes(Span()), self._read)
+        return result_of(fields, lambda field: field.endswith(suffix)) if fields else None
 
     def _recipes(self, span: Span) -> Iterator[Recipe]:
         stop = math.inf if span.stop is None else span.stop

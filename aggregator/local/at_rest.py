@@ -1,0 +1,57 @@
+"""Which of a stopped local server's runs are whole in history, so that reading needs no server.
+
+The server's last user leaves a note of that, and the next start removes it. After a kill there is
+no note, so the next command starts the server, and leaves one.
+"""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import redis
+
+from runfold.config.redis.faults import FAULTS
+from runfold.core.stored.keys import RunKeys, runs_key
+from runfold.core.stored.records import stored_state
+from runfold.core.stored.tiers import MARK_FIELD, HistoryMark
+
+_NOTE = "saved.json"  # Prefix → run → the history that has all of it, or null.
+_TIMEOUT_S = 10.0
+
+
+def leave_note(folder: Path, port: int) -> None:
+    client = redis.Redis("127.0.0.1", port, protocol=2, socket_timeout=_TIMEOUT_S, retry=None)
+    with suppress(*FAULTS, ValueError), client:
+        ending = runs_key("")
+        keys = client.scan_iter(f"*{ending}", 10_000, "zset")
+        prefixes = [key.decode().removesuffix(ending) for key in keys]
+        note = {prefix: _histories(client, prefix) for prefix in prefixes}
+        (folder / _NOTE).write_text(json.dumps(note))
+
+
+def remove_note(folder: Path) -> None:
+    (folder / _NOTE).unlink(missing_ok=True)
+
+
+def is_noted_whole(folder: Path, prefix: str, history_url: str, run: str | None) -> bool:
+    """Whether that history has all that the server has of one run, or with None, of every run."""
+    try:
+        runs = json.loads((folder / _NOTE).read_text()).get(prefix, {})
+    except (OSError, ValueError):
+        return False
+    return all(url == history_url for name, url in runs.items() if run == name or run not in runs)
+
+
+def _histories(client: Any, prefix: str) -> dict[str, str | None]:
+    found = {}
+    for name in client.zrange(runs_key(prefix), 0, -1):
+        keys, pipe = RunKeys(prefix, name.decode()), client.pipeline(transaction=False)
+        pipe.hmget(keys.meta, "layout", "state", MARK_FIELD).xlen(keys.snapshots).scard(
+            keys.waiting
+        )
+        (layout, state, packed), entries, unpublished = pipe.execute()
+        is_drained = entries <= stored_state(layout, state).held_entries and not unpublished
+        mark = HistoryMark.unpack(packed) if packed else None
+        found[keys.run] = mark.url if mark and is_drained and not mark.is_behind else None
+    return found

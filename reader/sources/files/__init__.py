@@ -1,0 +1,1 @@
+"""Runs as they stand in a history, with no server."""

@@ -1,0 +1,1 @@
+"""Runs in Redis, with what has left it read from their history. `core/stored/tiers.py` says how."""
