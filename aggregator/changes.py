@@ -1,10 +1,13 @@
 """What the parts of an aggregator ask to have written. `store/commit.py` makes commands of them."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from runfold.core.own_values import Piece
 from runfold.core.stored.held import Hosts
 from runfold.core.stored.records import Body, Process, Source, Stack, Totals, WindowRecord
+from runfold.core.stored.tiers import HistoryMark, SavedRecords
 from runfold.core.wire.snapshot import Header
 
 # Snapshots and their senders
@@ -134,9 +137,10 @@ class SaveTotals(NamedTuple):
 
 
 class DropTotals(NamedTuple):
-    """The lifetime sums from an iteration on go."""
+    """The lifetime sums from an iteration on go, or those up to `last`."""
 
     first: int
+    last: float = math.inf
 
 
 class UpdateLatest(NamedTuple):
@@ -161,6 +165,78 @@ class DropArchive(NamedTuple):
     iterations: Sequence[int]
 
 
+# Redis and history
+
+
+class SaveMark(NamedTuple):
+    """What Redis knows of the run's history has changed."""
+
+    mark: HistoryMark
+
+
+class AddOwnValues(NamedTuple):
+    """Workers' own values, which wait in Redis for the next save."""
+
+    iteration: int
+    pieces: Sequence[Piece]
+
+
+class MarkUnsaved(NamedTuple):
+    """These iterations have changed, and some of them have lost their result."""
+
+    stamps: Mapping[int, int]
+    withdrawn: Collection[int] = ()
+
+
+class MarkSaved(NamedTuple):
+    """History has these iterations as they stand."""
+
+    iterations: Sequence[int]
+
+
+class Leave(NamedTuple):
+    """These iterations leave Redis whole. No other lies between them."""
+
+    stacks: Sequence[Stack]
+
+
+class BringBack(NamedTuple):
+    """An iteration that had left comes back whole."""
+
+    records: SavedRecords
+    fields: Mapping[str, str]  # Empty if it has no result.
+
+
+class Spare(NamedTuple):
+    """These entries would leave the stream, but may have to be read again."""
+
+    entry_ids: Sequence[bytes]
+
+
+class DiscardSpared(NamedTuple):
+    """All the spared entries leave the stream after all."""
+
+    entry_ids: Sequence[bytes]
+
+
+class Restore(NamedTuple):
+    """The run's small hashes become these, it has no windows, and its stream is read again."""
+
+    hashes: Mapping[str, Mapping[bytes, bytes]]  # By key.
+    windows: Collection[int]  # Those that it has now.
+
+
+TierChange = (
+    SaveMark
+    | AddOwnValues
+    | MarkUnsaved
+    | MarkSaved
+    | Leave
+    | BringBack
+    | Spare
+    | DiscardSpared
+    | Restore
+)
 Change = (
     Acknowledge
     | Discard
@@ -183,4 +259,5 @@ Change = (
     | UpdateLatest
     | Notice
     | DropArchive
+    | TierChange
 )

@@ -5,7 +5,7 @@ Memory runs ahead of Redis by exactly the open commit. If that fails, all is loa
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from runfold.aggregator import changes as change
 from runfold.aggregator.changes import Change
@@ -26,9 +26,11 @@ from runfold.aggregator.store.commit import Commit
 from runfold.aggregator.store.migration import migrate
 from runfold.aggregator.store.run_store import Store
 from runfold.aggregator.store.snapshots import HeldSnapshots
+from runfold.aggregator.tiers.keeper import Keeper
 from runfold.config.settings import Settings
 from runfold.core.stored.records import UNNUMBERED, Body, Layer, RunState, Stack
 from runfold.core.wire.decoder import Decoder
+from runfold.core.wire.snapshot import Header, Snapshot
 
 _COMMIT_WORDS = 50_000  # Redis does nothing else during a commit, so a long backlog gets several.
 _REMOVAL_PAGE = 200
@@ -51,13 +53,14 @@ class Run:
             for changes, meta in migrate(store, state, tree):
                 store.apply(Commit(store.keys, changes), meta)
             state, tree, forgotten = store.load_meta()
+        self._keeper = keeper = Keeper(store, settings, self._highest, self._unmerged)
         processes = store.load_processes()
         self._decoder = Decoder()
-        self._held = HeldSnapshots(store, self._decoder)
+        self._held = HeldSnapshots(store, keeper.results, self._decoder)
         self._liveness = Liveness(settings, now, bool(processes))
         self._roster = Roster(processes, tree, forgotten, state.floor, self._liveness)
         self._windows = Windows(state, self._held.waiting_windows(), self._held.window)
-        self._results = Results(store, state)
+        self._results = Results(keeper.results, state)
         self._retention = Retention(settings, store.first_published())
         self._commentary = Commentary(store.keys)
         self._losses = Counter(refused=state.refused, lost=state.lost, duplicates=state.duplicates)
@@ -65,6 +68,7 @@ class Run:
         self._open = Commit(store.keys)
         self._stored: tuple[RunState, float | None] = state, None
         self._forget_at = math.inf
+        self._removed_through = -1  # Saves looking through what history has yet to drop.
         self._roster.hear(store.beats())
         self._judge()
         self._windows.regroup(self._roster.lineage)
@@ -74,6 +78,15 @@ class Run:
         """Whether time alone will give it something to do soon."""
         is_stale = self._results.lifetime.first_stale is not None
         return bool(self._windows.open or self._rewrite or is_stale)
+
+    @property
+    def is_saving(self) -> bool:
+        """Whether history lacks something, and is in a state to take it."""
+        return self._keeper.is_busy
+
+    @property
+    def is_writing(self) -> bool:
+        return self._keeper.is_writing
 
     def is_idle(self, now: float) -> bool:
         return not self.is_waiting and not self._roster.has_anyone_live(now)
@@ -85,11 +98,14 @@ class Run:
             self._take(entries)
         if self._schedule.is_stranded(now):
             self._place_unnumbered()
+        self._read_unread()
         self._finish_rewriting()
         self._publish(self._schedule.take_due(now))
-        if allowed := self._results.lifetime.allowance(len(entries), now):
+        allowed = self._results.lifetime.allowance(len(entries), now)
+        if allowed and not self._keeper.is_crowded:
             self._correct_totals(allowed)
         self._keep_within_limits()
+        self._keeper.tend(hurries=not entries and self.is_idle(now))
 
     def tend(self, now: float) -> None:
         """What is needed about once a second: heartbeats, and sealing by age or for room."""
@@ -110,11 +126,18 @@ class Run:
         self._now = now
         if UNNUMBERED in self._windows.open:
             self._place_unnumbered()
-        self._finish_rewriting()
-        self._publish(self._schedule.take_all())
-        while self._results.lifetime.first_stale is not None:
-            self._correct_totals(LARGEST_BATCH)
-        self._keep_within_limits()
+        with self._keeper.results.patiently():
+            self._read_unread()
+            self._finish_rewriting()
+            self._publish(self._schedule.take_all())
+            while self._correct_totals(LARGEST_BATCH):
+                self._make_room()
+            self._keep_within_limits()
+
+    def save(self, within_s: float = math.inf) -> Exception | None:
+        """Waits until history has all that is published. Returns why it has not, if so."""
+        self._commit()
+        return self._keeper.settle(within_s)
 
     # Taking snapshots
 
@@ -134,6 +157,16 @@ class Run:
             self._add(self._guest_filer(intake).file(intake.flushes))
         self._schedule.note(windows.edited())
 
+    def _read_unread(self) -> None:
+        windows = self._windows
+        for iteration in sorted(windows.unread):
+            if (layers := self._keeper.results.layers_at_hand(iteration)) is None:
+                break
+            windows.restack(iteration, layers)
+            self._look_for_repeats(iteration, layers)
+            self._schedule.note([iteration])
+        self._judge()
+
     def _place_unnumbered(self) -> None:
         now = max(self._now, self._liveness.patient_until)  # A drain waits for nobody to come back.
         self._add(self._guest_filer(Intake()).place_all(self._results.highest, now))
@@ -147,6 +180,8 @@ class Run:
 
     def _look_for_repeats(self, iteration: int, layers: Sequence[Layer]) -> None:
         window = self._windows.open.get(iteration)
+        if window and window.is_unread:
+            return
         found = repeats_in(iteration, layers, window.fresh.values() if window else (), self._roster)
         self._plan_rewrite(self._roster.note_repeats(found, iteration))
 
@@ -172,13 +207,17 @@ class Run:
         while revision := self._rewrite:
             self._commit()
             self._roster.forget_overwrites(revision)
+            self._removed_through = -1
             self._add(self._results.rewind(revision.first - 1))
             found: list[Revision | None] = []
             first = revision.first
-            while stacks := self._store.stacks_from(first):
+            while stacks := self._keeper.results.stacks_from(first):
+                self._keeper.reopen([stack.iteration for stack in stacks])
+                self._add([change.DropTotals(first)])  # Those that have just come back.
                 found += self._rewrite_page(stacks, revision.regroups)
                 first = stacks[-1].iteration + 1
                 self._commit_if_large()
+                self._make_room()
             kind = "attempt" if revision.opens_attempt else "rewritten"
             self._add([self._results.notice(kind, self._roster.attempt, revision.first - 1)])
             self._commentary.rewritten(revision, self._roster.attempt)
@@ -197,7 +236,7 @@ class Run:
             if record and record.merged:
                 held = self._held.merged(iteration, record.merged)
                 if len(held.snapshots) == record.merged:
-                    drafts[at] = draft(iteration, layers, record.sealed, held, {}, roster, _no_body)
+                    drafts[at] = self._draft(iteration, layers, record.sealed, held, {})
         found = []
         for each, written in zip(
             drafts, self._results.rewrite(drafts, roster.lineage, self._now), strict=True
@@ -215,9 +254,14 @@ class Run:
     # Publishing
 
     def _publish(self, iterations: Iterable[int]) -> None:
+        stored, windows = self._keeper.results, self._windows
         for iteration in iterations:
-            self._publish_one(iteration)
-            self._commit_if_large()
+            is_new = iteration > self._results.highest
+            if iteration not in windows.unread and stored.prepare([iteration], is_new):
+                self._publish_one(iteration)
+                self._commit_if_large()
+            else:  # It needs history, which is slow or away. The others need not wait for that.
+                self._schedule.note([iteration])
         self._judge()
         self._commit()
 
@@ -231,12 +275,8 @@ class Run:
                 held = Held(earlier.hosts | held.hosts, earlier.snapshots | held.snapshots)
             else:  # Someone has trimmed the stream. A result from what is left would be wrong.
                 sealed, dropped = len(window.layers), list(earlier.hosts)
-
-        def read_body(layer: Layer) -> Body | None:
-            return self._store.bodies([(iteration, layer)])[iteration, layer.number]
-
         if window.fresh:
-            new = draft(iteration, window.layers, sealed, held, window.fresh, roster, read_body)
+            new = self._draft(iteration, window.layers, sealed, held, window.fresh)
             written = self._results.publish(new, roster.lineage, self._now)
             self._add(written.changes)
             self._add(new.refusals(window.fresh, self._store.payloads))
@@ -248,11 +288,45 @@ class Run:
             dropped += new.late
         self._add(self._windows.close(iteration, sealed, held, dropped, self._now))
 
-    def _correct_totals(self, count: int) -> None:
-        self._add(self._results.correct_totals(count, self._roster.attempt))
+    def _draft(
+        self,
+        iteration: int,
+        layers: Sequence[Layer],
+        sealed: int,
+        held: Held,
+        fresh: Mapping[bytes, Snapshot],
+    ) -> Draft:
+        def read_body(layer: Layer) -> Body | None:
+            return self._store.results.bodies([(iteration, layer)])[iteration, layer.number]
+
+        keeps_own = self._keeper.ledger.has_history
+        new = draft(iteration, layers, sealed, held, fresh, self._roster, read_body, keeps_own)
+        if new.own:
+            self._add([change.AddOwnValues(iteration, new.own)])
+        return new
+
+    def _correct_totals(self, most: int) -> bool:
+        """False if none are stale, or if history does not answer."""
+        first, stored = self._results.lifetime.next_to_correct, self._keeper.results
+        if first is None or (page := stored.prepare_page(first, most)) is None:
+            return False
+        self._add(self._results.correct_totals(max(len(page), 1), self._roster.attempt))
         self._commit()
+        return True
 
     # Letting go
+
+    def _highest(self) -> int:
+        return self._results.highest
+
+    def _unmerged(self) -> Iterator[Header]:
+        windows = self._windows.open.values()
+        return (snapshot.header for window in windows for snapshot in window.fresh.values())
+
+    def _make_room(self) -> None:
+        """So that work on a whole long run does not bring all of it back into Redis at once."""
+        if self._keeper.is_crowded:
+            self.save()
 
     def _keep_within_limits(self) -> None:
         if self._retention.is_over_size(self._windows.held_bytes):
@@ -274,23 +348,26 @@ class Run:
         while (excess := results.published - (self._settings.keep_iterations or math.inf)) > 0:
             busy = [*self._windows.open.keys() - {UNNUMBERED}, results.lifetime.first_stale]
             before = min((n for n in busy if n is not None), default=math.inf)
-            page = self._store.iterations_from(0, int(min(excess, _REMOVAL_PAGE)))
-            if not (oldest := [iteration for iteration in page if iteration < before]):
+            most = int(min(excess, _REMOVAL_PAGE))
+            page = self._keeper.results.prepare_page(self._removed_through + 1, most)
+            if not (oldest := [iteration for iteration in page or () if iteration < before]):
                 return
             self._add(self._windows.seal(self._store.unsealed_among(oldest)))
-            stacks = {s.iteration: s for s in self._store.stacks_between(oldest[0], oldest[-1])}
+            between = self._store.results.stacks_between(oldest[0], oldest[-1])
+            stacks = {stack.iteration: stack for stack in between}
             for iteration in oldest:
                 stack = stacks.get(iteration) or Stack(iteration, [])
                 shown = lineage.shown(stack.layers, iteration, self._roster.attempt)
                 self._roster.note_removal([layer.author for layer in shown], iteration)
                 self._add(results.remove(stack, shown))
+            self._removed_through = oldest[-1]
             self._commit()
 
     # Committing
 
     def _add(self, changes: Iterable[Change]) -> None:
         for each in changes:
-            self._open.add(each)
+            self._open.add(self._keeper.ledger.note(each))
             if type(each) is change.Refusal:
                 self._losses["refused"] += 1
                 self._roster.note_refusal(each)
@@ -304,7 +381,7 @@ class Run:
 
     def _commit(self) -> None:
         while True:
-            for part in (self._roster, self._windows, self._results):
+            for part in (self._roster, self._windows, self._results, self._keeper.ledger):
                 self._add(part.changes())
             commit, state = self._open, self._state()
             due = 0.0 if self.is_waiting else min(self._retention.next_seal, self._forget_at)
@@ -334,7 +411,3 @@ class Run:
             duplicates=self._losses["duplicates"],
             rewrite=list(self._rewrite) if self._rewrite else None,
         )
-
-
-def _no_body(layer: Layer) -> None:
-    """With no fresh snapshots, no sealed layer is added to."""

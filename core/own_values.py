@@ -5,6 +5,7 @@ those of the workers that sent it a NaN or an infinity.
 """
 
 import math
+import struct
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -19,6 +20,7 @@ ALL_UP_TO = 64
 AT_EACH_END = 8
 
 _INDEX = np.dtype("<i4")
+_PIECE_HEAD = struct.Struct("<I?I")  # The layer's number, `is_more`, and the length of the rest.
 
 
 class Numbers(NamedTuple):
@@ -97,6 +99,19 @@ class OwnValues:
         for name, texts in self.texts.items():
             yield from ((worker, name, text) for worker, text in texts.items())
 
+    def by_key(self) -> dict[str, dict[str, str]]:
+        """All of them in the form of `texts`."""
+        texts: dict[str, dict[str, str]] = {}
+        for worker, key, text in self.cells():
+            texts.setdefault(key, {})[worker] = text
+        return texts
+
+    @classmethod
+    def of_texts(cls, texts: dict[str, dict[str, str]]) -> Self:
+        own = cls()
+        own.texts = texts
+        return own
+
     def pack(self) -> bytes:
         numbers = [
             # No key has a line break, and one text is far quicker to pack than a list of them.
@@ -120,6 +135,34 @@ class OwnValues:
             for keys, counts, workers, values in numbers
         ]
         return own
+
+
+class Piece(NamedTuple):
+    """What one merge found for one layer. An iteration's pieces wait in Redis, end to end."""
+
+    layer: int
+    is_more: bool  # It adds keys to a sealed layer. Otherwise it is all that the layer has.
+    values: OwnValues
+
+    def pack(self) -> bytes:
+        packed = self.values.pack()
+        return _PIECE_HEAD.pack(self.layer, self.is_more, len(packed)) + packed
+
+
+def unpack_pieces(data: bytes) -> Iterator[Piece]:
+    stop = 0
+    while stop < len(data):
+        layer, is_more, length = _PIECE_HEAD.unpack_from(data, stop)
+        start = stop + _PIECE_HEAD.size
+        stop = start + length
+        yield Piece(layer, is_more, OwnValues.unpack(data[start:stop]))
+
+
+def overlaid(parts: Sequence[OwnValues]) -> OwnValues:
+    """For each key, the values of the last part that has it."""
+    if len(parts) == 1:
+        return parts[0]
+    return OwnValues.of_texts({key: own for part in parts for key, own in part.by_key().items()})
 
 
 def _dump(array: NDArray[Any], kind: np.dtype[Any] = WIRE_FLOAT) -> bytes:

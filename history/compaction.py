@@ -29,10 +29,10 @@ class Stretch(NamedTuple):
     is_changed: bool
 
 
-def plan(parts: Sequence[Part], changed: Integers, bytes_each: float, floor: int) -> list[Stretch]:
-    """`changed` is in rising order. Iterations up to `floor` are dropped."""
+def plan(parts: Sequence[Part], changed: Integers, bytes_each: float) -> list[Stretch]:
+    """`changed` is in rising order."""
     stretches: list[Stretch] = []
-    done = int(np.searchsorted(changed, floor, "right"))
+    done = 0
 
     def add_new(until: int) -> None:
         if until > done:
@@ -40,12 +40,11 @@ def plan(parts: Sequence[Part], changed: Integers, bytes_each: float, floor: int
             _add(stretches, Stretch(int(changed[done]), int(changed[until - 1]), size, (), True))
 
     for part in parts:
-        if part.last > floor:
-            before, through = np.searchsorted(changed, [part.first, part.last + 1]).tolist()
-            add_new(before)
-            is_changed = through > max(before, done) or part.first <= floor
-            _add(stretches, Stretch(part.first, part.last, part.memory_bytes, (part,), is_changed))
-            done = max(done, through)
+        before, through = np.searchsorted(changed, [part.first, part.last + 1]).tolist()
+        add_new(before)
+        stretch = Stretch(part.first, part.last, part.memory_bytes, (part,), through > before)
+        _add(stretches, stretch)
+        done = through
     add_new(len(changed))
     return stretches
 

@@ -8,7 +8,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from runfold.core.stored.tiers import HistoryMark
+from runfold.core.layers import body_in
+from runfold.core.own_values import OwnValues
+from runfold.core.stored.records import Body, Layer, Place
+from runfold.core.stored.tiers import OWN, SHELF, HistoryMark, SavedRecords
 from runfold.history import parquet
 from runfold.history.errors import Cause, HistoryError
 from runfold.history.manifest import Manifest, Part, parse_run_file
@@ -137,12 +140,27 @@ class RunHistory:
 
     def records(self, start: int = 0, stop: int | None = None) -> dict[int, dict[str, bytes]]:
         """What Redis held of each iteration beside its hash, such as its layers and totals."""
-        found: dict[int, dict[str, bytes]] = defaultdict(dict)
-        for rows in self.rows(RECORDS, start, stop):
-            cells = zip(rows.iterations.tolist(), rows.names(), rows.column("data"), strict=True)
-            for iteration, name, data in cells:
-                found[iteration][name] = data
-        return dict(found)
+        each_file = self.rows(RECORDS, start, stop)
+        return {n: dict(by_name) for rows in each_file for n, by_name in rows.records()}
+
+    def body(self, records: SavedRecords, layer: Layer) -> Body | None:
+        iteration = records.iteration
+        if layer.place == Place.RESULT:
+            stored = dict(self.hashes(iteration, iteration + 1)).get(iteration, {})
+            return body_in(stored, layer.deltas)
+        packed = records.by_layer(SHELF).get(layer.number)
+        return Body.unpack(packed) if packed else None
+
+    def own_values(self, records: SavedRecords, layer: Layer) -> OwnValues | None:
+        """Those of a layer that is alone in its result are only in `workers/`."""
+        if layer.place != Place.RESULT:
+            packed = records.by_layer(OWN).get(layer.number)
+            return OwnValues.unpack(packed) if packed else None
+        texts: dict[str, dict[str, str]] = {}
+        for worker, fields in self.workers(records.iteration).items():
+            for key, text in fields.items():
+                texts.setdefault(key, {})[worker] = text
+        return OwnValues.of_texts(texts) if texts else None
 
     def rows(self, table: str, start: int = 0, stop: int | None = None) -> Iterator[Rows]:
         """In order of iteration. The last file stays in memory, so neighbours come quickly."""

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from runfold.core.own_values import OwnValues
 from runfold.core.stored.text import render
+from runfold.core.stored.tiers import SavedRecords
 
 Integers = NDArray[np.int64]
 Texts = Mapping[str, str] | Mapping[bytes, bytes]  # A result hash: field → value, as in Redis.
@@ -165,6 +166,13 @@ class Rows:
             if _STATUS in stored:
                 stored[_STATUS] = stored[_STATUS].strip('"')
             yield int(own.iterations[0]), stored
+
+    def records(self) -> Iterator[SavedRecords]:
+        """Each iteration's private records. An iteration's rows must stand together."""
+        names, data = self.names(), self.column("data")
+        for start, stop in _stretches(self.iterations):
+            by_name = dict(zip(names[start:stop], data[start:stop], strict=True))
+            yield SavedRecords(int(self.iterations[start]), by_name)
 
     def names(self) -> list[str]:
         """Each row's field."""

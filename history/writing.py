@@ -12,6 +12,7 @@
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import count, pairwise
 from typing import Any, NamedTuple
@@ -34,6 +35,22 @@ class Edit(NamedTuple):
     rows: Rows
 
 
+class _Staged(RunHistory):
+    """A run's tables as its writer has them."""
+
+    def __init__(
+        self, store: Store, folder: str, name: str, tables: Mapping[str, list[Part]]
+    ) -> None:
+        super().__init__(store, folder, name)
+        self._staged = Manifest(tables=tables)
+
+    def refresh(self) -> Manifest:
+        return self._staged
+
+    def forget(self) -> None:
+        self._last_read.clear()
+
+
 class RunWriter:
     """The one writer of a run's folder, from when it is made until another is.
 
@@ -54,7 +71,31 @@ class RunWriter:
             store.make_folder(self._path(inner))
         store.write(self._path(LOG, f"{self._name}.claim"), b"")
         self.manifest = self._saved.refresh()
+        self.tables = dict(self.manifest.tables)  # As the next save will have them.
+        self.staged = _Staged(store, folder, name, self.tables)
+        self._edited_results: set[int] = set()
+        self._unsaved: set[str] = set()  # The names of files that no manifest has.
         self._is_tidy = False
+
+    def stage(self, edits: Mapping[str, Edit]) -> None:
+        """Adds edits to the next save. Until then only `staged` reads them."""
+        with self.undoing_on_failure():
+            for table, edit in edits.items():
+                changed = np.unique(np.fromiter(edit.iterations, np.int64))
+                self.tables[table] = list(self._edited(table, changed, edit.rows))
+                if table == RESULTS:
+                    self._edited_results.update(changed.tolist())
+            self._unstage(self._unsaved - {p.name for own in self.tables.values() for p in own})
+
+    @contextmanager
+    def undoing_on_failure(self) -> Iterator[None]:
+        """Or each try on a full disk would leave less room for the next."""
+        try:
+            yield
+        except Exception:
+            with suppress(HistoryError):
+                self._unstage(set(self._unsaved))
+            raise
 
     def save(
         self,
@@ -62,55 +103,55 @@ class RunWriter:
         *,
         hashes: Mapping[str, Mapping[bytes, bytes]] | None = None,
         described: Mapping[str, Any] | None = None,
-        floor: int = -1,
     ) -> Manifest:
-        """Makes the edits durable, all or none, and drops the iterations up to `floor`."""
-        self._check_claim()
-        before, tables = self.manifest, {}
-        edits = {table: Edit(sorted(edit.iterations), edit.rows) for table, edit in edits.items()}
-        for table in sorted({*before.tables, *edits}):
-            if parts := list(self._edited(table, edits.get(table), floor)):
-                tables[table] = parts
-        manifest = replace(
-            before,
-            name=self._saved.name,
-            origin=before.origin or os.urandom(8).hex(),
-            serial=before.serial + 1,
-            saved_at=time.time(),
-            tables=tables,
-            hashes=before.hashes if hashes is None else hashes,
-            described=before.described if described is None else described,
-        ).with_edits(list(map(int, edits[RESULTS].iterations)) if RESULTS in edits else [])
-        stem = self._stem(manifest)
-        self._store.write(self._path(STAGED, f"{stem}.json"), manifest.run_file())
+        """Makes these edits and the staged ones durable, all or none."""
+        before = self.manifest
+        with self.undoing_on_failure():
+            self._check_claim()
+            self.stage(edits)
+            manifest = replace(
+                before,
+                name=self._saved.name,
+                origin=before.origin or os.urandom(8).hex(),
+                serial=before.serial + 1,
+                saved_at=time.time(),
+                tables={table: parts for table, parts in sorted(self.tables.items()) if parts},
+                hashes=before.hashes if hashes is None else hashes,
+                described=before.described if described is None else described,
+            ).with_edits(sorted(self._edited_results))
+            stem = self._stem(manifest)
+            self._unsaved.add(f"{stem}.json")
+            self._store.write(self._path(STAGED, f"{stem}.json"), manifest.run_file())
+        # From here on the save may stand, even if its write seems to fail.
+        self._unsaved, self._edited_results = set(), set()
         self._store.write(self._path(LOG, f"{stem}.manifest"), manifest.pack())
         self._check_claim()
         self.manifest = manifest
         self._tidy(before)
+        self.staged.forget()
         return manifest
 
-    def _edited(self, table: str, edit: Edit | None, floor: int) -> Iterator[Part]:
-        changed: Integers = np.unique(np.fromiter(edit.iterations if edit else (), np.int64))
-        bytes_each = edit.rows.memory_bytes / max(1, len(changed)) if edit else 0
-        parts = self.manifest.tables.get(table, [])
-        for stretch in compaction.plan(parts, changed, bytes_each, floor):
+    def _edited(self, table: str, changed: Integers, edit: Rows) -> Iterator[Part]:
+        bytes_each = edit.memory_bytes / max(1, len(changed))
+        for stretch in compaction.plan(self.tables.get(table, []), changed, bytes_each):
             if not stretch.is_changed:
                 yield from stretch.parts
                 continue
-            pieces = [rows for p in stretch.parts for rows in self._kept(table, p, changed, floor)]
-            if edit:
-                pieces.append(edit.rows.within(max(stretch.first, floor + 1), stretch.last + 1))
+            pieces = [rows for part in stretch.parts for rows in self._kept(table, part, changed)]
+            pieces.append(edit.within(stretch.first, stretch.last + 1))
             if sum(map(len, pieces)):
                 rows = Rows.joined(pieces)
                 pieces.clear()
                 yield from self._stage(rows)
 
-    def _kept(self, table: str, part: Part, changed: Integers, floor: int) -> list[Rows]:
+    def _kept(self, table: str, part: Part, changed: Integers) -> list[Rows]:
         groups = self._saved.read_part(table, part)
         gone = changed[(part.first <= changed) & (changed <= part.last)]
-        if not len(gone) and part.first > floor:
-            return groups
-        return [g.where((g.iterations > floor) & ~np.isin(g.iterations, gone)) for g in groups]
+        return [g.where(~np.isin(g.iterations, gone)) for g in groups] if len(gone) else groups
+
+    def _unstage(self, names: set[str]) -> None:
+        self._unsaved -= names
+        self._delete({f"{STAGED}/{name}" for name in names})
 
     def _stage(self, rows: Rows) -> Iterator[Part]:
         """Writes one file, or several if the rows are far too many for one."""
@@ -121,6 +162,7 @@ class RunWriter:
             own = rows.within(first, last + 1).by_field()
             name, data = f"{self._name}-{next(self._numbers)}.parquet", parquet.encode(own)
             self._store.write(self._path(STAGED, name), data)
+            self._unsaved.add(name)
             yield Part(name, first, last, stop - start, data.size, own.memory_bytes)
 
     def _tidy(self, before: Manifest) -> None:

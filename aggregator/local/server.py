@@ -22,13 +22,14 @@ from runfold.aggregator.local.folder import Folder, Listing, this_machine
 from runfold.config.settings import Settings
 
 IN_MEMORY = (
-    "no redis-server (7 or later) or valkey-server is on PATH, so results are kept in memory "
-    "(fakeredis) and are gone when it stops"
+    "no redis-server (7 or later) or valkey-server is on PATH, so a slower stand-in runs in memory "
+    "(fakeredis); results stay in the history"
 )
 
 _PROGRAMS = ("redis-server", "valkey-server")
 _OLDEST_MAJOR_VERSION = 7
 _OPTIONS = ("--bind", "127.0.0.1", "--appendonly", "yes", "--maxmemory-policy", "noeviction")
+_SHARE_OF_MEMORY = 0.25  # The rest is for training. Older results leave for the history.
 _READY, _PORT_TAKEN = "Ready to accept connections", "Address already in use"
 _OTHER_FOLDER = "set RUNFOLD_DATA_DIR to another folder, or name a server with RUNFOLD_URL"
 
@@ -47,7 +48,8 @@ class LocalServer:
         return f"redis://127.0.0.1:{self.port}/0"
 
     def put_in(self, settings: Settings) -> Settings:
-        return settings.model_copy(update={"url": SecretStr(self.url)})
+        history = settings.history or SecretStr(str(settings.data_dir / "history"))
+        return settings.model_copy(update={"url": SecretStr(self.url), "history": history})
 
 
 def has_local_server(path: Path) -> bool:
@@ -139,6 +141,7 @@ def _start(folder: Folder, ports: Sequence[int], needs_data: bool) -> Listing:
         for port in [wanted] if wanted else (_free_port() for _ in range(3)):
             if program:
                 command = [program, "--port", str(port), "--save", "", *_OPTIONS]
+                command += ["--maxmemory", str(int(_SHARE_OF_MEMORY * _host_memory_bytes()))]
             else:
                 command = _script("memory.py", "-P", port)
             with folder.server_lock() as lock, log.open("wb") as output:
@@ -153,6 +156,10 @@ def _start(folder: Folder, ports: Sequence[int], needs_data: bool) -> Listing:
                     f"the local server did not start: {last_line}\nsee {log}, or {_OTHER_FOLDER}"
                 )
     raise LocalServerError(f"port {port} is in use; choose another for the local server")
+
+
+def _host_memory_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def _find_program() -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from runfold.aggregator.changes import Change, UpdateLatest
 from runfold.aggregator.run.journal import Journal
-from runfold.aggregator.store.run_store import Store
+from runfold.aggregator.store.results import ResultStore
 from runfold.core.layers import by_metric
 from runfold.core.result import ABOUT
 from runfold.core.stored.records import Source, Texts
@@ -13,9 +13,9 @@ from runfold.core.stored.records import Source, Texts
 class Latest:
     """Gathers changes, so that a commit of many iterations writes each field once."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: ResultStore) -> None:
         self._store = store
-        self._sources = Journal(store.load_sources())
+        self._sources = Journal(store.sources())
         self._copy_of: int | None = None  # The result that `_fields` and `_stale` apply to.
         self._fields: dict[str, str] = {}
         self._stale: set[str] = set()
@@ -95,9 +95,8 @@ class Latest:
         """Takes each of these metrics from the highest result up to `last` that has it."""
         self._drop(sources)
         wanted = {key: source.first for key, source in sources.items() if source.first <= last}
-        for page in self._store.iterations_down_from(last):
-            if not (wanted := {key: first for key, first in wanted.items() if first <= page[0]}):
-                break
+        pages = self._store.iterations_down_from(last)
+        while wanted and (page := next(pages, None)):
             found = self._store.fields_present(page, list(wanted))
             for iteration, keys in zip(page, found, strict=True):
                 if keys := keys & wanted.keys():
@@ -105,6 +104,7 @@ class Latest:
                     self.update(iteration, {key: metrics[key] for key in keys if key in metrics})
                     for key in keys & metrics.keys():
                         self._sources.edit(key).first = wanted.pop(key)
+            wanted = {key: first for key, first in wanted.items() if first < page[-1]}
 
     def changes(self) -> list[Change]:
         """All that has changed since the last call."""

@@ -9,6 +9,7 @@ from runfold.aggregator.run.roster import Roster
 from runfold.aggregator.run.windows import Held
 from runfold.core.layers import Composed, keys_digest
 from runfold.core.merge import Merged, merge
+from runfold.core.own_values import OwnValues, Piece
 from runfold.core.stored.records import Body, Layer, Texts
 from runfold.core.stored.text import render
 from runfold.core.wire.snapshot import Snapshot
@@ -25,6 +26,7 @@ class Draft:
     late: dict[bytes, list[str]] = field(default_factory=dict)  # Entry → its keys that are refused.
     replacers: list[str] = field(default_factory=list)  # Processes that replace a predecessor's.
     has_new_start: bool = False
+    own: list[Piece] | None = None  # None where no history would keep them.
 
     def refusals(
         self,
@@ -47,6 +49,7 @@ def draft(
     fresh: Mapping[bytes, Snapshot],
     roster: Roster,
     read_body: Callable[[Layer], Body | None],
+    keeps_own: bool,
 ) -> Draft:
     """Merges `held`, which is either all of an iteration's snapshots or just the `fresh` ones.
 
@@ -55,6 +58,7 @@ def draft(
     lineage = roster.lineage
     is_whole = len(held.snapshots) > len(fresh)
     result = Draft(iteration, stored, list(stored[:sealed] if is_whole else stored))
+    result.own = [] if keeps_own else None
     frozen = {lineage.start_of(stored[at].author): at for at in reversed(range(sealed))}
     before = {lineage.start_of(layer.author): layer for layer in stored[sealed:]}
     number = max((layer.number for layer in stored), default=-1)
@@ -69,7 +73,8 @@ def draft(
             result.layers.append(old)
             continue
         number += 1
-        layer, result.bodies[number] = _merge(iteration, number, start, group, roster)
+        merged = merge(lineage.on_server_clock(group.values()), _new_piece(result, number))
+        layer, result.bodies[number] = _layer(iteration, number, start, group, merged, roster)
         if old:
             layer.revision = old.revision + (bool(fresh) or old.snapshots != layer.snapshots)
         result.has_new_start |= old is None
@@ -78,14 +83,21 @@ def draft(
     return result
 
 
-def _merge(
+def _new_piece(result: Draft, number: int) -> OwnValues | None:
+    if result.own is None:
+        return None
+    result.own.append(Piece(number, False, OwnValues()))
+    return result.own[-1].values
+
+
+def _layer(
     iteration: int,
     number: int,
     start: int,
     group: Mapping[bytes, Snapshot],
+    merged: Merged,
     roster: Roster,
 ) -> tuple[Layer, Body]:
-    merged = merge(roster.lineage.on_server_clock(group.values()))
     team, processes = roster.teams[start] if roster.teams else None, roster.processes
     own = [each.header for each in group.values() if not each.header.guest]
     headers = own or [each.header for each in group.values()]
@@ -116,8 +128,8 @@ def _supplement(
     late: Mapping[bytes, Snapshot],
     read_body: Callable[[Layer], Body | None],
 ) -> None:
-    layer = result.layers[at]
-    body, merged = read_body(layer), merge(late.values())
+    layer, own_values = result.layers[at], OwnValues()
+    body, merged = read_body(layer), merge(late.values(), own_values)
     texts = _texts(merged)
     there = {key + suffix for key, own in body.metrics.items() for suffix in own} if body else set()
     refused = {k for k, own in texts.items() if not body or any(k + s in there for s in own)}
@@ -134,6 +146,9 @@ def _supplement(
         result.layers[at] = replace(
             layer, revision=revision, deltas=deltas, keys_digest=keys_digest(body)
         )
+        if result.own is not None:
+            added = {key: each for key, each in own_values.by_key().items() if key in taken}
+            result.own.append(Piece(layer.number, True, OwnValues.of_texts(added)))
 
 
 def _texts(merged: Merged) -> Texts:

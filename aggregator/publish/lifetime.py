@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from runfold.aggregator.changes import Change, DropTotals, PatchResult, SaveTotals
-from runfold.aggregator.store.run_store import Store
+from runfold.aggregator.store.results import ResultStore
 from runfold.core.layers import NONFINITE, Composed, advance
 from runfold.core.limits import MAX_WHOLE
 from runfold.core.stored.records import RunState, Texts, Totals
@@ -33,7 +33,7 @@ class Correction(NamedTuple):
 class Lifetime:
     """Owns the totals. Calls take `highest`, the highest iteration that has a result."""
 
-    def __init__(self, store: Store, state: RunState) -> None:
+    def __init__(self, store: ResultStore, state: RunState) -> None:
         self.stale_from = state.stale_from
         self.correcting_from = state.correcting_from
         self._store = store
@@ -60,6 +60,10 @@ class Lifetime:
     def first_stale(self) -> int | None:
         starts = (self.stale_from, self.correcting_from)
         return min((start for start in starts if start is not None), default=None)
+
+    @property
+    def next_to_correct(self) -> int | None:
+        return self.stale_from if self.correcting_from is None else self.correcting_from
 
     def add(
         self,

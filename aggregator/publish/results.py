@@ -9,7 +9,7 @@ from runfold.aggregator.changes import Change
 from runfold.aggregator.publish.latest import Latest
 from runfold.aggregator.publish.layering import Draft
 from runfold.aggregator.publish.lifetime import Lifetime
-from runfold.aggregator.store.run_store import Store
+from runfold.aggregator.store.results import ResultStore
 from runfold.core.layers import Composed, Lineage, compose, deltas_of
 from runfold.core.stored.records import Body, Layer, Place, RunState, Stack
 
@@ -31,7 +31,7 @@ class Written(NamedTuple):
 class Results:
     """Owns the public results, which are always those of the last attempt."""
 
-    def __init__(self, store: Store, state: RunState) -> None:
+    def __init__(self, store: ResultStore, state: RunState) -> None:
         self.highest = state.highest
         self.published = state.published
         self.notices = state.notices
@@ -94,7 +94,10 @@ class Results:
         ]
         self.published -= 1
         draft = Draft(stack.iteration, stack.layers, layers)
-        return [_save_stack(draft, layers, {}), change.RemoveResult(stack.iteration)]
+        changes = [_save_stack(draft, layers, {}), change.RemoveResult(stack.iteration)]
+        if not deltas_of(shown):  # Its totals are then those of the iteration before.
+            changes.append(change.DropTotals(stack.iteration, stack.iteration))
+        return changes
 
     def correct_totals(self, count: int, attempt: int) -> list[Change]:
         changes: list[Change] = []
@@ -112,10 +115,7 @@ class Results:
 
     def notice(self, kind: str, attempt: int, iteration: int, **more: Any) -> Change:
         self.notices += 1
-        about = {"attempt": attempt, "iteration": iteration, "revision": None, "status": None}
-        return change.Notice(
-            {"v": NOTICE_VERSION, "kind": kind, **about, **more, "n": self.notices}
-        )
+        return notice(self.notices, kind, attempt, iteration, **more)
 
     def _write(
         self,
@@ -162,6 +162,11 @@ class Results:
             latest.update(iteration, metrics)
             if iteration == self.highest:
                 latest.describe(result.about)
+
+
+def notice(number: int, kind: str, attempt: int, iteration: int, **more: Any) -> Change:
+    about = {"attempt": attempt, "iteration": iteration, "revision": None, "status": None}
+    return change.Notice({"v": NOTICE_VERSION, "kind": kind, **about, **more, "n": number})
 
 
 def bodies_needed(draft: Draft, lineage: Lineage) -> list[tuple[int, Layer]]:

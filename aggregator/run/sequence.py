@@ -31,6 +31,17 @@ def note_arrival(process: Process, seq: int) -> int | None:
     return None
 
 
+def expect_again(process: Process, seqs: Iterable[int]) -> None:
+    """These had arrived and are gone, so they are no duplicates when they come again."""
+    gaps: list[list[int]] = []
+    for first, last in sorted([*process.gaps, *([seq, seq] for seq in seqs)]):
+        if gaps and gaps[-1][1] + 1 == first:
+            gaps[-1][1] = last
+        else:
+            gaps.append([first, last])
+    process.gaps = gaps
+
+
 @dataclass(slots=True)
 class Forgotten(Packable):
     """A Bloom filter of the guests whose records are gone, so that its size is fixed.

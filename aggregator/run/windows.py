@@ -24,6 +24,11 @@ class Window:
     unstored: Hosts = field(default_factory=dict)  # Those that the stored list lacks.
     workers: dict[int, set[str]] = field(default_factory=dict)  # Of the fresh ones, by start.
     gone: int = 0  # How many fresh ones someone has trimmed from the stream.
+    is_unread: bool = False  # Its layers have left Redis, and history has yet to answer.
+
+    def restack(self, layers: list[Layer]) -> None:
+        self.layers, self.is_unread = layers, False
+        self.record.sealed = self.record.count_sealed(len(layers))
 
     def index(self, snapshots: Iterable[Snapshot], lineage: Lineage) -> None:
         for snapshot in snapshots:
@@ -69,6 +74,7 @@ class Windows:
         self.held_bytes = state.held_bytes
         self.held_entries = state.held_entries
         self.reached = state.reached
+        self.unread = {iteration for iteration, window in waiting.items() if window.is_unread}
         self._open = Journal(waiting)
         self._stored_as_waiting = set(waiting)
         self._load = load
@@ -107,6 +113,8 @@ class Windows:
         else:
             window = self._open.put(iteration, self.peek(iteration))
             self.reached = max(self.reached, iteration)
+            if window.is_unread:
+                self.unread.add(iteration)
         record, header = window.record, snapshot.header
         if record.first is None:
             record.first = arrival(entry_id)
@@ -180,9 +188,10 @@ class Windows:
         return changes
 
     def restack(self, iteration: int, layers: list[Layer]) -> None:
-        """A rewrite has changed an iteration's layers."""
+        """An iteration's layers have been read at last, or a rewrite has changed them."""
         if window := self._open.get(iteration):
-            window.layers = layers
+            window.restack(layers)
+            self.unread.discard(iteration)
 
     def regroup(self, lineage: Lineage) -> None:
         for window in self._open.values():

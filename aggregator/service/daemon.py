@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import random
 import socket
 import threading
 import time
@@ -14,6 +15,7 @@ from typing import Self
 from runfold.aggregator.service.runner import Runner, drain_run
 from runfold.aggregator.store.registry import Registry
 from runfold.aggregator.store.run_store import Store
+from runfold.aggregator.tiers.room import needs_keeping
 from runfold.config.redis.backoff import Backoff
 from runfold.config.redis.client import Server
 from runfold.config.redis.faults import FAULTS, Fault, fault_of
@@ -25,6 +27,7 @@ from runfold.core.stored.records import Presence
 _TICK_S = 0.1
 _RECENT_S = 3  # A worker whose run has no aggregator asks again with every heartbeat.
 _SCAN_EVERY_S = 10.0
+_KEPT_AT_ONCE = 8  # After an upgrade every run needs saving, and each save takes memory.
 
 
 log = logging.getLogger("runfold.aggregator")
@@ -64,6 +67,7 @@ class Aggregator:
         ]
         self._runners: dict[str, Runner] = {}
         self._found: set[str] = set()  # Runs with work, from the scanner to the supervisor.
+        self._kept: set[str] = set()  # Those that the scanner has found only for their history.
         self._peers: dict[str, Presence] = {}
         self._server_now = 0.0
         self._present_at: float | None = None
@@ -100,7 +104,8 @@ class Aggregator:
         with Server(self._settings) as server:
             for run in self._all_runs(server):
                 try:
-                    if self._store(server, run).has_work():
+                    store = self._store(server, run)
+                    if store.has_work() or needs_keeping(store, self._settings):
                         drain_run(self._settings, run, f"{self.id}-drain", self._count)
                         drained.append(run)
                 except Exception as error:
@@ -201,13 +206,15 @@ class Aggregator:
                 runner.start()
 
     def _scan(self) -> None:
-        """Finds work that no worker is asking about: a backlog, a deadline, a seal."""
+        """Finds work that no worker is asking about: a backlog, a deadline, a seal, a save."""
         with Server(self._settings) as server:
             while not self._stopping.is_set():
                 self._scan_now.wait(_SCAN_EVERY_S)
                 self._scan_now.clear()
                 with _forgiving(server):
-                    for run in [] if self._stopping.is_set() else self._all_runs(server):
+                    runs = [] if self._stopping.is_set() else self._all_runs(server)
+                    self._kept = {run for run in self._kept if run in self._runners}
+                    for run in random.sample(runs, len(runs)):  # So none keeps another waiting.
                         with _forgiving(server):
                             self._look_at(server, run)
 
@@ -216,9 +223,12 @@ class Aggregator:
             return
         store = self._store(server, run)
         # A run that has ended keeps its snapshots for an hour, unless others need the room.
-        if store.has_work() or (store.first_published() is not None and store.is_full()):
-            with self._lock:
-                self._found.add(run)
+        if not (store.has_work() or (store.first_published() is not None and store.is_full())):
+            if len(self._kept) >= _KEPT_AT_ONCE or not needs_keeping(store, self._settings):
+                return
+            self._kept.add(run)
+        with self._lock:
+            self._found.add(run)
 
     def _store(self, server: Server, run: str) -> Store:
         return Store(server, RunKeys(self._settings.prefix, run), self._settings.lease_s)

@@ -11,6 +11,7 @@ from runfold.aggregator.loop import Run
 from runfold.aggregator.run.arrivals import Entry
 from runfold.aggregator.run.full_server import Pass, grant_passes
 from runfold.aggregator.store.run_store import FencedError, Store
+from runfold.aggregator.tiers.ledger import record_fault
 from runfold.config.redis.backoff import Backoff
 from runfold.config.redis.client import Server
 from runfold.config.redis.faults import FAULTS, Fault, fault_of
@@ -18,6 +19,7 @@ from runfold.config.settings import Settings
 from runfold.core.limits import MIB
 from runfold.core.stored.held import arrival
 from runfold.core.stored.keys import RunKeys
+from runfold.history.errors import HistoryError
 
 _BATCH_BYTES = 32 * MIB
 _FIRST_BATCH, _LARGEST_BATCH = 16, 2_000
@@ -121,7 +123,8 @@ class Runner(threading.Thread):
         tend_every_s = min(1.0, settings.lease_s / 4, settings.silence_s / 4)
         tended_at = busy_at = time.monotonic()
         while not self.stopping.is_set():
-            block_s = _WAITING_BLOCK_S if stream.run.is_waiting else _IDLE_BLOCK_S
+            is_soon = stream.run.is_waiting or stream.run.is_writing
+            block_s = _WAITING_BLOCK_S if is_soon else _IDLE_BLOCK_S
             caught_up = stream.advance(min(block_s, tend_every_s))
             now = time.monotonic()
             if now >= tended_at + tend_every_s:
@@ -130,14 +133,22 @@ class Runner(threading.Thread):
                 self._note_recovery()
                 if not (caught_up and stream.run.is_idle(self._store.now())):
                     busy_at = now
-                elif now >= busy_at + _RETIRE_AFTER_S:
+                elif now >= busy_at + _RETIRE_AFTER_S and not stream.run.is_saving:
                     log.info("run %r: idle", self._run)
                     return
+        stream.run.save(within_s=settings.timeout_s)
 
     def _note_problem(self, error: Exception) -> None:
         self._on_commit(Counter(reloads=1))
         if isinstance(error, FencedError):
             log.info("run %r: loading again, because %s", self._run, error)
+            return
+        if isinstance(error, HistoryError):
+            with suppress(FencedError, *FAULTS):
+                record_fault(self._store, error)
+            if self._last_problem is not HistoryError:
+                log.error("run %r: %s; it needs that to go on", self._run, error)
+            self._last_problem = HistoryError
             return
         self._server.close()
         is_fault = isinstance(error, FAULTS)
@@ -159,7 +170,7 @@ class Runner(threading.Thread):
 
 
 def drain_run(settings: Settings, run: str, owner: str, on_commit: OnCommit) -> None:
-    """Publishes all of a run that is waiting. Any aggregator that holds it stands aside."""
+    """Publishes all of a run that is waiting, and saves it. Its aggregator stands aside."""
     with Server(settings) as server:
         store = Store(server, RunKeys(settings.prefix, run), settings.lease_s)
         backoff = Backoff(longest_s=0.5)
@@ -172,6 +183,8 @@ def drain_run(settings: Settings, run: str, owner: str, on_commit: OnCommit) -> 
                     pass
                 stream.run.drain(store.now())
                 stream.tend()
+                if fault := stream.run.save():
+                    raise fault
                 return
             except FencedError:
                 if not tries_left:

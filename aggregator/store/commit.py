@@ -7,11 +7,12 @@ from itertools import chain
 from typing import Any, AnyStr, assert_never
 
 from runfold.aggregator import changes as change
-from runfold.aggregator.changes import Change
+from runfold.aggregator.changes import Change, TierChange
 from runfold.core.limits import KIB
 from runfold.core.stored.held import pack_held
 from runfold.core.stored.keys import GROUP, RunKeys
-from runfold.core.stored.records import Packable
+from runfold.core.stored.records import Packable, Place
+from runfold.core.stored.tiers import LAYERS, MARK_FIELD, SHELF, TOTALS
 
 NOTICES_KEPT = 10_000
 DEAD_LETTERS_KEPT = 1_000
@@ -74,7 +75,7 @@ class Commit:
                 self._one(_SORTED_SET, "ZREM", keys.unsealed, iteration)
             case change.SaveStack(stack, is_new, shelved):
                 self._set_scored(keys.layers, stack.iteration, stack.layers and stack, is_new)
-                bodies = {f"{stack.iteration} {number}": body for number, body in shelved.items()}
+                bodies = {keys.shelf_field(stack.iteration, n): e for n, e in shelved.items()}
                 self._set_records(keys.shelf, bodies)
             case change.SaveResult(iteration, fields, is_new):
                 self._one(_HASH, "DEL", current.result(iteration))
@@ -89,8 +90,8 @@ class Commit:
                 self._one(_SORTED_SET, "ZREM", current.iterations, iteration)
             case change.SaveTotals(totals, is_new):
                 self._set_scored(keys.totals, totals.iteration, totals, is_new)
-            case change.DropTotals(first):
-                self._one(_SORTED_SET, "ZREMRANGEBYSCORE", keys.totals, first, "+inf")
+            case change.DropTotals(first, last):
+                self._one(_SORTED_SET, "ZREMRANGEBYSCORE", keys.totals, first, last)
             case change.UpdateLatest():
                 self._update_latest(each)
             case change.Notice(fields):
@@ -100,6 +101,37 @@ class Commit:
                 for key in [*map(archive.result, iterations), archive.latest]:
                     self._one(_HASH, "DEL", key)
                 self._many(_SORTED_SET, ("ZREM", archive.iterations), iterations)
+            case _:
+                self._add_tier_change(each)
+
+    def _add_tier_change(self, each: TierChange) -> None:
+        keys = self._keys
+        match each:
+            case change.AddOwnValues(iteration, pieces):
+                packed = b"".join([piece.pack() for piece in pieces])
+                self._one(_STRING, "APPEND", keys.own(iteration), packed)
+            case change.MarkUnsaved(stamps, withdrawn):
+                words = [str(word) for pair in stamps.items() for word in reversed(pair)]
+                self._lines(_SORTED_SET, ("ZADD", keys.unsaved), words, "\n")
+                pairs = [word for iteration in withdrawn for word in (iteration, iteration)]
+                self._many(_SORTED_SET, ("ZADD", keys.withdrawn), pairs)
+            case change.SaveMark(mark):
+                self.set_fields(keys.meta, {MARK_FIELD: mark.pack()})
+            case change.MarkSaved(iterations):
+                self._delete(_STRING, list(map(keys.own, iterations)))
+                for key in (keys.unsaved, keys.withdrawn):
+                    self._lines(_SORTED_SET, ("ZREM", key), list(map(str, iterations)), "\n")
+            case change.Leave():
+                self._leave(each)
+            case change.BringBack():
+                self._bring_back(each)
+            case change.Spare(entry_ids):
+                self._lines(_SET, ("SADD", keys.spared), entry_ids, b"\n")
+            case change.DiscardSpared(entry_ids):
+                self.add(change.Discard(entry_ids))
+                self._delete(_SET, [keys.spared])
+            case change.Restore():
+                self._restore(each)
             case _:
                 assert_never(each)
 
@@ -137,6 +169,46 @@ class Commit:
         self._remove_fields(current.latest, update.removed)
         self._set_texts(current.latest, update.fields)
         self._set_records(self._keys.sources, update.sources)
+
+    def _leave(self, leave: change.Leave) -> None:
+        keys, stacks = self._keys, leave.stacks
+        self._delete(_HASH, [keys.current.result(stack.iteration) for stack in stacks])
+        for key in (keys.current.iterations, keys.layers, keys.totals):
+            self._one(
+                _SORTED_SET, "ZREMRANGEBYSCORE", key, stacks[0].iteration, stacks[-1].iteration
+            )
+        shelved = [
+            (s.iteration, e.number) for s in stacks for e in s.layers if e.place == Place.SHELF
+        ]
+        self._remove_fields(keys.shelf, [keys.shelf_field(*each) for each in shelved])
+
+    def _bring_back(self, back: change.BringBack) -> None:
+        keys, (iteration, by_name) = self._keys, back.records
+        for key, name in ((keys.layers, LAYERS), (keys.totals, TOTALS)):
+            if name in by_name:
+                self._one(_SORTED_SET, "ZADD", key, iteration, by_name[name])
+        bodies = back.records.by_layer(SHELF).items()
+        self.set_fields(keys.shelf, {keys.shelf_field(iteration, n): body for n, body in bodies})
+        if back.fields:
+            self.add(change.SaveResult(iteration, back.fields, is_new=True))
+
+    def _restore(self, restore: change.Restore) -> None:
+        keys = self._keys
+        self._delete(_HASH, [*restore.hashes, keys.windows])
+        self._delete(_STRING, list(map(keys.held, restore.windows)))
+        self._delete(_SET, [keys.waiting, keys.spared])
+        self._delete(_SORTED_SET, [keys.unsealed])
+        for key, fields in restore.hashes.items():
+            self.set_fields(key, fields)
+        # Made anew, since a group that is only set back would deliver its pending entries twice.
+        self.words += 4, "XGROUP", "DESTROY", keys.snapshots, GROUP
+        self.words += 5, "XGROUP", "CREATE", keys.snapshots, GROUP, 0
+
+    def _delete(self, kind: str, keys: Sequence[str]) -> None:
+        self.types.update(dict.fromkeys(keys, kind))
+        for start in range(0, len(keys), _WORDS_PER_COMMAND):
+            self.words += -2, "DEL", "\n".join(keys[start : start + _WORDS_PER_COMMAND])
+        self.size += len(keys)
 
     def _set_records(self, key: str, records: Mapping[str, Packable | None]) -> list[str]:
         """Returns the names of those that are None, which it removes."""

@@ -57,8 +57,9 @@ class _Migration:
 
     def _layers(self, attempt: int, page: Mapping[int, Mapping[str, str]]) -> list[Change]:
         is_current, changes = attempt == self._tree.current, list[Change]()
-        stacks = {s.iteration: s.layers for s in self._store.stacks_between(min(page), max(page))}
-        totals = self._store.totals_between(min(page), max(page)) if is_current else {}
+        stored = self._store.results.stacks_between(min(page), max(page))
+        stacks = {stack.iteration: stack.layers for stack in stored}
+        totals = self._store.results.totals_between(min(page), max(page)) if is_current else {}
         for iteration, result in page.items():
             deltas = totals[iteration].deltas if iteration in totals else _deltas_in(result)
             if not (body := body_in(result, deltas)):
@@ -81,11 +82,12 @@ class _Migration:
 
     def _removed_shares(self) -> list[Change]:
         """What keep_iterations has left of the run as it stands."""
-        totals = self._store.totals_between(0, self._state.floor)
+        totals = self._store.results.totals_between(0, self._state.floor)
         return [
             self._stub(iteration, self._attempt_at(iteration), each.deltas, self._tree.current)
-            for iteration, each in totals.items()
             if each.deltas
+            else change.DropTotals(iteration, iteration)
+            for iteration, each in totals.items()
         ]
 
     def _lost_shares(self, attempt: int, first: int, result: Mapping[str, str]) -> list[Change]:
@@ -94,7 +96,7 @@ class _Migration:
         if kept is None or first == kept + 1 or not (deltas := _deltas_in(result)):
             return []
         totals, at = deltas, 0
-        while (page := self._store.stacks_from(at)) and at < first:
+        while (page := self._store.results.stacks_from(at)) and at < first:
             for stack in (each for each in page if each.iteration < first):
                 shown = self._lineage.shown(stack.layers, stack.iteration, attempt)
                 totals = advance(totals, deltas_of(shown))
@@ -107,7 +109,7 @@ class _Migration:
         return [self._stub(first - 1, int(result[":attempt"]), lost, attempt)] if lost else []
 
     def _stub(self, iteration: int, writer: int, deltas: dict[str, float], number: int) -> Change:
-        stacks = self._store.stacks_between(iteration, iteration)
+        stacks = self._store.results.stacks_between(iteration, iteration)
         others = [each for stack in stacks for each in stack.layers if each.number != number]
         stub = Layer(self._authors.get(writer, ""), number, Place.NOWHERE, deltas=deltas)
         return change.SaveStack(Stack(iteration, [stub, *others]), False, {})
@@ -121,7 +123,7 @@ class _Migration:
             record, hosts = layout1.window_of(data), store.held(iteration)
             if iteration != UNNUMBERED:
                 layers = sum(
-                    len(each.layers) for each in store.stacks_between(iteration, iteration)
+                    len(each.layers) for each in store.results.stacks_between(iteration, iteration)
                 )
                 record.sealed = max(layers - bool(record.merged), 0)
                 hosts = dict.fromkeys(hosts, self._authors.get(self._attempt_at(iteration)))

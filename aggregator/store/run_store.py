@@ -1,9 +1,8 @@
 """One run in Redis, as its aggregator sees it: the lease, reads, and the fenced commit."""
 
-import math
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from redis.exceptions import OutOfMemoryError
@@ -13,19 +12,15 @@ from runfold.aggregator.run.full_server import Pass
 from runfold.aggregator.run.sequence import Forgotten
 from runfold.aggregator.run.windows import Unsealed
 from runfold.aggregator.store.commit import Commit
+from runfold.aggregator.store.results import ResultStore
 from runfold.config.redis.client import Script, Server
 from runfold.config.redis.layers import LayerReader
 from runfold.core.stored.held import Hosts, unpack_held
 from runfold.core.stored.keys import GROUP, LAYOUT_VERSION, RunKeys
 from runfold.core.stored.layout1 import stored_tree
 from runfold.core.stored.records import (
-    Body,
-    Layer,
     Process,
     RunState,
-    Source,
-    Stack,
-    Totals,
     WindowRecord,
     stored_state,
 )
@@ -58,8 +53,8 @@ class Store:
 
     def __init__(self, server: Server, keys: RunKeys, lease_s: float) -> None:
         self.keys = keys
-        self._server = server
-        self._layers = LayerReader(server, keys)
+        self.server = server
+        self.results = ResultStore(server, keys)
         self._lease_ms = int(1000 * lease_s)
         self._token = ""
         self._commits = 0
@@ -72,12 +67,12 @@ class Store:
         """Returns "claimed", "busy" or "absent"."""
         self._token = os.urandom(16).hex()  # Random, since a counter repeats after a failover.
         args = self._token, owner, self._lease_ms, GROUP, int(steal)
-        outcome: bytes = self._server.call(_CLAIM, (self.keys.lease, self.keys.snapshots), args)
-        self._clock_offset_s = self._server.time(self.keys.lease) - time.monotonic()
+        outcome: bytes = self.server.call(_CLAIM, (self.keys.lease, self.keys.snapshots), args)
+        self._clock_offset_s = self.server.time(self.keys.lease) - time.monotonic()
         return outcome.decode()
 
     def release(self) -> None:
-        self._server.call(_RELEASE, (self.keys.lease,), (self._token,))
+        self.server.call(_RELEASE, (self.keys.lease,), (self._token,))
 
     def now(self) -> float:
         """The server's time, or a little earlier."""
@@ -101,7 +96,7 @@ class Store:
         types = "".join(commit.types.values())
         fence = self._token, self._commits, self._holding
         args = [*fence, self._lease_ms, GROUP, types, *commit.words]
-        outcome, detail = self._server.call(_COMMIT, list(commit.types), args)
+        outcome, detail = self.server.call(_COMMIT, list(commit.types), args)
         if outcome != b"ok":
             raise FencedError(detail.decode())
         self._clock_offset_s = detail / 1000 - time.monotonic()
@@ -118,16 +113,16 @@ class Store:
 
     def _read(self, position: str, count: int | None, block_ms: int | None) -> list[Entry]:
         streams = {self.keys.snapshots: position}
-        reply = self._server.client.xreadgroup(GROUP, _CONSUMER, streams, count, block_ms)
+        reply = self.server.client.xreadgroup(GROUP, _CONSUMER, streams, count, block_ms)
         entries: list[Entry] = reply[0][1] if reply else []
         self._holding += len(entries)
         return entries
 
     def has_work(self) -> bool:
         """Whether snapshots are waiting, or something has fallen due. Needs no lease."""
-        client = self._server.client
+        client = self.server.client
         cursor, due = client.hmget(self.keys.meta, "cursor", "due")
-        if due and float(due) <= self._server.time(self.keys.meta):
+        if due and float(due) <= self.server.time(self.keys.meta):
             return True
         return bool(client.xrange(self.keys.snapshots, b"(" + cursor if cursor else "-", count=1))
 
@@ -137,7 +132,7 @@ class Store:
         A request counts towards the limit, so a server can have room for the probe, which writes
         nothing, and none for a snapshot.
         """
-        client = self._server.client
+        client = self.server.client
         try:
             client.set(f"{self.keys.base}:probe", "", xx=True)
         except OutOfMemoryError:
@@ -145,64 +140,53 @@ class Store:
         refused_ms = client.hget(self.keys.marks, ":full")
         if refused_ms is None:
             return False
-        return self._server.time(self.keys.marks) < int(refused_ms) / 1000 + _FULL_FOR_S
+        return self.server.time(self.keys.marks) < int(refused_ms) / 1000 + _FULL_FOR_S
 
     # The state
 
     def load_meta(self) -> Meta:
         fields = "layout", "commit", "state", "tree", "forgotten"
-        layout, commits, packed, tree, forgotten = self._server.client.hmget(self.keys.meta, fields)
+        layout, commits, packed, tree, forgotten = self.server.client.hmget(self.keys.meta, fields)
         self._commits, state = int(commits or 0), stored_state(layout, packed)
         gone = Forgotten.unpack(forgotten) if forgotten else Forgotten()
         return Meta(state, stored_tree(state, tree), gone)
 
     def load_processes(self) -> dict[str, Process]:
-        stored = self._server.client.hgetall(self.keys.processes)
+        stored = self.server.client.hgetall(self.keys.processes)
         return {name.decode(): Process.unpack(data) for name, data in stored.items()}
 
-    def load_sources(self) -> dict[str, Source]:
-        stored = self._server.client.hgetall(self.keys.sources)
-        return {key.decode(): Source.unpack(data) for key, data in stored.items()}
-
     def load_waiting(self) -> list[int]:
-        return sorted(map(int, self._server.client.smembers(self.keys.waiting)))
+        return sorted(map(int, self.server.client.smembers(self.keys.waiting)))
 
     def beats(self) -> dict[str, float]:
-        stored = self._server.client.hgetall(self.keys.beats)
+        stored = self.server.client.hgetall(self.keys.beats)
         return {name.decode(errors="replace"): int(ms) / 1000 for name, ms in stored.items()}
 
-    def window(self, iteration: int) -> tuple[WindowRecord, list[Layer]]:
-        """An iteration's record and its layers. With no snapshots held, all of those are sealed."""
-        pipe = self._server.client.pipeline(transaction=False).hget(self.keys.windows, iteration)
-        record, stacks = pipe.zrangebyscore(self.keys.layers, iteration, iteration).execute()
-        layers = Stack.unpack(stacks[0]).layers if stacks else []
-        return WindowRecord.unpack(record) if record else WindowRecord(sealed=len(layers)), layers
-
     def window_records(self, iterations: Sequence[int]) -> list[WindowRecord | None]:
-        stored = self._server.client.hmget(self.keys.windows, iterations) if iterations else []
+        stored = self.server.client.hmget(self.keys.windows, iterations) if iterations else []
         return [WindowRecord.unpack(data) if data else None for data in stored]
 
     def held(self, iteration: int) -> Hosts:
-        return unpack_held(self._server.client.get(self.keys.held(iteration)))
+        return unpack_held(self.server.client.get(self.keys.held(iteration)))
 
     def payloads(self, ids: Sequence[bytes]) -> list[bytes | None]:
-        return self._server.payloads(self.keys.snapshots, ids)
+        return self.server.payloads(self.keys.snapshots, ids)
 
     def first_published(self) -> float | None:
         """When the oldest unsealed iteration was."""
-        oldest = self._server.client.zrange(self.keys.unsealed, 0, 0, withscores=True)
+        oldest = self.server.client.zrange(self.keys.unsealed, 0, 0, withscores=True)
         return oldest[0][1] if oldest else None
 
     def unsealed(self, skip: int) -> list[Unsealed]:
         """A page of them, oldest first."""
-        client = self._server.client
+        client = self.server.client
         page = client.zrange(self.keys.unsealed, skip, skip + _PAGE - 1, withscores=True)
         found = self.unsealed_among([int(iteration) for iteration, _ in page])
         return [each._replace(published=at) for each, (_, at) in zip(found, page, strict=True)]
 
     def unsealed_among(self, iterations: Sequence[int]) -> list[Unsealed]:
         """One for each iteration; a sealed one has no ids."""
-        pipe = self._server.client.pipeline(transaction=False)
+        pipe = self.server.client.pipeline(transaction=False)
         for iteration in iterations:
             pipe.hget(self.keys.windows, iteration).get(self.keys.held(iteration))
         replies = pipe.execute()
@@ -211,70 +195,15 @@ class Store:
             for n, data, ids in zip(iterations, replies[::2], replies[1::2], strict=True)
         ]
 
-    # Results
-
-    def stacks_from(self, first: int) -> list[Stack]:
-        """A page of them, lowest first."""
-        return self._layers.stacks(first, math.inf, _PAGE)
-
-    def stacks_down_from(self, last: int) -> Iterator[list[Stack]]:
-        """Pages of them, highest first."""
-        return self._layers.pages_down_from(last, _PAGE)
-
-    def stacks_between(self, first: int, last: int) -> list[Stack]:
-        return self._layers.stacks(first, last)
-
-    def bodies(self, layers: Sequence[tuple[int, Layer]]) -> dict[tuple[int, int], Body | None]:
-        return self._layers.bodies(layers)
-
-    def iterations_between(self, first: int, last: int) -> list[int]:
-        key = self.keys.current.iterations
-        return list(map(int, self._server.client.zrangebyscore(key, first, last)))
-
-    def iterations_from(self, first: int, count: int = -1) -> list[int]:
-        key = self.keys.current.iterations
-        return list(map(int, self._server.client.zrangebyscore(key, first, "+inf", 0, count)))
-
-    def iterations_down_from(self, last: int) -> Iterator[list[int]]:
-        """Pages of iterations, highest first."""
-        key = self.keys.current.iterations
-        while page := self._server.client.zrevrangebyscore(key, last, "-inf", 0, _PAGE):
-            yield list(map(int, page))
-            last = int(page[-1]) - 1
-
-    def result(self, iteration: int) -> dict[str, str]:
-        stored = self._server.client.hgetall(self.keys.current.result(iteration))
-        return {name.decode(): text.decode() for name, text in stored.items()}
-
-    def fields_present(self, iterations: Sequence[int], names: Sequence[str]) -> list[set[str]]:
-        """Which of `names` each iteration's result has."""
-        pipe = self._server.client.pipeline(transaction=False)
-        for iteration in iterations:
-            pipe.hmget(self.keys.current.result(iteration), names)
-        return [
-            {name for name, text in zip(names, texts, strict=True) if text is not None}
-            for texts in pipe.execute()
-        ]
-
-    def totals_down_from(self, last: int, count: int) -> list[Totals]:
-        stored = self._server.client.zrevrangebyscore(self.keys.totals, last, "-inf", 0, count)
-        return [Totals.unpack(data) for data in stored]
-
-    def totals_between(self, first: int, last: int) -> dict[int, Totals]:
-        stored = map(
-            Totals.unpack, self._server.client.zrangebyscore(self.keys.totals, first, last)
-        )
-        return {totals.iteration: totals for totals in stored}
-
     # Layout 1
 
     def layout1_windows(self) -> dict[int, bytes]:
-        return {int(n): data for n, data in self._server.client.hgetall(self.keys.windows).items()}
+        return {int(n): data for n, data in self.server.client.hgetall(self.keys.windows).items()}
 
     def layout1_results(self, attempt: int | None, first: int) -> dict[int, dict[str, str]]:
         """A page of an attempt's archive or, for None, of the current results."""
         keys = self.keys.current if attempt is None else self.keys.archive(attempt)
-        page = self._server.client.zrangebyscore(keys.iterations, first, "+inf", 0, _PAGE)
+        page = self.server.client.zrangebyscore(keys.iterations, first, "+inf", 0, _PAGE)
         iterations = list(map(int, page))
-        hashes = self._layers.hashes([keys.result(iteration) for iteration in iterations])
+        hashes = LayerReader(self.server, self.keys).hashes(list(map(keys.result, iterations)))
         return dict(zip(iterations, hashes, strict=True))

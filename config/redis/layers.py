@@ -40,7 +40,7 @@ class LayerReader:
             if layer.place == Place.RESULT:
                 pipe.hgetall(self._keys.current.result(iteration))
             else:
-                pipe.hget(self._keys.shelf, f"{iteration} {layer.number}")
+                pipe.hget(self._keys.shelf, self._keys.shelf_field(iteration, layer.number))
         found: dict[tuple[int, int], Body | None] = {}
         for (iteration, layer), data in zip(layers, pipe.execute(), strict=True):
             if layer.place == Place.RESULT:

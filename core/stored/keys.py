@@ -57,11 +57,21 @@ class RunKeys:
         self.waiting = f"{base}:waiting"  # Set: iterations with unpublished snapshots.
         self.unsealed = f"{base}:unsealed"  # Sorted set: iteration → when it was published.
         self.layers = f"{base}:layers"  # Sorted set: Stack → its iteration.
-        self.shelf = f"{base}:shelf"  # Hash: "ITERATION NUMBER" → the Body of that layer.
+        self.shelf = f"{base}:shelf"  # Hash: `shelf_field` → the Body of that layer.
         self.totals = f"{base}:totals"  # Sorted set: Totals → its iteration.
         self.sources = f"{base}:sources"  # Hash: metric in `latest` → Source.
         # Sorted set: iterations that have lost their result since history saved it. See `tiers.py`.
         self.withdrawn = f"{base}:withdrawn"
+        self.unsaved = f"{base}:unsaved"  # Sorted set: iteration → the stamp of its last change.
+        self.spared = f"{base}:spared"  # Set: entries that stay only until history has answered.
+
+    def own(self, iteration: int) -> str:
+        """String: workers' own values that history has yet to save; see `own_values.py`."""
+        return f"{self.base}:own:{iteration}"
+
+    @staticmethod
+    def shelf_field(iteration: int, layer: int) -> str:
+        return f"{iteration} {layer}"
 
     def held(self, iteration: int) -> str:
         """String: an unsealed iteration's stream entries; see `held.py`."""

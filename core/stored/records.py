@@ -17,6 +17,7 @@ from runfold.core.names import is_launch_of
 from runfold.core.stored.keys import LAYOUT_VERSION
 
 UNNUMBERED = -1  # The window of guests' snapshots that have not been given an iteration yet.
+ALL_SEALED = -1
 
 Texts = dict[str, dict[str, str]]  # Key → suffix → the field's text, as it stands in a hash.
 
@@ -135,6 +136,10 @@ class WindowRecord(Packable):
     merged: int = 0  # How many of its entries, in the order they were filed, its layers cover.
     sealed: int = 0  # How many of the iteration's layers come from snapshots that are gone.
     has_guests: bool = False
+
+    def count_sealed(self, layers: int) -> int:
+        """Given how many layers the iteration has, which a record made without them can't know."""
+        return layers if self.sealed == ALL_SEALED else self.sealed
 
 
 class Place(IntEnum):

@@ -13,11 +13,16 @@ A run with a state in Redis and no mark is all in Redis. A run with no state in 
 Redis has lost it or never had it, is all in history, if the reader's settings name one.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from runfold.core.stored.records import Packable
+from runfold.core.stored.records import Packable, Stack, Totals
 
 MARK_FIELD = "history"  # Of the run's `meta` hash.
+
+# The names of an iteration's records in history. The last two are followed by a layer's number.
+LAYERS, TOTALS, SHELF, OWN = "layers", "totals", "shelf ", "own "
 
 
 @dataclass(slots=True)
@@ -29,6 +34,37 @@ class HistoryMark(Packable):
     serial: int = 0  # Of the last save. A folder with a lower one may lack what has left Redis.
     left_through: int = -1  # No later iteration has ever left Redis.
     fault: str = ""  # Why the last save failed; empty if it did not.
+    # The rest is the aggregator's. Each save holds a copy of the mark as it was at that cut.
+    is_behind: bool = True  # History lacks something that Redis has.
+    unlisted_from: int | None = None  # From here on, `unsaved` has yet to list the iterations.
+    line: str = ""  # Drawn at the first cut, before there is an origin.
+    cuts: int = 0  # Counts the saves that were begun. Redis has this before any file does.
+    saved_cut: int = 0  # The last that is known to have ended.
+    is_apart: bool = False  # Snapshots have left the stream while history could not be asked.
+    first_total: int | None = None  # No earlier iteration has lifetime totals.
+    has_had_totals: bool = False  # In any attempt.
 
     def has_left(self, iteration: int) -> bool:
         return iteration <= self.left_through
+
+
+class SavedRecords(NamedTuple):
+    """What is stored about one iteration beside its result, packed."""
+
+    iteration: int
+    by_name: Mapping[str, bytes]
+
+    @property
+    def stack(self) -> Stack:
+        packed = self.by_name.get(LAYERS)
+        return Stack.unpack(packed) if packed else Stack(self.iteration, [])
+
+    @property
+    def totals(self) -> Totals | None:
+        packed = self.by_name.get(TOTALS)
+        return Totals.unpack(packed) if packed else None
+
+    def by_layer(self, kind: str) -> dict[int, bytes]:
+        """Those of the kind `SHELF` or `OWN`."""
+        named = self.by_name.items()
+        return {int(name[len(kind) :]): data for name, data in named if name.startswith(kind)}

@@ -1,20 +1,24 @@
-"""Random histories of restarts, against a naive oracle: live, as a backlog, and by `sync`.
+"""Random histories of restarts, against a naive oracle: live, as a backlog, by `sync`, and with
+most of the run in Parquet files while Redis is wiped.
 
 For a longer search: HISTORIES=2000 pytest tests/aggregator/test_restart_model.py
 """
 
 import os
 import random
-from contextlib import closing
+from contextlib import closing, nullcontext
+from functools import partial
 
 import msgpack
 import pytest
 
 from runfold.aggregator.service.runner import drain_run
+from runfold.aggregator.tiers import room
 from runfold.producer.delivery import spool
 from runfold.producer.delivery.spool_clocks import Beginning
 from runfold.producer.delivery.sync import sync
-from support.naive_restarts import attempts_of, results_of
+from support.histories import Mount, in_turn, queried
+from support.naive_restarts import attempts_of, cells_of, hidden_iterations, results_of
 from support.random_history import RandomHistory
 from support.simulation import Simulation
 
@@ -23,8 +27,8 @@ GUESSES = ("goes on from attempt", "begins a new attempt", "disagree on resume_f
 
 
 class Recording(Simulation):
-    def __init__(self, url):
-        super().__init__(url)
+    def __init__(self, url, **settings):
+        super().__init__(url, **settings)
         self.entries = []
 
     def append(self, data, **marks):
@@ -32,7 +36,7 @@ class Recording(Simulation):
         self.entries.append((self.now, data))
 
 
-def play_live(sim, seed):
+def play_live(sim, seed, upset=lambda history: None):
     luck = random.Random(-seed)
 
     def aggregate(tend=False):
@@ -44,6 +48,7 @@ def play_live(sim, seed):
             sim.crash_after(luck.randrange(3))
         elif luck.random() < 0.7:
             sim.step()
+        upset(history)
 
     history = RandomHistory(sim, random.Random(seed), aggregate)
     history.play(2 + seed % 5)
@@ -80,11 +85,11 @@ def play_spools(sim, live, folder, monkeypatch):
     assert [each.kept_because for each in outcomes if each.kept_because] == []
 
 
-def whole_run(sim):
+def whole_run(sim, from_files=False):
     """All that a reader can tell of each attempt, but for revisions and times."""
     attempts = []
     for attempt in range(len(sim.tree().attempts)):
-        reader = sim.reader(attempt)
+        reader = sim.reader(attempt, from_files)
         results = {
             each.iteration: (dict(each), each.attempt, each.status, each.workers, each.missing)
             for each in reader.history()
@@ -131,3 +136,64 @@ def test_any_history_of_restarts_gives_the_oracles_run_however_it_is_delivered(
                     for (results, latest), own in zip(wanted, whole_run(delivered), strict=True):
                         assert own[0] == results
                         assert own[1] == latest
+
+
+def upset_tiers(sim, mount, luck, history):
+    """Saves, so that iterations leave Redis; and wipes Redis, with the store there or away."""
+    draw = luck.random()
+    if draw < 0.1:
+        assert sim.save() is None
+    elif draw < 0.14 and not history.may_go_back:  # Whatever history has of an iteration is sealed.
+        assert sim.save() is None
+        # What the dead have sent is in history, unless it was not merged yet.
+        senders = [each for each in sim.senders if each.beating or sim.is_waiting()]
+        again = {data for each in senders for data in each.sent}
+        replayed = [data for _, data in sim.entries if data in again]
+        sim.wipe()
+        is_away = luck.random() < 0.3
+        with mount.away() if is_away else nullcontext():
+            for data in replayed:
+                Simulation.append(sim, data, late=1)
+            sim.step()
+        assert sim.save() is None
+
+
+def check_files_against_oracle(sim, starts):
+    expected = attempts_of(starts)
+    assert whole_run(sim, from_files=True) == whole_run(sim)
+    for number, attempt in enumerate(expected):
+        wanted, folder = results_of(attempt), ""
+        if attempt is not expected[-1]:
+            wanted = {n: wanted[n] for n in hidden_iterations(expected, number)}
+            folder = f"attempts/{number}/"
+        found = queried(sim.settings, sim.keys.run, f"{folder}results")
+        values = {n: {k: v for k, v in own.items() if ":" not in k} for n, own in found.items()}
+        assert values == {n: pytest.approx(each) for n, each in wanted.items()}, f"attempt {number}"
+        own_values = {
+            n: {key: sorted(own.values()) for key, own in keys.items()}
+            for n, keys in cells_of(attempt).items()
+            if n in wanted
+        }
+        found = queried(sim.settings, sim.keys.run, f"{folder}workers")
+        assert own_values == {
+            n: {key: sorted(own.values()) for key, own in keys.items()} for n, keys in found.items()
+        }
+
+
+@pytest.mark.parametrize("batch", range(int(os.environ.get("HISTORIES", 20)) // BATCH))
+def test_the_same_holds_when_iterations_leave_redis_and_redis_is_wiped(
+    shared_server, tmp_path, monkeypatch, batch
+):
+    in_turn(monkeypatch)
+    monkeypatch.setattr(room, "_HIDDEN_KEPT", 1)
+    for seed in range(batch * BATCH, (batch + 1) * BATCH):
+        print("seed", seed)
+        mount, luck = Mount(tmp_path / str(seed)), random.Random(f"tiers {seed}")
+        settings = {"history": mount.history, "redis_iterations": 1 + seed % 2}
+        with closing(Recording(shared_server.url, **settings)) as sim:
+            starts = play_live(sim, seed, partial(upset_tiers, sim, mount, luck))
+            check_against_oracle(sim, starts)
+            assert sim.save() is None
+            assert len(sim.in_redis()) <= settings["redis_iterations"]
+            check_against_oracle(sim, starts)
+            check_files_against_oracle(sim, starts)

@@ -80,16 +80,15 @@ def test_every_kind_of_value_comes_back_to_the_letter(history, root):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_any_edits_leave_each_point_once(history, root, small_files, seed):
-    rng, model, floor = random.Random(seed), {}, -1
+    rng, model = random.Random(seed), {}
     writer = history.writer("x")
     for step in range(40):
         losses = {10 * step + i: rng.random() for i in range(0, 10, rng.randint(1, 3))}
         for _ in range(rng.choice([0, 0, 5])):
             losses[rng.randrange(10 * step + 1)] = rng.choice([None, rng.random()])
-        floor += rng.choice([0, 0, 7]) if step > 5 else 0
         writer = history.writer("x") if rng.random() < 0.2 else writer
-        save(writer, losses, floor=floor)
-        model = {i: v for i, v in (model | losses).items() if v is not None and i > floor}
+        save(writer, losses)
+        model = {i: v for i, v in (model | losses).items() if v is not None}
         assert curve(history.run("x")) == sorted(model.items())
     assert queried(root) == sorted(model.items())
     assert history.run("x").iterations().tolist() == sorted(model)

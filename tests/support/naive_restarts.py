@@ -112,15 +112,26 @@ def _parent(attempts, start, kept):
     return max(reversed(writers), key=lambda each: min(max(each[1].cells()), each[2], kept))[0]
 
 
-def results_of(attempt):
-    """Iteration → key → value. `v` is a mean, `steps` a lifetime sum, and the others are sums."""
+def hidden_iterations(attempts, number):
+    """Those in which an attempt's own starts have values that the last attempt does not show."""
+    earlier = {start for attempt in attempts[:number] for start in attempt.shown}
+    own, shown = attempts[number].shown.keys() - earlier, attempts[-1].shown
+    return {n for start in own for n in start.cells() if n > shown.get(start, -1)}
+
+
+def cells_of(attempt):
     cells = {}
     for start, last in attempt.shown.items():
         for iteration, keys in start.cells().items():
             if iteration <= last:
                 cells.setdefault(iteration, {}).update(keys)  # Rule 4.
+    return cells
+
+
+def results_of(attempt):
+    """Iteration → key → value. `v` is a mean, `steps` a lifetime sum, and the others are sums."""
     results, total = {}, None
-    for iteration, keys in sorted(cells.items()):
+    for iteration, keys in sorted(cells_of(attempt).items()):
         result = {k: (fmean if k == "v" else sum)(own.values()) for k, own in keys.items()}
         if "steps" in result:
             total = (total or 0) + result["steps"]

@@ -16,6 +16,9 @@ class RandomHistory:
         self.zombie = None  # A killed start's rank that has one more flush in it.
         self.lacked_a_rank = False
         self.value = 0
+        self.may_go_back = (
+            False  # The start at work may yet add to an iteration that it has passed.
+        )
 
     def play(self, count):
         for _ in range(count):
@@ -39,6 +42,7 @@ class RandomHistory:
         oddity = rng.choice([None, None, "late", "absent", "comeback", "disagree", "guests"])
         if is_plain or count < 2 or (oddity != "guests" and (size or 1) < 2):
             oddity = None
+        self.may_go_back = True
         self.starts.append(start)
         self.jobs += rng.random() < 0.5
         job = rng.choice([None, f"job-{self.jobs}"])
@@ -73,6 +77,7 @@ class RandomHistory:
                 start.guests.append((iteration, {"episodes": step + 1}))
             for member in team.values():
                 self._flush(script, member, iteration)
+            self.may_go_back = oddity not in (None, "absent")
             self.checkpoints += [iteration] * (script == "train")
         if actor:
             self.sim.guest().flush(iterations[0], score=self.value)
@@ -80,6 +85,7 @@ class RandomHistory:
             actor.close()
         self.lacked_a_rank = oddity == "absent"
         self._end(script, team, iterations)
+        self.may_go_back = False
 
     def _plan(self, script, count):
         rng = self.rng

@@ -13,14 +13,15 @@ import numpy as np
 
 from runfold import Reader
 from runfold.aggregator.loop import Run
-from runfold.aggregator.store.run_store import Store
+from runfold.aggregator.store.run_store import FencedError, Store
 from runfold.config.redis.client import Server
 from runfold.config.settings import load_settings
 from runfold.core.reducers import REDUCERS
 from runfold.core.reducers.base import Spec
-from runfold.core.stored.keys import RunKeys
+from runfold.core.stored.keys import GROUP, RunKeys
 from runfold.core.stored.layout1 import stored_tree
 from runfold.core.stored.records import Process, stored_state
+from runfold.core.stored.tiers import MARK_FIELD, HistoryMark
 from runfold.core.wire.snapshot import Body
 
 START = 1_000_000.0
@@ -146,7 +147,30 @@ class Simulation:
     def step(self):
         if self._run is None:
             self.take_over()
-        self._run.step(self._store.read_new(100_000, 0), self.now)
+        try:
+            self._run.step(self._store.read_new(100_000, 0), self.now)
+        except FencedError as error:
+            self._go_on_from_history(error)
+            self.step()
+
+    def save(self):
+        """Returns why history could not be brought up to date, or None."""
+        self.step()
+        try:
+            return self._run.save()
+        except FencedError as error:
+            self._go_on_from_history(error)
+            return self.save()
+
+    def wipe(self):
+        """Redis loses the run, and its aggregator with it."""
+        self.client.delete(*self.client.scan_iter(f"{self.keys.base}:*", count=10_000))
+        self.client.xgroup_create(self.keys.snapshots, GROUP, "0", mkstream=True)
+        self._run = None
+
+    def _go_on_from_history(self, error):
+        assert "history" in str(error)
+        self.take_over()
 
     def wait(self, seconds):
         """Takes what has been sent; then lets time pass, in which the living send heartbeats."""
@@ -166,8 +190,11 @@ class Simulation:
         self._store = Store(self._server, self.keys, lease_s=60)
         assert self._store.claim("simulation", steal=True) == "claimed"
         pending = self._store.read_pending()
-        self._run = Run(self._store, self.settings, self.now)
-        self._run.step(pending, self.now)
+        try:
+            self._run = Run(self._store, self.settings, self.now)
+            self._run.step(pending, self.now)
+        except FencedError as error:
+            self._go_on_from_history(error)
 
     def crash_after(self, commits):
         """Takes a step that stops dead after so many commits, and has another take over."""
@@ -189,12 +216,13 @@ class Simulation:
         self.step()
         self._run.drain(self.now)
 
-    def reader(self, attempt=None):
-        if attempt not in self._readers:
-            url = self.settings.url.get_secret_value()
+    def reader(self, attempt=None, from_files=False):
+        url = self.settings.url.get_secret_value()
+        url = self.settings.history_address.url if from_files else url
+        if (attempt, url) not in self._readers:
             with mock.patch.dict(os.environ, RUNFOLD_PREFIX=self.keys.prefix):
-                self._readers[attempt] = Reader(self.keys.run, url=url, attempt=attempt)
-        return self._readers[attempt]
+                self._readers[attempt, url] = Reader(self.keys.run, url=url, attempt=attempt)
+        return self._readers[attempt, url]
 
     def get(self, iteration):
         return self.reader().get(iteration)
@@ -208,6 +236,15 @@ class Simulation:
 
     def state(self):
         return stored_state(*self.client.hmget(self.keys.meta, "layout", "state"))
+
+    def is_waiting(self):
+        return self.client.exists(self.keys.waiting)
+
+    def mark(self):
+        return HistoryMark.unpack(self.client.hget(self.keys.meta, MARK_FIELD))
+
+    def in_redis(self):
+        return list(map(int, self.client.zrange(self.keys.current.iterations, 0, -1)))
 
     def dead_letters(self):
         return [fields[b"reason"].decode() for _, fields in self.client.xrange(self.keys.dead)]

@@ -64,13 +64,13 @@ def run_health(server: Server, keys: RunKeys, silence_s: float) -> RunHealth:
     pipe = server.client.pipeline(transaction=False)
     pipe.xlen(keys.snapshots).hmget(keys.meta, META_FIELDS)
     pipe.hmget(keys.lease, "owner", "until").hgetall(keys.processes).hgetall(keys.beats)
-    pipe.scard(keys.waiting)
-    entries, fields, (owner, until_ms), processes, beats, unpublished = pipe.execute()
+    pipe.scard(keys.waiting).scard(keys.spared)
+    entries, fields, (owner, until_ms), processes, beats, unpublished, spared = pipe.execute()
     now, meta = server.time(keys.meta), run_meta(*fields)
     return replace(
         recorded_health(keys.run, meta, processes, beats, now, silence_s),
         aggregator=owner.decode() if owner and int(until_ms) > 1000 * now else None,
-        backlog=max(0, entries - meta.state.held_entries),
+        backlog=max(0, entries - spared - meta.state.held_entries),
         unpublished=unpublished,
     )
 
