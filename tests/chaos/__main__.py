@@ -19,7 +19,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from chaos import faults
+from chaos import faults, restarts
 from chaos.job import Job
 from support.topologies import Cluster, Sentinel
 
@@ -34,9 +34,15 @@ ROUNDS = {
         faults.restart_redis,
         faults.restart_redis_empty,
         faults.fill_memory,
+        restarts.terminate_worker,
+        restarts.resume_after_sigterm,
+        restarts.resume_from_an_old_checkpoint,
+        restarts.resume_wrongly_and_then_rightly,
+        restarts.resume_before_the_spools_are_synced,
+        restarts.rerun,
     ],
-    Sentinel: [faults.fail_over, faults.kill_aggregator],
-    Cluster: [faults.fail_over, faults.move_slot, faults.kill_worker],
+    Sentinel: [faults.fail_over, faults.kill_aggregator, restarts.resume_from_an_old_checkpoint],
+    Cluster: [faults.fail_over, faults.move_slot, faults.kill_worker, restarts.rerun],
 }
 
 
@@ -57,7 +63,7 @@ def play(options, folder):
         draw = random.Random(run)
         with (
             topology(here / "servers", options.server) as servers,
-            Job(servers.url, run, here, options.patience) as job,
+            Job(servers.url, run, here, options.patience, draw) as job,
         ):
             job.restore()
             job.settle()

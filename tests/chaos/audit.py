@@ -16,10 +16,12 @@ class CountedTwiceError(AssertionError):
 
 @dataclass
 class Ledger:
-    """What one worker process flushed, and what was done to it."""
+    """What one worker process logged, and what was done to it."""
 
     file: Path
     rank: int
+    closes: bool  # On SIGTERM, before it exits.
+    has_ended: bool = False
     killed: bool = False
     killed_while_full: bool = False
     forfeits_through: float = -1  # Redis lost what it had acknowledged, and the worker is dead.
@@ -37,8 +39,31 @@ class Ledger:
         return self
 
     def is_promised(self, iteration):
-        """All that a live worker flushed is. A killed one's is once it was sent or spooled."""
-        return not self.killed or self.forfeits_through < iteration <= self.drained
+        """All that a worker logged is. A killed one's is once it was sent or spooled."""
+        return self.forfeits_through < iteration <= (self.drained if self.killed else math.inf)
+
+
+@dataclass(eq=False)
+class Start:
+    """One start of all workers. Each is an attempt, and has the iterations past `kept`."""
+
+    parent: "Start | None" = None
+    kept: int = -1
+    ledgers: list[Ledger] = field(default_factory=list)
+
+    def author(self, iteration):
+        """The start whose values this one's attempt shows there."""
+        is_own = iteration > self.kept or self.parent is None
+        return self if is_own else self.parent.author(iteration)
+
+    def last(self, rank=None):
+        """The highest iteration that it has logged."""
+        own = (each.refresh() for each in self.ledgers if rank in (None, each.rank))
+        return max((n for each in own for n in each.flushes), default=self.kept)
+
+    def is_promised(self, iteration):
+        ledgers = self.author(iteration).ledgers
+        return any(iteration in each.flushes and each.is_promised(iteration) for each in ledgers)
 
 
 @dataclass
@@ -49,44 +74,61 @@ class Tally:
     with_worker: int = 0  # Not promised, and nothing later came from that process to show a gap.
 
 
-def audit(ledgers, results, refusals, state, through, added_twice):
-    """Raises AssertionError unless the iterations up to `through` are as promised."""
-    tally, counted = Tally(), {n: _ranks_in(result) for n, result in results.items()}
+def audit(starts, attempts, refusals, state, through, added_twice):
+    """Raises AssertionError unless each attempt is as promised, the last one up to `through`."""
     if state.duplicates > added_twice:
         raise CountedTwiceError(f"{state.duplicates - added_twice} snapshots were appended twice")
-    parts = {iteration: {} for iteration in results}
-    gapped = 0
-    for ledger in ledgers:
-        absent, lost_before = 0, tally.lost
-        for iteration, values in ledger.flushes.items():
-            if iteration > through and not ledger.killed:
-                break
-            if ledger.rank in counted.get(iteration, ()):
-                parts[iteration][ledger.rank] = values
-                tally.exact += 1
-            elif (ledger.rank, iteration) in refusals:
-                assert refusals[ledger.rank, iteration].startswith("sealed"), refusals
-                tally.refused += 1
-            else:
-                problem = f"rank {ledger.rank}'s snapshot of iteration {iteration} is lost"
-                assert not ledger.is_promised(iteration), problem
-                absent += 1
-                continue
-            tally.lost, absent = tally.lost + absent, 0
-        tally.with_worker += absent
-        gapped += tally.lost > lost_before
+    assert len(attempts) == len(starts), f"{len(starts)} starts made {len(attempts)} attempts"
+    tally, gapped = Tally(), 0
+    parts = {}  # By start and iteration: the values of each rank that counts there.
+    for number, (start, results) in enumerate(zip(starts, attempts, strict=True)):
+        last = through if start is starts[-1] else math.inf
+        counted = {n: _ranks_in(result) for n, result in results.items()}
+        for ledger in start.ledgers:
+            lost_before = tally.lost
+            for iteration in _account_for(ledger, counted, refusals, last, tally):
+                parts.setdefault((start, iteration), {})[ledger.rank] = ledger.flushes[iteration]
+            gapped += tally.lost > lost_before
+        for iteration, result in results.items():
+            right = starts.index(start.author(iteration))
+            assert result.attempt == right, f"attempt {number} shows {result.attempt}'s {iteration}"
+        shown = {n: own for (by, n), own in parts.items() if by is start.author(n) and n <= last}
+        assert shown.keys() == {n for n in results if n <= last}, f"attempt {number}'s iterations"
+        total = 0
+        for iteration, own in sorted(shown.items()):
+            assert own.keys() == counted[iteration], f"{iteration} has unflushed values"
+            total += sum(map(sum, own.values()))
+            _compare(results[iteration], own, total)
 
-    may_be_late = {ledger.rank for ledger in ledgers if ledger.killed_while_full}
-    assert {rank for rank, _ in refusals} <= may_be_late, f"needless refusals: {refusals}"
+    may_be_late = {each.rank for s in starts for each in s.ledgers if each.killed_while_full}
+    assert {rank for rank, _, _ in refusals} <= may_be_late, f"needless refusals: {refusals}"
+    assert all(reason.startswith("sealed") for _, _, reason in refusals), refusals
     assert state.refused == len(refusals), f"{state.refused} refusals counted: {refusals}"
     # A gap can take in the process's join, which has a sequence number too.
     assert 0 <= state.lost - tally.lost <= gapped, f"{tally.lost} lost; {state.lost} counted"
-    total = 0
-    for iteration in sorted(n for n in results if n <= through):
-        assert parts[iteration].keys() == counted[iteration], f"{iteration} has unflushed values"
-        total += sum(map(sum, parts[iteration].values()))
-        _compare(results[iteration], parts[iteration], total)
     return tally
+
+
+def _account_for(ledger, counted, refusals, last, tally):
+    """The iterations in which a ledger's values count. The rest must be refused, or unpromised."""
+    refused = {n for rank, n, _ in refusals if rank == ledger.rank and ledger.killed_while_full}
+    found, absent = [], 0
+    for iteration in ledger.flushes:
+        if iteration > last and not ledger.has_ended:
+            break
+        if ledger.rank in counted.get(iteration, ()):
+            found.append(iteration)
+        elif iteration in refused:
+            tally.refused += 1
+        else:
+            problem = f"{ledger.file.stem}: rank {ledger.rank}'s iteration {iteration} is lost"
+            assert not ledger.is_promised(iteration), problem
+            absent += 1
+            continue
+        tally.lost, absent = tally.lost + absent, 0
+    tally.exact += len(found)
+    tally.with_worker += absent
+    return found
 
 
 def _ranks_in(result):

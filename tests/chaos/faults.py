@@ -1,6 +1,5 @@
 """Each fault takes the job, the servers and a seeded generator, and ends with the servers well."""
 
-import math
 import os
 import signal
 import time
@@ -91,13 +90,10 @@ def restart_redis(job, servers, draw):
 
 def restart_redis_empty(job, servers, draw):
     servers.server.kill()
-    for ledger in job.ledgers:
-        if ledger.killed:
-            ledger.forfeits_through = math.inf
+    job.forget_the_dead()
     _outage(job, draw, loses_writes=True)
     for file in servers.server.folder.glob("appendonlydir/*"):
         file.unlink()
-    job.added_twice = 0
     servers.server.start()
 
 

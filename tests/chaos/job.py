@@ -1,12 +1,14 @@
 """One run under load: three workers, two aggregators, and their ledgers."""
 
+import itertools
+import math
 import multiprocessing
 import os
 import time
 from contextlib import closing
 
 from chaos import roles
-from chaos.audit import CountedTwiceError, Ledger, audit
+from chaos.audit import CountedTwiceError, Ledger, Start, audit
 from runfold.aggregator.service.runner import drain_run
 from runfold.config.redis.client import Server
 from runfold.config.redis.faults import FAULTS
@@ -27,16 +29,19 @@ _PROCESSES.set_forkserver_preload(
 
 
 class Job:
-    def __init__(self, url, run, folder, patience_s):
+    def __init__(self, url, run, folder, patience_s, draw):
         given = {**_SETTINGS, "url": url, "run": run, "spool_dir": folder / "spool"}
         self._environment = {f"RUNFOLD_{name.upper()}": str(given[name]) for name in given}
         self._folder = folder
-        self._began = time.monotonic()
+        self._draw = draw
+        self._numbers = itertools.count()
+        self._began = time.monotonic()  # When this start would have flushed iteration 0.
+        self._launch = None
         self.patience_s = patience_s
         self.settings = load_settings(**given)
         self.keys = RunKeys(self.settings.prefix, run)
         self.added_twice = 0
-        self.ledgers = []
+        self.starts = [Start()]
         self.workers = {}  # Rank → its process and ledger.
         self.aggregators = []
 
@@ -56,24 +61,58 @@ class Job:
     def until(self, condition):
         return poll(condition, self.patience_s, every_s=0.05)
 
+    @property
+    def checkpoint(self):
+        """The newest iteration up to which every worker has had its flushes sent or spooled."""
+        newest = {each.rank: each for each in self.starts[-1].ledgers}
+        return min(each.refresh().drained for each in newest.values())
+
     def restore(self):
         """Starts whatever is not running, as a scheduler would, and sends what was left behind."""
         while len(self.aggregators) < 2:
             self.aggregators.append(self._start(roles.aggregate, "aggregators.log"))
-        for rank in set(range(roles.RANKS)) - self.workers.keys():
-            done = [n for each in self.ledgers if each.rank == rank for n in each.refresh().flushes]
-            ledger = Ledger(self._folder / f"ledger-{len(self.ledgers)}.jsonl", rank)
-            arguments = ledger.file, rank, max(done, default=-1) + 1, self._began
-            self.workers[rank] = self._start(roles.work, "workers.log", *arguments), ledger
-            self.ledgers.append(ledger)
+        for rank in sorted(set(range(roles.RANKS)) - self.workers.keys()):
+            last = self.starts[-1].last(rank)
+            self._start_worker(rank, last + 1, self._draw.choice([None, last]))
         self._patiently(lambda: sync(self.settings, self._drain))
+
+    def start_again(self, kept, resumes):
+        """All workers go on after iteration `kept`, and say so if the job `resumes`."""
+        assert not self.workers
+        parent = next(each for each in reversed(self.starts) if each.last() >= kept)
+        self.starts.append(Start(parent, kept))
+        self._began = time.monotonic() - kept * roles.ITERATION_S
+        self._launch = self._draw.choice([None, self._launch, f"launch-{next(self._numbers)}"])
+        for rank in self._draw.sample(range(roles.RANKS), roles.RANKS):
+            self._start_worker(rank, kept + 1, kept if resumes else None)
 
     def kill_worker(self, rank):
         process, ledger = self.workers.pop(rank)
         process.kill()
         process.join()
-        ledger.killed = True
+        ledger.killed = ledger.has_ended = True
         return ledger.refresh()
+
+    def terminate_workers(self, ranks):
+        leaving = [self.workers[rank] for rank in ranks]
+        for process, _ in leaving:
+            process.terminate()
+        for process, ledger in leaving:
+            process.join(90)
+            assert process.exitcode == 0, f"SIGTERM left rank {ledger.rank} at {process.exitcode}"
+            del self.workers[ledger.rank]
+            ledger.refresh().has_ended = True
+            if ledger.closes:
+                assert ledger.closed == [len(ledger.flushes), 0, 0], ledger.closed
+
+    def forget_the_dead(self):
+        """Redis has lost all, and only live workers will send theirs again."""
+        self.starts = self.starts[-1:]
+        self.starts[0].parent = None
+        self.added_twice = 0
+        for ledger in self.starts[0].ledgers:
+            if ledger.has_ended:
+                ledger.forfeits_through = math.inf
 
     def owner(self):
         """The aggregator that holds the run, once one does."""
@@ -85,39 +124,41 @@ class Job:
 
         return self.until(lambda: self._patiently(find))
 
-    def settle(self):
-        """Waits until all that is due by now has been published as the ledgers say."""
-        through = self.iteration
-
+    def wait_until_flushed(self, iteration):
         def have_flushed():
             for process, ledger in self.workers.values():
                 assert process.is_alive(), f"rank {ledger.rank} has exited"
-            return all(max(each.refresh().flushes, default=-1) >= through for _, each in workers)
+            # One that has logged a later iteration has flushed this one, or has begun after it.
+            logged = [each.refresh().flushes for _, each in self.workers.values()]
+            return all(len(each) > 1 and max(each) > iteration for each in logged)
 
-        workers = self.workers.values()
         self.until(have_flushed)
+
+    def settle(self):
+        """Waits until all that is due by now has been published as the ledgers say."""
+        through = self.iteration
+        self.wait_until_flushed(through)
         assert all(each.is_alive() for each in self.aggregators), "an aggregator has exited"
         self._patiently(lambda: self._audit(through))
 
     def finish(self):
-        """Closes the workers, and audits everything."""
-        for process, _ in self.workers.values():
-            process.terminate()
-        for process, ledger in self.workers.values():
-            process.join(90)
-            assert ledger.refresh().closed == [len(ledger.flushes), 0, 0], ledger.closed
-        last = max(n for ledger in self.ledgers for n in ledger.flushes)
-        return self._patiently(lambda: self._audit(last))
+        """Ends the workers, and audits everything."""
+        self.terminate_workers(range(roles.RANKS))
+        return self._patiently(lambda: self._audit(math.inf))
 
     def _audit(self, through):
         with closing(open_source(self.settings)) as source, Server(self.settings) as server:
-            results = {result.iteration: result for result in source.run(self.keys.run).results()}
-            refusals = {
-                (int(letter[b"worker"]), int(letter[b"iteration"])): letter[b"reason"].decode()
+            earlier = range(source.run(self.keys.run).health().attempt)
+            attempts = [
+                {result.iteration: result for result in source.run(self.keys.run, n).results()}
+                for n in (*earlier, None)
+            ]
+            refusals = [
+                (int(letter[b"worker"]), int(letter[b"iteration"]), letter[b"reason"].decode())
                 for _, letter in server.client.xrange(self.keys.dead)
-            }
+            ]
             state = stored_state(*server.client.hmget(self.keys.meta, "layout", "state"))
-        return audit(self.ledgers, results, refusals, state, through, self.added_twice)
+        return audit(self.starts, attempts, refusals, state, through, self.added_twice)
 
     def _patiently(self, action):
         give_up_at = time.monotonic() + self.patience_s
@@ -131,6 +172,14 @@ class Job:
 
     def _drain(self, prefix, run):
         drain_run(self.settings, run, f"sync-{os.getpid()}", lambda counts: None)
+
+    def _start_worker(self, rank, iteration, resume_from):
+        file = self._folder / f"ledger-{next(self._numbers)}.jsonl"
+        ledger = Ledger(file, rank, closes=self._draw.random() < 0.5)
+        given = {"worker": rank, "resume_from": resume_from, "launch": self._launch}
+        arguments = file, ledger.closes, given, iteration, self._began
+        self.workers[rank] = self._start(roles.work, "workers.log", *arguments), ledger
+        self.starts[-1].ledgers.append(ledger)
 
     def _start(self, role, log_name, *arguments):
         arguments = self._environment, self._folder / log_name, *arguments

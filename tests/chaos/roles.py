@@ -6,8 +6,10 @@ import multiprocessing
 import os
 import random
 import signal
+import sys
 import threading
 import time
+from contextlib import contextmanager
 
 from runfold import Producer
 from runfold.aggregator.service.daemon import Aggregator
@@ -15,48 +17,69 @@ from runfold.config.settings import load_settings
 
 RANKS = 3
 ITERATION_S = 0.1
-
-_DRAIN_EVERY = 5
+CHECKPOINT_EVERY = 5
 
 
 def _begin(environment, log_file):
-    """Returns a function that waits, and says whether it is time to stop."""
     os.environ.update(environment)
     logging.basicConfig(
         filename=log_file, level=logging.INFO, format="%(asctime)s %(process)d %(message)s"
     )
-    asked = []
-    signal.signal(signal.SIGTERM, lambda *_: asked.append(True))
-
-    def should_stop(after_s):
-        threading.Event().wait(max(after_s, 0))
-        return asked or not multiprocessing.parent_process().is_alive()
-
-    return should_stop
 
 
-def work(environment, log_file, ledger_file, rank, iteration, began):
-    """Flushes on a schedule that all ranks share, writing each flush to its ledger first."""
-    should_stop = _begin(environment, log_file)
-    draw = random.Random(f"{environment['RUNFOLD_RUN']} {rank} {iteration}")
-    with open(ledger_file, "a", buffering=1) as ledger:
-        metrics = Producer(worker=rank, world_size=RANKS)
-        while not should_stop(began + iteration * ITERATION_S - time.monotonic()):
-            values = [draw.randint(1, 10**6) for _ in range(draw.randint(1, 20))]
-            ledger.write(json.dumps({"iteration": iteration, "values": values}) + "\n")
+def _is_wanted_after(wait_s):
+    threading.Event().wait(max(wait_s, 0))
+    return multiprocessing.parent_process().is_alive()
+
+
+@contextmanager
+def _sigterm_put_off():
+    came = []
+    handler = signal.signal(signal.SIGTERM, lambda *_: came.append(True))
+    yield
+    signal.signal(signal.SIGTERM, handler)
+    if came:
+        handler()
+
+
+def work(environment, log_file, ledger_file, closes, arguments, iteration, began):
+    """Flushes on a schedule that all ranks share, writing what it logs to its ledger first.
+
+    It waits between logging and flushing, so SIGTERM mostly finds values that are not flushed.
+    Its handler exits, after a `close` of its own if it `closes`.
+    """
+    _begin(environment, log_file)
+    rank, ledger = arguments["worker"], os.open(ledger_file, os.O_WRONLY | os.O_CREAT)
+    draw = random.Random(f"{environment['RUNFOLD_RUN']} {ledger_file.name}")
+    metrics = Producer(world_size=RANKS, **arguments)
+
+    def note(**line):
+        os.write(ledger, f"{json.dumps(line)}\n".encode())
+
+    def on_sigterm(*_):
+        if closes:
+            note(closed=metrics.close(timeout=60))
+        sys.exit()
+
+    signal.signal(signal.SIGTERM, on_sigterm)
+    while True:
+        values = [draw.randint(1, 10**6) for _ in range(draw.randint(1, 20))]
+        with _sigterm_put_off():  # Or the ledger could not say which of these calls were made.
+            note(iteration=iteration, values=values)
             # One decimal digit for each rank: a result tells how often it counts each snapshot.
             metrics.log_value("who", 10**rank, reduce="sum")
             for reduce in ("sum", "mean", "lifetime_sum", "percentiles"):
                 metrics.log_values(reduce, values, reduce=reduce)
-            metrics.flush(iteration)
-            if iteration % _DRAIN_EVERY == 0 and metrics.drain(30):
-                ledger.write(json.dumps({"drained": iteration}) + "\n")
-            iteration += 1
-        ledger.write(json.dumps({"closed": metrics.close(timeout=60)}) + "\n")
+        if not _is_wanted_after(began + iteration * ITERATION_S - time.monotonic()):
+            return
+        metrics.flush(iteration)
+        if iteration % CHECKPOINT_EVERY == 0 and metrics.drain(30):
+            note(drained=iteration)
+        iteration += 1
 
 
 def aggregate(environment, log_file):
-    should_stop = _begin(environment, log_file)
+    _begin(environment, log_file)
     with Aggregator(load_settings()):
-        while not should_stop(0.1):
+        while _is_wanted_after(0.1):
             pass
