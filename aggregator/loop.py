@@ -138,7 +138,7 @@ class Run:
         self._schedule.note(self._windows.edited())
 
     def _guest_filer(self, intake: Intake) -> GuestFiler:
-        front = Front(self._roster, intake.reached_before, self._now)
+        front = Front(self._roster, intake.reached_before, self._now, self._settings.deadline_s)
         return GuestFiler(self._roster, self._windows, self._held.open_layers, front)
 
     # Following the verdict

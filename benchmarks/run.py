@@ -22,6 +22,7 @@ SECTIONS = {
     "runs": "live.many_runs",
     "imports": "growth.imports",
     "cuda": "cuda.main",
+    "release": "release.main",
 }
 
 

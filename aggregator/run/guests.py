@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from typing import NamedTuple
 
+from runfold.aggregator.run.attempts.starts import flushed_at
 from runfold.aggregator.run.roster import Roster
 from runfold.core.wire.snapshot import Header, Snapshot
 
@@ -31,14 +32,18 @@ Placements = dict[bytes, Placement]  # By entry id.
 class Front:
     """How far each start has come, as a batch of flushes is gone through in order."""
 
-    def __init__(self, roster: Roster, reached_before: Mapping[str, int], now: float) -> None:
+    def __init__(
+        self, roster: Roster, reached_before: Mapping[str, int], now: float, deadline_s: float
+    ) -> None:
         self._roster = roster
+        self._deadline_s = deadline_s
         self._teams = teams = roster.teams
         self._now = now
         self._begun = [team.began for team in teams]
         self._heads: dict[int, int] = {}
         self._reached_before = reached_before
         self._worked_until = cache(lambda start: teams[start].worked_until())
+        self._flushed_until = cache(lambda start: max(map(flushed_at, teams[start].everyone)))
         self._rivals = cache(self._at_work_beside)
 
     def head(self, start: int) -> int:
@@ -73,10 +78,25 @@ class Front:
             return parent.start
         time = self.time_of(header)
         start, following = self.leader(time), bisect_right(self._begun, time)
+        if header.iteration is not None or following == len(self._teams):
+            return start
         # One that was launched with the next start may be quicker than its workers.
-        began = header.started + time - header.time
-        is_early = following < len(self._teams) and began > self._worked_until(start)
-        return following if is_early else start
+        is_early = header.started + time - header.time > self._worked_until(start)
+        return following if is_early and not self._is_stranded(header, start) else start
+
+    def _is_stranded(self, header: Header, start: int) -> bool:
+        """Whether its wait for a worker's flush was over before the next start began.
+
+        A live aggregator has placed it by then. One that reads it later must do the same.
+        """
+        time, teams = self.time_of(header), self._teams
+        following = max(bisect_right(self._begun, time), start + 1)
+        if following >= len(teams) or not 0 < self._flushed_until(start) <= time:
+            return False
+        began, sender = self._begun[following], self._roster.processes.get(header.process)
+        everyone = [*teams[start].workers.values(), *filter(None, [sender])]
+        have_left = all(each.left is not None and each.left < began for each in everyone)
+        return have_left or began > time + self._deadline_s
 
     def time_of(self, header: Header) -> float:
         process = self._roster.processes.get(header.process)
@@ -91,17 +111,29 @@ class Front:
             entry_id: Placement(header.iteration, self.host(start))
             for entry_id, snapshot in waiting.items()
             if (own := self.start_of(snapshot.header)) == start
-            or (leads and not self._teams[own].is_superseded and not snapshot.header.parent)
+            or (leads and self._is_free(snapshot.header, own))
         }
 
+    def _is_free(self, header: Header, start: int) -> bool:
+        """Whether it may go with another start's flush."""
+        return not header.parent and self._last_place(header, start) is None
+
     def left_behind(self, waiting: Mapping[bytes, Snapshot]) -> Placements:
-        """Those of a start that has been superseded go with what that was working on."""
-        starts = {entry_id: self.start_of(each.header) for entry_id, each in waiting.items()}
-        return {
-            entry_id: Placement(max(self.head(start), self.kept(start)) + 1, self.host(start))
-            for entry_id, start in starts.items()
-            if self._teams and self._teams[start].is_superseded
-        }
+        """Those that no flush of their start will follow."""
+        placements = {}
+        for entry_id, snapshot in waiting.items() if self._teams else ():
+            start = self.start_of(snapshot.header)
+            if (iteration := self._last_place(snapshot.header, start)) is not None:
+                placements[entry_id] = Placement(iteration, self.host(start))
+        return placements
+
+    def _last_place(self, header: Header, start: int) -> int | None:
+        """A start's last iteration or, if a later start cut it short, what it was working on."""
+        if self._is_stranded(header, start):
+            return self.head(start)
+        if self._teams[start].is_superseded:
+            return max(self.head(start), self.kept(start)) + 1
+        return None
 
     def kept(self, start: int) -> int:
         tree = self._roster.lineage.tree

@@ -55,6 +55,7 @@ def play_backlog(sim, live):
     for time, data in live.entries:
         sim.skip(time - sim.now - 0.001)
         sim.append(data)
+    sim.skip(live.now - sim.now)
     sim.drain()
 
 

@@ -15,6 +15,7 @@ class RandomHistory:
         self.jobs = 0
         self.zombie = None  # A killed start's rank that has one more flush in it.
         self.lacked_a_rank = False
+        self.killed_at = 0
         self.value = 0
 
     def play(self, count):
@@ -38,6 +39,9 @@ class RandomHistory:
         resume_from, iterations = self._plan(script, count)
         oddity = rng.choice([None, None, "late", "absent", "comeback", "disagree", "guests"])
         if is_plain or count < 2 or (oddity != "guests" and (size or 1) < 2):
+            oddity = None
+        # Actors follow a killed start for as long as it seems alive, unless a resume replaces it.
+        if oddity == "guests" and resume_from is None and self.sim.now < self.killed_at + 15:
             oddity = None
         self.starts.append(start)
         self.jobs += rng.random() < 0.5
@@ -77,9 +81,17 @@ class RandomHistory:
         if actor:
             self.sim.guest().flush(iterations[0], score=self.value)
             start.guests.append((iterations[0], {"score": self.value}))
-            actor.close()
         self.lacked_a_rank = oddity == "absent"
+        if actor and rng.random() < 0.5:
+            actor.close()
+            actor = None
         self._end(script, team, iterations)
+        if actor and not self.zombie:  # It outlives the workers, and nobody starts for a while.
+            actor.flush(episodes=100)
+            start.guests.append((iterations[-1], {"episodes": 100}))
+            rng.choice([actor.close, actor.die])()
+            for _ in range(2):
+                self._pass(40)
 
     def _plan(self, script, count):
         rng = self.rng
@@ -124,6 +136,8 @@ class RandomHistory:
         ending = self.rng.choice(["close", "close", "kill", "kill", "zombie"])
         if ending == "zombie" and len(team) > 1 and iterations and not self.lacked_a_rank:
             self.zombie = script, team.pop(self.rng.choice(list(team))), iterations[-1] + 1
+        if ending != "close":
+            self.killed_at = self.sim.now
         for sender, life in team.values():
             life.closed = ending == "close"
             sender.close() if life.closed else sender.die()
