@@ -4,7 +4,7 @@ import dataclasses
 import re
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from contextlib import suppress
 from enum import Enum
 from functools import partial
@@ -20,8 +20,10 @@ from runfold.core.stored.text import render_within
 
 # Inside a config, an object of any other class is a model, a data set or the like, and stays text.
 _CONFIG_CLASS = re.compile(
-    r"(config|conf|cfg|args|arguments|params|settings|options)(dict)?$", re.I
+    r"(conf(ig|iguration)?|cfg|args|arguments|params|parameters|settings|opts|options)(dict)?$",
+    re.I,
 )
+_SINGLE = (int, float, str, bytes, bytearray, type, Enum)
 
 
 def config_text(config: Any) -> str:
@@ -63,9 +65,7 @@ class _Walk:
 
     def _plain(self, value: Any, around: tuple[int, ...]) -> Any:
         """`around` has the ids of the containers that the value is in."""
-        self._values_left -= 1
-        require(self._values_left > 0, f"it is over the limit of {MAX_CONFIG_BYTES} bytes")
-        if isinstance(value, str | bytes | bytearray | type | Enum):
+        if isinstance(value, _SINGLE):
             return value
         if isinstance(value, Mapping) or (self._opens_objects and id(value) not in around):
             is_config = _CONFIG_CLASS.search(type(value).__name__) is not None
@@ -79,11 +79,17 @@ class _Walk:
         return value
 
     def _mapping(
-        self, holder: Any, names: Iterable[Any], read: Callable[[Any], Any], around: tuple[int, ...]
+        self,
+        holder: Any,
+        names: Collection[Any],
+        read: Callable[[Any], Any],
+        around: tuple[int, ...],
     ) -> dict[Any, Any]:
         require(
             len(around) <= MAX_ITEM_DEPTH, f"the value is nested more than {MAX_ITEM_DEPTH} deep"
         )
+        self._values_left -= len(names)
+        require(self._values_left > 0, f"it is over the limit of {MAX_CONFIG_BYTES} bytes")
         plain, around = {}, (*around, id(holder))
         for name in names:
             try:
@@ -94,10 +100,10 @@ class _Walk:
         return plain
 
 
-def _fields(value: Any, is_config: bool) -> tuple[Iterable[Any], Callable[[Any], Any]] | None:
+def _fields(value: Any, is_config: bool) -> tuple[Collection[Any], Callable[[Any], Any]] | None:
     """The names of an object's fields, and what reads one. None if it is a single value."""
     if isinstance(value, Mapping):
-        return value.keys(), value.__getitem__
+        return list(value.keys()), value.__getitem__
     is_dataclass = dataclasses.is_dataclass(value)
     if is_config or is_dataclass:
         with suppress(Exception):  # It comes first, since it may mask tokens and passwords.
@@ -111,6 +117,9 @@ def _fields(value: Any, is_config: bool) -> tuple[Iterable[Any], Callable[[Any],
     if isinstance(value, BaseModel):
         hidden = {name for name, f in kind.model_fields.items() if f.exclude or not f.repr}
         return [name for name, _ in value if name not in hidden], attribute
+    if isinstance(value, getattr(sys.modules.get("pydantic.v1"), "BaseModel", ())):
+        fields = {name: each.field_info for name, each in kind.__fields__.items()}
+        return [name for name, f in fields.items() if f.repr and not f.exclude], attribute
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
         return kind._fields, attribute
     if isinstance(value, Namespace | SimpleNamespace):
@@ -118,7 +127,7 @@ def _fields(value: Any, is_config: bool) -> tuple[Iterable[Any], Callable[[Any],
     if isinstance(value, Sequence):
         return None
     if is_config and hasattr(kind, "keys") and hasattr(kind, "__getitem__"):
-        return value.keys(), value.__getitem__
+        return list(value.keys()), value.__getitem__
     if is_config and (hasattr(value, "__dict__") or hasattr(value, "__slots__")):
         return _public_attributes(value), attribute
     return None

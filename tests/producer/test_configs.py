@@ -10,6 +10,7 @@ from pathlib import PurePosixPath
 import attrs
 import ml_collections
 import pydantic
+import pydantic.v1
 import pytest
 from omegaconf import OmegaConf
 
@@ -38,6 +39,12 @@ class AsModel(pydantic.BaseModel):
     token: str = pydantic.Field("s3cret", exclude=True)
 
 
+class AsOldModel(pydantic.v1.BaseModel):
+    layers: tuple = (64, 32)
+    act: str = "relu"
+    token: str = pydantic.v1.Field("s3cret", exclude=True)
+
+
 class ModelConfig:
     layers = (64, 32)
     _token = "s3cret"
@@ -58,7 +65,8 @@ class Masking:
 
 
 MODELS = [
-    *(AsDataclass(), AsAttrs(), AsModel(), ModelConfig(), Masking()),
+    *(AsDataclass(), AsAttrs(), AsModel(), AsOldModel(), ModelConfig(), Masking()),
+    type("Hyperparameters", (ModelConfig,), {})(),
     argparse.Namespace(**PLAIN["model"]),
     types.SimpleNamespace(**PLAIN["model"]),
     namedtuple("Model", "layers act")(**PLAIN["model"]),
