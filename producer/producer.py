@@ -1,14 +1,13 @@
 """The Producer: what a training loop calls."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from runfold.config.settings import load_settings
 from runfold.core.epochs.stats_record import record_of
 from runfold.core.names import Key, metric_key, run_name
 from runfold.core.options import Percents
-from runfold.core.reducers import CHOICES, DEFAULT_REDUCER
 from runfold.core.reducers.base import Spec, require
 from runfold.core.reducers.record import Record
 from runfold.producer.batches import Chunk
@@ -17,21 +16,14 @@ from runfold.producer.delivery.tallies import NO_VALUE
 from runfold.producer.plan import Plan
 from runfold.producer.process import lifecycle, pickles
 from runfold.producer.process.identity import identify, whole_number
-from runfold.producer.recording import checkpoint, compiled
+from runfold.producer.recording import calls, checkpoint, compiled
 from runfold.producer.recording.configs import config_text
-from runfold.producer.recording.entries import (
-    item_entry,
-    many_entries,
-    number_entry,
-    quick,
-    refuse_items,
-)
+from runfold.producer.recording.entries import quick
 from runfold.producer.recording.tensors import DeviceTime, device_to_time
 from runfold.producer.recording.timer import Timer
 from runfold.producer.recording.tracks import FOLD_AT, Track
 from runfold.producer.worker import CLOSE_TIMEOUT_S, Worker
 
-_MISUSE = (TypeError, ValueError, OverflowError)
 _MISSING: Any = object()
 _AS_SAMPLES = (
     "log_dict got several numbers for {}, which count as samples of one mean. Pass "
@@ -158,7 +150,7 @@ class Producer:
         options = reduce, window, ema_coeff, percentiles, with_throughput, weight is not None
         first = values if isinstance(values, list | tuple) else 0.0
         if track := self._track(key, options, first=first):
-            for entry in _entries(track, values, weight, several=True):
+            for entry in calls.entries_for(track, values, weight, several=True):
                 self._recorder.add(track, entry)
 
     @compiled.made_after_graph
@@ -181,27 +173,7 @@ class Producer:
         if self._worker is None:
             return
         options = reduce, window, ema_coeff, percentiles, with_throughput, weight is not None
-        checked, as_samples = [], []
-        for path, value in _leaves(mapping, (key,) if key else ()):
-            if value is None and not self._keeps_items(path, reduce):
-                continue
-            if (track := self._track(path, options, first=value, draft=True)) is None:
-                return
-            if type(value) is track.fast and weight is None:
-                checked.append((path, track, [value]))
-                continue
-            several = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
-            several = several and not track.takes_items
-            checked.append((path, track, _entries(track, value, weight, several)))
-            if several and not track.is_chosen and len(value) > 1:
-                as_samples.append(track.key)
-        # Only now are new keys made, which can still fail at the limit on their number.
-        tracks = [track if track.fast else self._track(path, options) for path, track, _ in checked]
-        for track, (_, _, entries) in zip(tracks, checked, strict=True):
-            assert track is not None
-            for entry in entries:
-                self._recorder.add(track, entry)
-        if as_samples:
+        if as_samples := calls.log_leaves(self._recorder, mapping, key, options, weight):
             self._worker.warn("samples", _AS_SAMPLES.format(as_samples[:5]))
 
     @compiled.never_traced
@@ -222,8 +194,8 @@ class Producer:
             return Timer(_ignore)
         try:
             return Timer(_Handle(self, track).log_seconds, device_to_time(device))
-        except _MISUSE as error:
-            raise _naming(track.key, error) from None
+        except calls.MISUSE as error:
+            raise calls.naming(track.key, error) from None
 
     @compiled.never_traced
     def log_stats(self, obj: Any, *, key: Key | None = None) -> None:
@@ -275,6 +247,7 @@ class Producer:
         run's workers are working on.
         """
         if self._worker is not None:
+            compiled.keep_compiler_out()  # torch may have been imported since this was made.
             self._recorder.flush(
                 None if iteration is None else whole_number(iteration, "iteration", 0)
             )
@@ -337,47 +310,15 @@ class Producer:
         return self._worker is not None and any(track.entries for track in self._recorder.tracks)
 
     def _track(
-        self,
-        key: Any,
-        options: tuple[Any, ...],
-        timed: bool = False,
-        first: Any = 0.0,
-        draft: bool = False,
+        self, key: Any, options: tuple[Any, ...], timed: bool = False, first: Any = 0.0
     ) -> Track | None:
-        """The key's track, once the call's options are checked; None if not enabled.
-
-        If the `first` value needs reduce="item", a new key stays free for a call that says so.
-        For a `draft` it stays free in any case, and its track is a throwaway.
-        """
+        """None if not enabled."""
         if self._worker is None:
             return None
-        try:
-            track = self._tracks[key]
-            if options == track.accepted and (not timed or track.spec.timed):
-                return track
-        except (KeyError, TypeError, ValueError):  # New; unhashable; percentiles as an array.
-            pass
-        text = metric_key(key)
-        try:
-            if known := self._tracks.get(text):
-                _refuse_record(known)
-            elif (named := CHOICES.get(options[0] or DEFAULT_REDUCER)) and not named.takes_items:
-                refuse_items(first)
-            if draft and not known:
-                return Track.draft(text, options)
-            compiled.keep_compiler_out()  # torch may have been imported only now.
-            return self._recorder.track(text, key, options, timed)
-        except _MISUSE as error:
-            raise _naming(text, error) from None
-
-    def _keeps_items(self, key: Key, reduce: str | None) -> bool:
-        if reduce is not None:
-            return reduce in CHOICES and CHOICES[reduce].takes_items
-        track = self._tracks.get(metric_key(key))
-        return track is not None and track.takes_items
+        return calls.track_for(self._recorder, key, options, timed, first)
 
     def _log(self, track: Track, value: Any, weight: Any) -> None:
-        self._recorder.add(track, _entries(track, value, weight)[0])
+        self._recorder.add(track, calls.entries_for(track, value, weight)[0])
 
     def _log_seconds(self, track: Any, seconds: float | DeviceTime) -> None:
         """A timer pickled by the first release calls this too, with a track that has only a key."""
@@ -436,37 +377,6 @@ def _copy_handle(producer: Producer, key: str) -> _Handle:
 
 def _seconds(timeout: float | None) -> float:
     return math.inf if timeout is None else float(timeout)
-
-
-def _leaves(mapping: Mapping[Any, Any], prefix: tuple[Any, ...]) -> Iterator[tuple[Key, Any]]:
-    if not isinstance(mapping, Mapping):
-        raise TypeError(f"log_dict takes a mapping, not {type(mapping).__name__}")
-    for name, value in mapping.items():
-        if isinstance(value, Mapping):
-            yield from _leaves(value, (*prefix, name))
-        else:
-            yield (*prefix, name), value
-
-
-def _refuse_record(track: Track) -> None:
-    require(track.reduce != Record.name, "it is in use by log_stats")
-
-
-def _entries(track: Track, value: Any, weight: Any, several: bool = False) -> list[Any]:
-    try:
-        if several:
-            return many_entries(value, weight, track.takes_items)
-        if not track.takes_items:
-            return [number_entry(value, weight)]
-        _refuse_record(track)
-        return [item_entry(value)]
-    except _MISUSE as error:
-        raise _naming(track.key, error) from None
-
-
-def _naming(key: str, error: Exception) -> Exception:
-    kind = TypeError if isinstance(error, TypeError) else ValueError
-    return kind(f"key {key!r}: {error}")
 
 
 def _ignore(value: Any, weight: Any = None) -> None:

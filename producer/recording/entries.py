@@ -14,6 +14,7 @@ from runfold.core.numbers import refuse_negative, to_floats
 from runfold.core.reducers.base import Floats, require
 from runfold.core.reducers.items import item_text
 from runfold.producer.batches import Chunk
+from runfold.producer.recording.compiled import keep_compiler_out
 from runfold.producer.recording.tensors import (
     OnDevice,
     host_floats,
@@ -132,6 +133,7 @@ def _number(value: Any) -> float | OnDevice:
         return number
     if is_tensor(value):
         _TENSOR.add(sys.modules["torch"].Tensor)
+        keep_compiler_out()  # torch may have been imported after the Producer was made.
         value = plain_tensor(value)
         if value.numel() != 1:
             raise ValueError(_ONE_NUMBER.format(value.numel()))

@@ -1,0 +1,115 @@
+"""A logging call, checked against its key's options. A mistake raises, and names the key."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from runfold.core.names import Key, metric_key
+from runfold.core.reducers import CHOICES, DEFAULT_REDUCER
+from runfold.core.reducers.base import require
+from runfold.core.reducers.record import Record
+from runfold.producer.recording.entries import item_entry, many_entries, number_entry, refuse_items
+from runfold.producer.recording.recorder import Recorder
+from runfold.producer.recording.tracks import Track
+
+MISUSE = (TypeError, ValueError, OverflowError)
+
+
+def track_for(
+    recorder: Recorder,
+    key: Any,
+    options: tuple[Any, ...],
+    timed: bool = False,
+    first: Any = 0.0,
+    draft: bool = False,
+) -> Track:
+    """The key's track, once the call's options, in the order of `Options`, are checked.
+
+    If the `first` value needs reduce="item", a new key stays free for a call that says so.
+    For a `draft` it stays free in any case, and its track is a throwaway.
+    """
+    try:
+        track = recorder.by_spelling[key]
+        if options == track.accepted and (not timed or track.spec.timed):
+            return track
+    except (KeyError, TypeError, ValueError):  # New; unhashable; percentiles as an array.
+        pass
+    text = metric_key(key)
+    try:
+        if known := recorder.by_spelling.get(text):
+            _refuse_record(known)
+        elif (named := CHOICES.get(options[0] or DEFAULT_REDUCER)) and not named.takes_items:
+            refuse_items(first)
+        if draft and not known:
+            return Track.draft(text, options)
+        return recorder.track(text, key, options, timed)
+    except MISUSE as error:
+        raise naming(text, error) from None
+
+
+def entries_for(track: Track, value: Any, weight: Any, several: bool = False) -> list[Any]:
+    try:
+        if several:
+            return many_entries(value, weight, track.takes_items)
+        if not track.takes_items:
+            return [number_entry(value, weight)]
+        _refuse_record(track)
+        return [item_entry(value)]
+    except MISUSE as error:
+        raise naming(track.key, error) from None
+
+
+def log_leaves(
+    recorder: Recorder,
+    mapping: Mapping[Any, Any],
+    prefix: Key | None,
+    options: tuple[Any, ...],
+    weight: Any,
+) -> list[str]:
+    """Logs all leaves or none. Returns the keys whose lists were taken for samples by default."""
+    checked, as_samples = [], []
+    for path, value in _leaves(mapping, (prefix,) if prefix else ()):
+        if value is None and not _keeps_items(recorder, path, options[0]):
+            continue
+        track = track_for(recorder, path, options, first=value, draft=True)
+        if type(value) is track.fast and weight is None:
+            checked.append((path, track, [value]))
+            continue
+        several = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
+        several = several and not track.takes_items
+        checked.append((path, track, entries_for(track, value, weight, several)))
+        if several and not track.is_chosen and len(value) > 1:
+            as_samples.append(track.key)
+    # Only now are new keys made, which can still fail at the limit on their number.
+    tracks = [
+        track if track.fast else track_for(recorder, path, options) for path, track, _ in checked
+    ]
+    for track, (_, _, entries) in zip(tracks, checked, strict=True):
+        for entry in entries:
+            recorder.add(track, entry)
+    return as_samples
+
+
+def naming(key: str, error: Exception) -> Exception:
+    kind = TypeError if isinstance(error, TypeError) else ValueError
+    return kind(f"key {key!r}: {error}")
+
+
+def _leaves(mapping: Mapping[Any, Any], prefix: tuple[Any, ...]) -> Iterator[tuple[Key, Any]]:
+    if not isinstance(mapping, Mapping):
+        raise TypeError(f"log_dict takes a mapping, not {type(mapping).__name__}")
+    for name, value in mapping.items():
+        if isinstance(value, Mapping):
+            yield from _leaves(value, (*prefix, name))
+        else:
+            yield (*prefix, name), value
+
+
+def _keeps_items(recorder: Recorder, key: Key, reduce: str | None) -> bool:
+    if reduce is not None:
+        return reduce in CHOICES and CHOICES[reduce].takes_items
+    track = recorder.by_spelling.get(metric_key(key))
+    return track is not None and track.takes_items
+
+
+def _refuse_record(track: Track) -> None:
+    require(track.reduce != Record.name, "it is in use by log_stats")
