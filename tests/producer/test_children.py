@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.delivery import run_script
+from support.delivery import run_script, spool_files
 from support.servers import free_port
 
 
@@ -96,6 +96,30 @@ def test_a_child_that_is_forked_straight_after_the_producer_is_made_sends(rig):
         metrics.flush(0)
     """)
     assert rig.drain().get(0)["n"] == 8
+
+
+def test_a_child_that_outlives_its_parent_does_not_keep_sync_from_the_parents_spool(rig):
+    script = """
+        import os, subprocess, sys
+        from runfold import Producer
+
+        metrics = Producer("run", url=sys.argv[1])
+        metrics.flush(0)
+        assert metrics.drain(60)
+        started, ended = os.pipe(), os.pipe()
+        if os.fork() == 0:
+            os.write(started[1], b".")
+            os.read(ended[0], 1)
+            os._exit(0)
+        os.read(started[0], 1)
+        metrics.close(0)
+        metrics.close(30)
+        subprocess.run([sys.executable, "-m", "runfold.cli", "sync"], check=False)
+        os.write(ended[1], b".")
+        os.wait()
+    """
+    run_script(script, f"redis://127.0.0.1:{free_port()}")
+    assert not spool_files(rig) and rig.reader().get(0) is not None
 
 
 def test_a_child_that_exits_without_closing_sends_what_it_logged(rig):

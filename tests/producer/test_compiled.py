@@ -111,6 +111,20 @@ def test_a_timer_a_flush_and_a_checkpointed_block_split_the_graph_and_compile_no
     assert len(producer.packed()) == 21
 
 
+def test_a_step_that_falls_back_to_python_gets_none_of_our_code_compiled(backend):
+    producer = Offline()
+
+    @torch.compile(backend=backend)
+    def step(x):
+        for _ in range(2):
+            torch._dynamo.graph_break()  # In a loop, so the compiler gives this function up.
+            producer.log_values("n", x, reduce="sum")
+
+    for _ in range(20):
+        step(torch.ones(3))
+    assert (producer.result(), backend.graphs) == ({"n": 120}, 0)
+
+
 def test_torch_may_be_imported_after_the_producer_is_made(rig):
     run_script("""
         from runfold import Producer
@@ -119,15 +133,16 @@ def test_torch_may_be_imported_after_the_producer_is_made(rig):
         metrics.log_value("n", 0, reduce="sum")
         import torch
 
-        torch._dynamo.config.fail_on_recompile_limit_hit = True
-
         @torch.compile(backend="eager")
         def step(x):
             for _ in range(2):
                 print(end="")  # A break in a loop, so the compiler meets our call on its own.
                 metrics.log_value("n", x.sum())
 
-        for _ in range(30):
-            step(torch.ones(3))
+        step(torch.ones(3))
+        with torch.compiler.set_stance("fail_on_recompile"):
+            for _ in range(29):
+                step(torch.ones(3))
+        metrics.flush(0)
     """)
     assert rig.drain().get(0) == {"n": 180}

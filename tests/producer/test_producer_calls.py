@@ -336,6 +336,7 @@ def test_what_is_logged_after_close_is_ignored_with_one_warning(rig, caplog):
     log(1.0)
     assert producer.close().sent == 1
     log(2.0)
+    assert "is closed" in caplog.text
     producer.log_value("x", 4.0)
     producer.log_value("new", 8.0)
     producer.log_values("x", [16])

@@ -41,6 +41,15 @@ def test_a_rate_covers_the_flushes_that_did_not_carry_its_key(rig, advance):
     assert 1000 / longest_s <= rig.drain().get(9)["steps:per_s"] <= 100
 
 
+def test_a_rate_covers_only_the_time_since_its_key_was_last_flushed(rig, advance):
+    [worker] = rig.ranks(1)
+    for seconds in (1000, 100):
+        advance(seconds)
+        worker.log_value("steps", 1000, reduce="sum", with_throughput=True)
+        worker.flush()
+    assert 5 < rig.drain().get(1)["steps:per_s"] <= 10
+
+
 def test_a_rate_ignores_a_restored_total_and_when_the_aggregator_reads_it(rig, advance):
     with rig.producer(0, 1) as before:
         before.log_value("steps", 1_000_000, reduce="lifetime_sum", with_throughput=True)

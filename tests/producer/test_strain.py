@@ -1,6 +1,5 @@
 """Flushes with no pause, many threads at once, and threads that fail."""
 
-import signal
 import sys
 import threading
 import time
@@ -17,7 +16,6 @@ from support.delivery import (
     flush_numbers,
     numbers,
     published,
-    run_script,
 )
 from support.servers import poll
 
@@ -33,21 +31,21 @@ def test_with_redis_down_all_of_a_flood_of_flushes_is_spooled(own_rig, caplog):
     assert "thread failed" not in caplog.text
 
 
-def test_a_flood_of_flushes_gets_only_so_far_ahead_of_redis(rig):
-    ended = run_script(
-        """
-        import os
-        from runfold import Producer
+def test_a_flood_of_flushes_gets_only_so_far_ahead_of_the_packer(rig, monkeypatch):
+    """So a kill loses little, and no one call has much to wait for."""
+    (producer,), encode = rig.ranks(1), Body.encode
+    flushed, leads = 0, []
 
-        metrics = Producer("run", worker=0, world_size=1)
-        for _ in range(8000):
-            metrics.log_dict({f"k{number}": 1.0 for number in range(10)})
-            metrics.flush()
-        os.kill(os.getpid(), 9)
-        """,
-        status=-signal.SIGKILL,
-    )
-    assert rig.client.xlen(rig.keys.snapshots) > 4000, ended.stderr
+    def slow_encode(*arguments):
+        time.sleep(0.0002)
+        leads.append(flushed - len(leads))
+        return encode(*arguments)
+
+    monkeypatch.setattr(Body, "encode", slow_encode)
+    for flushed in range(2500):
+        producer.flush(flushed)
+    assert producer.close(30) == (2500, 0, 0)
+    assert max(leads) < 600
 
 
 def test_what_threads_log_and_flush_at_once_counts_once(rig):
