@@ -10,6 +10,7 @@ from runfold.aggregator.local.server import LocalServerError
 from runfold.cli.commands.alert import alert
 from runfold.cli.commands.dashboard import dashboard
 from runfold.cli.commands.export import export
+from runfold.cli.commands.mv import mv
 from runfold.cli.commands.rm import rm
 from runfold.cli.commands.run import run
 from runfold.cli.commands.runs import runs
@@ -33,7 +34,7 @@ app = typer.Typer(
 )
 # All that follows the training command's name is its own, with or without `--`.
 app.command(context_settings={"allow_interspersed_args": False})(run)
-for _command in (up, aggregate, runs, show, tail, status, dashboard, export, alert, sync, rm):
+for _command in (up, aggregate, runs, show, tail, status, dashboard, export, alert, sync, mv, rm):
     app.command()(_command)
 
 

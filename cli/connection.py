@@ -54,6 +54,18 @@ def reading(url: str | None, config: Path | None, run: str | None = None) -> Ite
         yield reached
 
 
+@contextmanager
+def changing(url: str | None, config: Path | None) -> Iterator[Settings]:
+    """As `connected`, for a command that changes a run. The stand-in leaves only a history."""
+    settings = load_settings(config, url=url)
+    is_local = settings.url is None and is_all_in_history(settings, None)
+    if is_local and not has_local_server(settings.data_dir):
+        settings = settings.reading_local_history()
+        _local_folders[settings.place] = settings.data_dir
+    with _reached(settings) as reached:
+        yield reached
+
+
 def server_name(settings: Settings) -> str:
     if settings.files_address:
         return printable(f"the history in {settings.place}")

@@ -23,7 +23,7 @@ from runfold.config.settings import Settings
 
 IN_MEMORY = (
     "no redis-server (7 or later) or valkey-server is on PATH, so a slower stand-in runs in memory "
-    "(fakeredis); results stay in the history"
+    "(fakeredis); results are kept in its history"
 )
 
 _PROGRAMS = ("redis-server", "valkey-server")
@@ -48,7 +48,7 @@ class LocalServer:
         return f"redis://127.0.0.1:{self.port}/0"
 
     def put_in(self, settings: Settings) -> Settings:
-        history = settings.history or SecretStr(str(settings.data_dir / "history"))
+        history = settings.history or SecretStr(settings.local_history.path)
         return settings.model_copy(update={"url": SecretStr(self.url), "history": history})
 
 

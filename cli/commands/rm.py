@@ -6,13 +6,9 @@ from typing import Annotated
 
 import typer
 
-from runfold.aggregator.store.removal import remove_run
-from runfold.cli.connection import connected, require_run, server_name
-from runfold.cli.display.format import (
-    cell,
-    console,
-    print_json,
-)
+from runfold.aggregator.service.housekeeping import remove_run
+from runfold.cli.connection import changing, require_run, server_name
+from runfold.cli.display.format import WARNING, cell, console, print_json, tell
 from runfold.cli.errors import CommandError
 from runfold.cli.options import ConfigOption, JsonOption, RunArgument, UrlOption
 from runfold.reader.sources.opening import open_source
@@ -27,8 +23,8 @@ def rm(
     config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Delete a run: its results, snapshots and earlier attempts."""
-    with connected(url, config) as settings, closing(open_source(settings)) as source:
+    """Delete a run: its results, snapshots, earlier attempts and history."""
+    with changing(url, config) as settings, closing(open_source(settings)) as source:
         require_run(settings, run)
         health = source.run(run).health()
         if not force and health.heard_s is not None and health.heard_s < settings.silence_s:
@@ -40,7 +36,12 @@ def rm(
             what = f"run {run!r} and its {counted(health.iterations, 'iteration')}"
             typer.confirm(f"Delete {what} from {server_name(settings)}?", abort=True, err=True)
         removed = remove_run(settings, run)
+    if removed.kept:
+        tell(
+            f"{removed.kept} holds another run of that name, and stays; a second rm deletes it",
+            WARNING,
+        )
     if as_json:
-        print_json({"run": run, "keys_deleted": removed})
+        print_json({"run": run, "keys_deleted": removed.keys})
     else:
         console().print(cell(f"Deleted run {run}."))

@@ -45,7 +45,7 @@ class HistoryMark(Packable):
     has_had_totals: bool = False  # In any attempt.
 
     def has_left(self, iteration: int) -> bool:
-        return iteration <= self.left_through
+        return 0 <= iteration <= self.left_through
 
 
 class SavedRecords(NamedTuple):

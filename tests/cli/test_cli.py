@@ -266,7 +266,9 @@ def test_a_missing_extra_says_what_to_install(runfold, monkeypatch):
 
 def test_help_lists_every_command_and_version_is_the_packages(runfold):
     helped = runfold()
-    for command in "run up aggregate runs show tail status export dashboard alert sync rm".split():  # noqa: SIM905
+    for (
+        command
+    ) in "run up aggregate runs show tail status export dashboard alert sync mv rm".split():  # noqa: SIM905
         assert helped.row(command) and "--url" in runfold(command, "--help").out
     assert runfold("--version")[:2] == (0, f"runfold {version('runfold')}\n")
 
