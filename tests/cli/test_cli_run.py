@@ -45,7 +45,7 @@ def test_run_works_with_no_redis_installed_and_says_so_once(monkeypatch, tmp_pat
     monkeypatch.setenv("PATH", str(tmp_path))
     ran = as_process("run", "--json", *python(HALF_A_JOB))
     assert (ran.status, ran.json()["loss"]) == (3, 0.25)
-    assert ran.err.count("in memory") == 1 and "runfold show" not in ran.err
+    assert ran.err.count("in memory") == 1 and "runfold show" in ran.err
 
 
 def test_run_serves_shows_and_names_each_run_that_the_script_names(rig):
