@@ -98,6 +98,7 @@ class Process(Packable):
     repeats: dict[str, int] = field(default_factory=dict)  # Earlier author → lowest iteration.
     config: str | None = None  # The field of `meta` that holds its config.
     settled: list[Any] | None = None  # [attempt, fork point], where layout 1 had decided them.
+    from_scratch: bool = False
 
     @property
     def began(self) -> float:

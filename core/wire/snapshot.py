@@ -39,6 +39,7 @@ class Header:
     guest: StrictBool = False
     lone: StrictBool = False  # Made with no rank, worker id or world size.
     parent: _Name | None = None  # The process that this one is a copy of.
+    from_scratch: StrictBool = False  # A framework says that its training begins at step 0.
 
 
 @dataclass(slots=True)

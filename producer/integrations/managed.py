@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, TypeVar, cast
 
@@ -19,13 +19,20 @@ from runfold.core.names import run_name
 from runfold.core.stored.keys import RunKeys
 from runfold.producer.integrations.patches import Patches
 from runfold.producer.integrations.step_keys import StepKeys
+from runfold.producer.plan import Plan
 from runfold.producer.process.pickles import url_from_pickle, url_to_pickle
 from runfold.producer.producer import Producer
 from runfold.producer.recording.configs import config_text
 from runfold.producer.recording.timer import Timer
 from runfold.producer.warner import Warner, log
+from runfold.producer.worker import Worker
 
 _Hook = TypeVar("_Hook", bound=Callable[..., None])
+
+_UNSEEN = (
+    "can't read which keys step {} has ({}), so if another script logged one of this evaluation's "
+    "keys there, the two are averaged. Give this evaluation's metrics names of their own"
+)
 
 
 @dataclass
@@ -37,6 +44,16 @@ class _RunSoFar:
 
 
 _RUNS: dict[tuple[object, ...], _RunSoFar] = {}
+
+
+class _FromScratch(Producer):
+    """That of a training from step 0, which takes the place of the run's earlier trainings.
+
+    `resume_from=-1` would hide all else too: an evaluation just before, or the user's own Producer.
+    """
+
+    def _open(self, plan: Plan) -> Worker:
+        return super()._open(replace(plan, identity=replace(plan.identity, from_scratch=True)))
 
 
 class ManagedProducer:
@@ -104,6 +121,7 @@ class ManagedProducer:
         self.trial = trial
         if not self.enabled:
             return
+        kind = _FromScratch if resume_from is None else Producer
         so_far = self._look_up_run()
         if so_far.trainer:
             if earlier := so_far.trainer():
@@ -117,7 +135,7 @@ class ManagedProducer:
             with self.shield("keeping the hyperparameters"):
                 config_text(config)
                 place["config"] = config
-        self.producer = self._new_producer(resume_from=resume_from, **place)
+        self.producer = self._new_producer(kind, resume_from=resume_from, **place)
         self.is_training = self._is_open = True
         self._finish, self._pid = finish, os.getpid()
 
@@ -201,8 +219,8 @@ class ManagedProducer:
             with Server(settings) as server:
                 result = RunKeys(settings.prefix, run).current.result(step)
                 return [name.decode() for name in server.client.hkeys(result)]
-        except FAULTS as error:  # An outage, of which the Producer warns, or a worker's ACL.
-            log.debug("runfold: can't see which keys step %d has: %r", step, error)
+        except FAULTS as error:  # An outage, or a worker's ACL.
+            self.warn("unseen", _UNSEEN.format(step, error))
             return []
 
     def _look_up_run(self) -> _RunSoFar:
@@ -212,8 +230,8 @@ class ManagedProducer:
         self._so_far = _RUNS.setdefault(name, _RunSoFar())
         return self._so_far
 
-    def _new_producer(self, **found: Any) -> Producer:
-        producer = Producer(self.target()[1], **found | self.options)
+    def _new_producer(self, kind: type[Producer] = Producer, **found: Any) -> Producer:
+        producer = kind(self.target()[1], **found | self.options)
         self._has_opened = True
         return producer
 

@@ -42,6 +42,7 @@ class Identity:
     guest: bool = False
     lone: bool = False
     parent: str | None = None
+    from_scratch: bool = False
 
     def header(self) -> dict[str, Any]:
         return {name: v for name, v in asdict(self).items() if v is not None and v is not False}

@@ -186,6 +186,17 @@ def test_guests_follow_a_job_that_went_back_without_resume_from(sim):
     assert sim.column("seen") == {2: 1}
 
 
+@pytest.mark.parametrize("earlier", [{}, {"from_scratch": True}])
+def test_a_training_from_scratch_hides_an_earlier_one_that_flushed_elsewhere(sim, earlier):
+    train(sim.lone(**earlier), (3, 6)).close()
+    sim.lone(from_scratch=True).close()  # It fails before its first step.
+    sim.drain()
+    assert sim.column("steps") == {3: 10, 6: 20}
+    train(sim.lone(from_scratch=True), (2, 4), steps=1).close()
+    sim.drain()
+    assert (sim.column("steps"), sim.column("steps", attempt=0)) == ({2: 1, 4: 2}, {3: 10, 6: 20})
+
+
 def test_a_lone_script_run_again_resumes_from_just_before_its_first_flush(sim):
     train(sim.lone(config='{"lr":1}'), range(4)).close()
     again = train(sim.lone(), [2], steps=1)

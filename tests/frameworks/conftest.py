@@ -1,5 +1,6 @@
 import json
 import logging
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -23,6 +24,22 @@ def failures(caplog):
         for record in caplog.get_records("call")
         if record.levelno == logging.WARNING and "training goes on" in record.getMessage()
     ]
+
+
+@pytest.fixture
+def apart():
+    """Runs a job in a process of its own, as a script is, but with the framework imported."""
+
+    def run(job):
+        child = multiprocessing.get_context("fork").Process(target=job)
+        child.start()
+        try:
+            child.join(100)
+            assert child.exitcode == 0
+        finally:
+            child.kill()
+
+    return run
 
 
 @pytest.fixture

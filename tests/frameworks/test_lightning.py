@@ -1,64 +1,21 @@
-import copy
 import pickle
 import subprocess
 import sys
 from argparse import Namespace
-from pathlib import Path
 
 import lightning
 import numpy as np
 import pytest
 import torch
-import torchmetrics
-import yaml
 from lightning.pytorch import callbacks as stock
-from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.tuner import Tuner
 from pytest import approx
 
 import runfold
-from support.beside import assert_shows, csv_points
+from support.lightning_jobs import Model, batches, trainer_with
 from support.pickles import unpickled
 from support.servers import free_port
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-class Model(lightning.LightningModule):
-    """Its loss is the mean of its batch, so the right answers are plain to see."""
-
-    def __init__(self, rate=0.5):
-        super().__init__()
-        self.save_hyperparameters()
-        self.unused = torch.nn.Parameter(torch.zeros(()))
-
-    def training_step(self, batch, batch_idx):
-        self.log("mean", batch.mean(), on_step=False, on_epoch=True)
-        if batch_idx == 0:
-            self.log("first", batch.mean())
-        return batch.mean() + 0 * self.unused
-
-    def on_train_epoch_end(self):
-        self.log("ended", float(self.current_epoch))
-
-    def validation_step(self, batch):
-        self.log("val/mean", batch.mean())
-
-    def test_step(self, batch):
-        self.log("test/mean", batch.mean())
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.1)
-
-
-def batches(*sizes):
-    return torch.utils.data.DataLoader([torch.full((n,), float(n)) for n in sizes], batch_size=None)
-
-
-def trainer_with(callback, *others, **arguments):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    defaults = {"enable_checkpointing": False, "max_epochs": 1, "accelerator": "cpu"}
-    return lightning.Trainer(callbacks=[callback, *others], **quiet | defaults | arguments)
 
 
 @pytest.mark.timeout(300)
@@ -226,120 +183,11 @@ def test_a_callback_pickled_by_the_first_release_works(pickled):
     assert {r.iteration: r["train/samples"] for r in pickled.drain().history()} == {2: 3, 3: 6}
 
 
-class Ordinary(Model):
-    """It logs in each of the usual ways and places, and its batch size can be tuned."""
-
-    flops_per_batch = 1
-
-    def __init__(self, lr=0.1, batch_size=2):
-        super().__init__()
-        self.lr, self.batch_size = lr, batch_size
-        self.accuracy = torchmetrics.MeanMetric()
-
-    def training_step(self, batch, batch_idx):
-        loss = ((batch - self.unused) ** 2).mean()
-        self.log("loss", loss, on_step=True, on_epoch=True)
-        self.log("peak", batch.max(), on_step=False, on_epoch=True, reduce_fx="max")
-        self.log("hidden", loss, logger=False)
-        return loss
-
-    def on_train_batch_end(self, *_):
-        self.log("weight", self.unused)
-        self.logger.log_metrics({"by hand": self.unused * 2}, step=self.global_step - 1)
-
-    def validation_step(self, batch):
-        self.accuracy.update(batch - self.unused)
-        self.log_dict({"val/accuracy": self.accuracy, "val/first": batch[0] + self.unused})
-
-    def train_dataloader(self):
-        return torch.utils.data.DataLoader(torch.arange(7.0), self.batch_size)
-
-    def val_dataloader(self):
-        return batches(1, 3)
-
-    def configure_optimizers(self):
-        optimizer = torch.optim.SGD(self.parameters(), lr=self.lr)
-        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
-
-
-def beside_csv(*others, version=0, **arguments):
-    own = {"logger": CSVLogger(".", "csv", version), "log_every_n_steps": 1, "max_epochs": 2}
-    return trainer_with(runfold.LightningCallback("run"), *others, **own | arguments)
-
-
-def assert_shows_csv(rig, *versions):
-    """Lightning counts steps from 0, and `global_step` from 1. A later version's rows stand."""
-    rows = {}
-    for version in versions:
-        rows |= csv_points(f"csv/version_{version}/metrics.csv", "step")
-    points = {(step + 1, name): value for (step, name), value in rows.items() if name != "step"}
-    assert_shows(rig.drain(), points, but_for=("train/loss", "train/samples", "time/"))
-
-
-STOCK = {
-    "none": list,
-    "monitors": lambda: [
-        stock.LearningRateMonitor(log_momentum=True),
-        stock.DeviceStatsMonitor(),
-        stock.ModelCheckpoint(every_n_train_steps=3),
-    ],
-    "by epoch": lambda: [
-        stock.LearningRateMonitor("epoch"),
-        stock.EarlyStopping("val/first", patience=0),
-        stock.StochasticWeightAveraging(0.01, swa_epoch_start=1),
-    ],
-    "finders": lambda: [
-        stock.BatchSizeFinder(steps_per_trial=1, max_trials=1),
-        stock.LearningRateFinder(num_training_steps=5, update_attr=False),
-    ],
-}
-
-
-@pytest.mark.parametrize("others", STOCK.values(), ids=STOCK)
-def test_every_key_and_step_of_lightnings_own_logger_is_there(rig, failures, others):
-    checks = 0 if others is STOCK["monitors"] else 2  # A monitor would log the sanity check too.
-    validating = {"val_check_interval": 2, "num_sanity_val_steps": checks}
-    trainer = beside_csv(*others(), enable_checkpointing=True, **validating)
-    trainer.fit(Ordinary())
-    assert_shows_csv(rig, 0)
-    assert failures() == []
-
-
-def test_the_tuners_trial_steps_and_a_fast_dev_run_leave_no_trace(rig, failures):
-    model, trainer = Ordinary(), beside_csv()
-    Tuner(trainer).scale_batch_size(model, steps_per_trial=1, max_trials=1)
-    Tuner(trainer).lr_find(model, num_training=5, update_attr=False)
-    trainer.fit(model)
-    beside_csv(version=1, fast_dev_run=True).fit(Ordinary())
-    assert_shows_csv(rig, 0)
-    assert rig.reader().latest().attempt == 0
-    assert failures() == []
-
-
-def test_a_resumed_job_and_a_second_fit_show_what_lightnings_own_logger_does(rig, failures):
-    saver = stock.ModelCheckpoint(".", "{step}", save_top_k=-1)
-    beside_csv(saver, enable_checkpointing=True).fit(Ordinary())
-    model, trainer = Ordinary(batch_size=2), beside_csv(stock.LearningRateMonitor(), version=1)
-    trainer.fit(model, ckpt_path="step=4.ckpt")
-    trainer.fit_loop.max_epochs = 3
-    trainer.fit(model)
-    assert_shows_csv(rig, 0, 1)
-    assert failures() == []
-
-
 def test_a_new_trainer_in_the_same_process_starts_the_run_afresh(rig, failures):
     trainer_with(runfold.LightningCallback("run")).fit(Model(), batches(1, 2))
     trainer_with(runfold.LightningCallback("run")).fit(Model(), batches(1, 2, 3))
     assert {r.iteration: r["train/samples"] for r in rig.drain().history()} == {3: 6}
     assert rig.reader(attempt=0).get(2)["train/samples"] == 3
-    assert failures() == []
-
-
-def test_the_throughput_monitors_plain_numbers_arrive(rig, failures):
-    beside_csv(stock.ThroughputMonitor(len, window_size=2), max_epochs=1).fit(Ordinary())
-    result = rig.drain().get(4)
-    names = "train/batches", "train/samples", "logged/train/samples"
-    assert [result[name] for name in names] == [4, 7, 7]
     assert failures() == []
 
 
@@ -393,28 +241,6 @@ def test_a_name_that_both_training_and_validation_log_is_not_averaged(rig):
     assert (result["first"], result["first#2"]) == (1, 9)
 
 
-@pytest.mark.parametrize(("model", "data"), [(False, True), (True, False), (True, True)])
-def test_the_config_has_the_hyperparameters_that_a_logger_gets(rig, model, data):
-    class Net(Model):
-        def __init__(self, depth=3):
-            super().__init__()
-            self.save_hyperparameters("depth", logger=model)
-
-    class Data(lightning.LightningDataModule):
-        def __init__(self, shards=4):
-            super().__init__()
-            self.save_hyperparameters(logger=data)
-
-        def train_dataloader(self):
-            return batches(1)
-
-    trainer = beside_csv(max_epochs=1)
-    trainer.fit(Net(), Data())
-    config = rig.drain().config()
-    assert config == yaml.safe_load(Path("csv/version_0/hparams.yaml").read_text())
-    assert ("depth" in config, "shards" in config) == (model, data)
-
-
 def test_a_hyperparameter_that_is_a_config_object_keeps_its_structure(rig):
     trainer_with(runfold.LightningCallback("run")).fit(Model([Namespace(warmup=5)]), batches(1))
     assert rig.drain().config() == {"rate": [{"warmup": 5}]}
@@ -450,20 +276,43 @@ def test_an_epochs_sum_or_maximum_is_that_of_all_workers(rig):
     assert (result["seen"], result["most"]) == (13, 10)
 
 
-def test_a_trainer_can_be_copied_in_mid_training_and_is_left_as_it_was(rig, failures):
-    copies = []
-    copier = stock.LambdaCallback(
-        on_train_epoch_end=lambda trainer, _: copies.append(copy.deepcopy(trainer.logger))
-    )
-    trainer = beside_csv(copier, max_epochs=1)
-    trainer.fit(Ordinary())
-    assert copies[0].log_metrics.__self__ is copies[0]
-    assert "log_metrics" not in vars(trainer.logger)
-    assert_shows_csv(rig, 0)
-
-
 def test_a_compiled_modules_values_arrive(rig, failures):
     model = torch.compile(Model(), backend="eager")
     trainer_with(runfold.LightningCallback("run")).validate(model, batches(1, 3), verbose=False)
     assert rig.drain().get(0)["val/mean"] == 2.5
     assert failures() == []
+
+
+def test_a_script_that_is_run_again_replaces_steps_at_which_it_does_not_flush(rig, apart):
+    def script(every, *sizes):
+        trainer = trainer_with(runfold.LightningCallback("run", every_n_steps=every))
+        trainer.fit(Model(), batches(*sizes))
+
+    apart(lambda: script(3, *[1] * 7))
+    apart(lambda: script(2, *[2] * 4))
+    assert {r.iteration: r["train/samples"] for r in rig.drain().history()} == {2: 4, 4: 8}
+    assert rig.reader(attempt=0).latest()["train/samples"] == 7
+
+
+def test_a_training_leaves_what_was_logged_before_it_and_beside_it(rig, apart):
+    def script():
+        with runfold.Producer("run") as own:
+            own.log_value("files", 5)
+            own.flush(0)
+            trainer = trainer_with(runfold.LightningCallback("run"))
+            trainer.validate(Model(), batches(3), verbose=False)
+            trainer.fit(Model(), batches(1, 2))
+            own.log_value("score", 9)
+            own.flush(2)
+
+    apart(script)
+    first, last = rig.drain().history()
+    assert (first["files"], first["val/mean"], last["train/samples"], last["score"]) == (5, 3, 3, 9)
+
+
+def test_an_evaluation_that_cannot_see_its_steps_keys_warns(own_rig, own_server, caplog):
+    own_server.start()
+    own_rig.client.execute_command("ACL", "SETUSER", "default", "-hkeys")
+    trainer_with(runfold.LightningCallback("run")).validate(Model(), batches(5), verbose=False)
+    assert "can't read which keys step 0 has" in caplog.text
+    assert own_rig.drain().get(0)["val/mean"] == 5

@@ -1,5 +1,6 @@
 """examples/resume.py under torchrun: killed, resumed, and compared with a job left alone."""
 
+import pytest
 from pytest import approx
 
 from runfold import Reader
@@ -8,6 +9,7 @@ from support.examples import EXAMPLES, TORCHRUN, python
 JOB = (*TORCHRUN, EXAMPLES / "resume.py")
 
 
+@pytest.mark.timeout(300)
 def test_a_job_that_is_killed_and_resumed_has_the_results_of_one_that_never_was(rig, tmp_path):
     rig.serve()
     python(*JOB, "--kill", run=rig.run, status=1)

@@ -143,6 +143,19 @@ def test_every_key_and_step_of_sb3s_own_logger_is_there(rig, failures, comes_fir
     assert failures() == []
 
 
+def test_an_off_policy_models_dumps_are_all_there(rig, failures):
+    model = DQN("MlpPolicy", gymnasium.make("CartPole-v1"), learning_starts=20, seed=0)
+    model.set_logger(configure("log", ["csv"]))
+    model.learn(150, ours := runfold.SB3Callback("run", every_n_steps=1), log_interval=1)
+    shown, reader = csv_points("log/progress.csv", "time/total_timesteps"), finish(rig, ours)
+    updates = {at: shown.pop(at) for at in list(shown) if at[1].startswith("train/")}
+    assert_shows(reader, shown, but_for=(*OWN_KEYS, "train/"))
+    assert updates
+    for (step, key), value in updates.items():  # A dump has the last update before it.
+        assert [r[key] for r in reader.history(stop=step) if key in r][-1] == approx(value)
+    assert failures() == []
+
+
 def test_values_that_a_callback_records_arrive_as_the_logger_shows_them(rig, failures, caplog):
     model = ppo()
     model.set_logger(configure("log", ["csv"]))

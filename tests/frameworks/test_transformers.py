@@ -308,6 +308,13 @@ def test_a_resumed_job_shows_what_the_trainers_own_logger_does(rig, failures, mo
     assert failures() == []
 
 
+def test_a_script_run_again_shows_only_what_its_own_logger_does(rig, apart, monkeypatch):
+    apart(lambda: beside_tensorboard(monkeypatch, "first").train())
+    other_steps = {"logging_steps": 3, "eval_steps": 3, "save_steps": 3, "max_steps": 3}
+    apart(lambda: beside_tensorboard(monkeypatch, "second", **other_steps).train())
+    assert_shows(rig.drain(), as_ours(tensorboard_points("second")), but_for=OWN_KEYS)
+
+
 def test_later_evaluations_at_a_step_get_keys_of_their_own(rig, failures):
     callback = runfold.TransformersCallback("run")
     trainer = trainer_for(llama(), callback=callback, eval_strategy="steps", eval_steps=2)

@@ -24,6 +24,7 @@ def new_process(header: Header, arrival: Arrival) -> Process:
         lone=header.lone,
         name=header.process,
         world_size=header.world_size,
+        from_scratch=header.from_scratch,
     )
 
 

@@ -71,6 +71,10 @@ class _Work:
         return max(process.clock for process in self.everyone)
 
     @cached_property
+    def is_from_scratch(self) -> bool:
+        return any(process.from_scratch for process in self.group.members)
+
+    @cached_property
     def stated(self) -> set[int | None]:
         return {process.resume_from for process in self.group.members}
 
@@ -208,6 +212,13 @@ class _Grower:
                 is_removed = any(lowest <= p.removed_through for p in earlier.everyone)
                 if is_removed and is_mostly_within(work.keys, earlier.keys or work.keys):
                     found.append((start, max(lowest, earlier.lowest or 0)))
+        # A training from step 0 repeats all of an earlier one, wherever either of them flushed.
+        if work.is_from_scratch and work.keys:
+            for start in view:
+                earlier = self._works[start]
+                is_training = earlier.is_from_scratch or are_akin(work.keys, earlier.keys)
+                if is_training and earlier.keys and earlier.lowest is not None:
+                    found.append((start, earlier.lowest))
         repeated: dict[int, int] = {}
         for start, iteration in found:
             if iteration <= view.get(start, -1):
