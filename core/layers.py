@@ -46,7 +46,7 @@ class Lineage:
         view = self.view(attempt)
         found = [e for e in reversed(layers) if iteration <= view.get(self.start_of(e.author), -1)]
         # A new verdict can give one start two layers. The sealed one, which comes first, stands.
-        return sorted(found, key=lambda each: self.start_of(each.author))
+        return sorted(found, key=lambda e: self.start_of(e.author)) if len(found) > 1 else found
 
     def by_start(
         self,
@@ -82,12 +82,14 @@ class Lineage:
 
     def on_server_clock(self, snapshots: Iterable[Snapshot]) -> list[Snapshot]:
         """So that a worker's later process replaces its earlier one, whatever their clocks say."""
-        found = []
-        for snapshot in snapshots:
+        found = list(snapshots)
+        if len({snapshot.header.worker for snapshot in found}) == len(found):
+            return found
+        for at, snapshot in enumerate(found):
             process = self.processes.get(snapshot.header.process)
             if process and process.clock_offset_s:
-                snapshot = replace(snapshot, header=replace(snapshot.header, started=process.began))
-            found.append(snapshot)
+                header = replace(snapshot.header, started=process.began)
+                found[at] = replace(snapshot, header=header)
         return found
 
 

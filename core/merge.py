@@ -60,7 +60,7 @@ def drop_shadowed(merged: Merged) -> None:
 
 def _order(snapshot: Snapshot) -> tuple[Any, ...]:
     header = snapshot.header
-    return *worker_order(header.worker), header.started, header.process, header.seq
+    return worker_order(header.worker), header.started, header.process, header.seq
 
 
 def _drop_replaced(ordered: list[Snapshot]) -> list[Snapshot]:
@@ -186,8 +186,12 @@ class _Merger:
             bounds = parts.searchsorted(bounds)
         fields = reducer.fields(states, bounds[:-1])
         metrics = self._merged.metrics
-        for key, row in zip(keys, zip(*fields.values(), strict=True), strict=True):
-            metrics[key] = {s: v for s, v in zip(fields, row, strict=True) if v is not None}
+        rows: list[Fields] = [{} for _ in keys]
+        for suffix, column in fields.items():
+            for row, value in zip(rows, column, strict=True):
+                if value is not None:
+                    row[suffix] = value
+        metrics.update(zip(keys, rows, strict=True))
         if reducer.accumulates:
             self._merged.deltas.update(zip(keys, fields[""], strict=True))
         for number, key in enumerate(keys if self._timed else ()):
@@ -230,7 +234,7 @@ def _parts(reducer: Reducer[Any], flushes: Sequence[tuple[str, Any]]) -> dict[st
 
 def _by_key(stacks: Sequence[_Stack]) -> tuple[Sequence[str], Floats, _Numbers, Indexes]:
     """The keys; all states by key and then snapshot; each one's worker; where each key's begin."""
-    workers = [np.tile(stack.workers, len(stack.keys)) for stack in stacks]
+    workers = [stack.workers[None].repeat(len(stack.keys), 0).ravel() for stack in stacks]
     if len(stacks) == 1:
         (stack,) = stacks
         bounds = np.arange(len(stack.keys) + 1) * len(stack.places)

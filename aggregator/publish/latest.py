@@ -27,8 +27,11 @@ class Latest:
         if not sources.keys() <= metrics.keys():
             return False
         for key, texts in metrics.items():
-            first = sources[key].first if key in sources else iteration
-            sources.put(key, Source(iteration, first, list(texts)))
+            if source := sources.get(key):
+                source.iteration, source.suffixes = iteration, list(texts)
+            else:
+                sources[key] = Source(iteration, iteration, list(texts))
+        sources.edit_all()
         self._copy_of, self._fields, self._stale = iteration, {}, set()
         return True
 

@@ -1,16 +1,16 @@
 """A window's snapshots merged into layers, one for each start. Pure."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from runfold.aggregator.changes import Refusal
 from runfold.aggregator.run.repeats import scripts_of
 from runfold.aggregator.run.roster import Roster
 from runfold.aggregator.run.windows import Held
-from runfold.core.layers import Composed, keys_digest
+from runfold.core.layers import Composed, Lineage, keys_digest
 from runfold.core.merge import Merged, merge
 from runfold.core.stored.records import Body, Layer, Texts
-from runfold.core.stored.text import render
+from runfold.core.stored.text import render, render_fields
 from runfold.core.wire.snapshot import Snapshot
 
 
@@ -74,7 +74,7 @@ def draft(
             layer.revision = old.revision + (bool(fresh) or old.snapshots != layer.snapshots)
         result.has_new_start |= old is None
         result.layers.append(layer)
-        result.replacers += _replacers(lineage.on_server_clock(group.values()))
+        result.replacers += _replacers(group.values(), lineage)
     return result
 
 
@@ -137,18 +137,15 @@ def _supplement(
 
 
 def _texts(merged: Merged) -> Texts:
-    return {
-        key: {suffix: render(value) for suffix, value in fields.items()}
-        for key, fields in merged.metrics.items()
-    }
+    return {key: render_fields(fields) for key, fields in merged.metrics.items()}
 
 
-def _replacers(snapshots: Sequence[Snapshot]) -> Iterator[str]:
+def _replacers(snapshots: Collection[Snapshot], lineage: Lineage) -> Iterator[str]:
     """The processes that replace what an earlier process of their worker sent."""
     if len({snapshot.header.worker for snapshot in snapshots}) == len(snapshots):
         return
     sent: dict[str, dict[tuple[float, str], list[Snapshot]]] = {}
-    for snapshot in snapshots:
+    for snapshot in lineage.on_server_clock(snapshots):
         header = snapshot.header
         own = sent.setdefault(header.worker, {})
         own.setdefault((header.started, header.process), []).append(snapshot)

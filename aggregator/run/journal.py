@@ -18,6 +18,9 @@ class Journal(dict[K, V]):
         self.edited.add(key)
         return self[key]
 
+    def edit_all(self) -> None:
+        self.edited.update(self)
+
     def put(self, key: K, value: V) -> V:
         self.edited.add(key)
         self[key] = value

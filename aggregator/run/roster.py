@@ -291,7 +291,7 @@ class Roster:
         horizon = -math.inf
         for team in self.teams:
             for p in team.everyone:
-                horizon = max(horizon, max(p.started, p.first_flushed) + p.clock_offset_s)
+                horizon = max(horizon, (p.first_flushed or p.started) + p.clock_offset_s)
                 for earlier, iteration in p.repeats.items():
                     pair, found = (p.start, start_of(earlier)), (iteration, (p.name, earlier))
                     self._repeats[pair] = min(found, self._repeats.get(pair, found))

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
-from typing import Any, AnyStr, assert_never
+from typing import Any, assert_never
 
 from runfold.aggregator import changes as change
 from runfold.aggregator.changes import Change
@@ -20,6 +20,8 @@ DEAD_LETTER_BYTES = 256 * KIB
 _WORDS_PER_COMMAND = 4_000  # Even, and well under the 7,999 values at which Lua's unpack stops.
 _HASH, _STREAM, _SORTED_SET, _SET, _STRING = "hxzst"
 
+_compact_json = json.JSONEncoder(separators=(",", ":")).encode
+
 
 class Commit:
     """Commands that Redis will run all of, or none."""
@@ -27,7 +29,8 @@ class Commit:
     def __init__(self, keys: RunKeys, changes: Iterable[Change] = ()) -> None:
         self._keys = keys
         self.types = {keys.lease: _HASH, keys.meta: _HASH, keys.snapshots: _STREAM}
-        self.words: list[Any] = []
+        self._text: list[str] = []  # Its words, a line each: redis-py is slow with many arguments.
+        self._apart: list[Any] = []  # Those that can't be a line. An empty one stands for each.
         self.size = 0  # How many words its commands have in all.
         self.acknowledged: list[bytes] = []
         self.counts: Counter[str] = Counter()  # For monitoring, once the commit has been applied.
@@ -37,7 +40,11 @@ class Commit:
 
     @property
     def is_empty(self) -> bool:
-        return not (self.words or self.acknowledged or self._notices)
+        return not (self._text or self.acknowledged or self._notices)
+
+    @property
+    def words(self) -> list[Any]:
+        return ["\n".join([*self._text, ""]), *self._apart]
 
     def add(self, each: Change) -> None:
         keys, current = self._keys, self._keys.current
@@ -47,7 +54,7 @@ class Commit:
             case change.Acknowledge(entry_ids):
                 self.acknowledged += entry_ids
             case change.Discard(entry_ids):
-                self._lines(_STREAM, ("XDEL", keys.snapshots), entry_ids, b"\n")
+                self._entries(("XDEL", keys.snapshots), entry_ids)
             case change.Refusal():
                 self._dead_letter(each)
             case change.SaveProcesses(processes):
@@ -94,7 +101,7 @@ class Commit:
             case change.UpdateLatest():
                 self._update_latest(each)
             case change.Notice(fields):
-                self._notices.append(json.dumps(fields, separators=(",", ":")))
+                self._notices.append(_compact_json(fields))
             case change.DropArchive(attempt, iterations):
                 archive = keys.archive(attempt)
                 for key in [*map(archive.result, iterations), archive.latest]:
@@ -106,7 +113,7 @@ class Commit:
     def finish(self, number: int, meta: Mapping[str, Any]) -> None:
         """Adds what ends a commit. Notices go last, so a subscriber finds all that they tell of."""
         keys = self._keys
-        self._lines(_STREAM, ("XACK", keys.snapshots, GROUP), self.acknowledged, b"\n")
+        self._entries(("XACK", keys.snapshots, GROUP), self.acknowledged)
         self.set_fields(keys.meta, {**meta, "commit": number})
         for notice in self._notices:
             self._one(
@@ -161,27 +168,35 @@ class Commit:
 
     def _set_texts(self, key: str, fields: Mapping[str, str]) -> None:
         """For a result's fields, whose names are printable and whose values are JSON."""
-        self._lines(_HASH, ("HSET", key), list(chain.from_iterable(fields.items())), "\n")
+        self._lines(_HASH, ("HSET", key), list(chain.from_iterable(fields.items())))
 
     def _remove_fields(self, key: str, names: Iterable[Any]) -> None:
         self._many(_HASH, ("HDEL", key), list(names))
 
     def _one(self, kind: str, *command: Any) -> None:
         self.types[command[1]] = kind
-        self.words.append(len(command))
-        self.words += command
         self.size += len(command)
+        lines = self._text
+        lines.append(str(len(command)))
+        for word in command:
+            line = "" if type(word) is bytes else str(word)
+            if line and "\n" not in line:
+                lines.append(line)
+            else:
+                lines.append("")
+                self._apart.append(word)
 
     def _many(self, kind: str, head: tuple[str, ...], words: Sequence[Any]) -> None:
         for start in range(0, len(words), _WORDS_PER_COMMAND):
             self._one(kind, *head, *words[start : start + _WORDS_PER_COMMAND])
 
-    def _lines(
-        self, kind: str, head: tuple[str, ...], words: Sequence[AnyStr], newline: AnyStr
-    ) -> None:
-        """As `_many`, for words that are one line each: redis-py takes a microsecond per word."""
+    def _lines(self, kind: str, head: tuple[str, ...], words: Sequence[str]) -> None:
+        """As `_many`, for words that are known to be one line each."""
         for start in range(0, len(words), _WORDS_PER_COMMAND):
             self.types[head[1]] = kind
-            lines = newline.join(words[start : start + _WORDS_PER_COMMAND])
-            self.words += -len(head) - 1, *head, lines
+            own = words[start : start + _WORDS_PER_COMMAND]
+            self._text += str(len(head) + len(own)), *head, "\n".join(own)
         self.size += len(words)
+
+    def _entries(self, head: tuple[str, ...], entry_ids: Sequence[bytes]) -> None:
+        self._lines(_STREAM, head, b" ".join(entry_ids).decode().split())

@@ -53,6 +53,15 @@ def render(value: object, unknown: Callable[[object], str] | None = None, depth:
     raise TypeError(f"a {type(value).__name__} is not a number, text, bool, None, list or mapping")
 
 
+def render_fields(fields: Mapping[str, object]) -> dict[str, str]:
+    """`render` of each value. Nearly all are plain numbers, which need no call."""
+    texts = {}
+    for name, value in fields.items():
+        is_plain = type(value) is float or type(value) is int
+        texts[name] = repr(value).removesuffix(".0") if is_plain else render(value)
+    return texts
+
+
 def render_within(
     value: object, limit_bytes: int, what: str, unknown: Callable[[object], str] | None = None
 ) -> str:

@@ -2,25 +2,24 @@
 --
 -- KEYS: lease, meta, snapshots, then every other key that the commands touch
 -- ARGV: token, the last commit's number, how many entries the caller holds, lease in ms, group,
---       one letter for each key's type, then for each command its length and its words. A length is
---       negative where the last word is several, a line each
+--       one letter for each key's type, the commands, and then their words that can't be a line.
+--       The commands are lines: each one's length, then its words. An empty line is the next of those
 -- Returns: {"ok", the time in ms}, or {"fenced", why}
 local lease, meta, snapshots = KEYS[1], KEYS[2], KEYS[3]
 local TYPES = {h = 'hash', x = 'stream', z = 'zset', s = 'set', t = 'string'}
 
-local commands, at = {}, 7
-while at <= #ARGV do
-  local length = tonumber(ARGV[at])
-  local last = at + math.abs(length)
-  local command = {unpack(ARGV, at + 1, last)}
-  if length < 0 then
-    local count = -length - 1
-    for word in string.gmatch(ARGV[last], '[^\n]+') do
-      count = count + 1
-      command[count] = word
+local commands, apart, next_line = {}, 7, string.gmatch(ARGV[7], '([^\n]*)\n')
+for length in next_line do
+  local command = {}
+  for i = 1, tonumber(length) do
+    local word = next_line()
+    if word == '' then
+      apart = apart + 1
+      word = ARGV[apart]
     end
+    command[i] = word
   end
-  commands[#commands + 1], at = command, last + 1
+  commands[#commands + 1] = command
 end
 
 -- A script can't be rolled back, so every check comes before the first write.
