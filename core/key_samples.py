@@ -9,14 +9,10 @@ import zlib
 from collections.abc import Iterable
 from functools import lru_cache, reduce
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 from runfold.core.wire.snapshot import Snapshot
-from runfold.core.wire.table import KeyTable
 
 SIZE = 32
-
-_of_tables: WeakKeyDictionary[KeyTable, bytes] = WeakKeyDictionary()
 
 
 class Overlap(NamedTuple):
@@ -32,9 +28,9 @@ def sample(keys: Iterable[str]) -> bytes:
 
 
 def sample_of(snapshot: Snapshot) -> bytes:
-    table = snapshot.table
-    if (own := _of_tables.get(table)) is None:
-        own = _of_tables[table] = sample(table.reducer_names())
+    own = snapshot.table.sample
+    if own is None:
+        own = snapshot.table.sample = sample(snapshot.table.reducer_names())
     return union(own, sample(snapshot.nonfinite)) if snapshot.nonfinite else own
 
 

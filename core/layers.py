@@ -15,7 +15,7 @@ from runfold.core.fields import base_key
 from runfold.core.merge import Merged, drop_shadowed
 from runfold.core.result import ABOUT
 from runfold.core.stored.records import Body, Layer, Process, Texts
-from runfold.core.stored.text import parse, render
+from runfold.core.stored.text import parse, render, render_fields
 from runfold.core.stored.tree import Tree, View
 from runfold.core.wire.snapshot import Snapshot
 
@@ -103,15 +103,19 @@ class Composed:
 
     def add_totals(self, totals: Mapping[str, float]) -> list[str]:
         """Returns the lifetime sums that it can't show, as it uses their keys for other things."""
-        metrics, shown = self.metrics, set()
-        for key, total in totals.items():
+        metrics, hidden, has_new_fields = self.metrics, [], False
+        for key, text in render_fields(totals).items():
             texts = metrics.get(key, {})
-            if not texts or ":delta" in texts or is_valueless(texts):
-                metrics[key] = {**texts, "": render(total), ":delta": texts.get(":delta", "0")}
-                shown.add(key)
-        if shown:
+            if ":delta" in texts:
+                metrics[key] = {**texts, "": text}
+            elif not texts or is_valueless(texts):
+                metrics[key], has_new_fields = {**texts, "": text, ":delta": "0"}, True
+            else:
+                hidden.append(key)
+        if has_new_fields:
             self.drop_shadowed()
-        return sorted(totals.keys() - (shown & metrics.keys()))
+            hidden += totals.keys() - metrics.keys()
+        return sorted(set(hidden))
 
     def drop_shadowed(self) -> None:
         merged = Merged(self.metrics)

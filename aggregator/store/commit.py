@@ -11,7 +11,7 @@ from runfold.aggregator.changes import Change
 from runfold.core.limits import KIB
 from runfold.core.stored.held import pack_held
 from runfold.core.stored.keys import GROUP, RunKeys
-from runfold.core.stored.records import Packable
+from runfold.core.stored.records import Packable, pack_each
 
 NOTICES_KEPT = 10_000
 DEAD_LETTERS_KEPT = 1_000
@@ -81,8 +81,9 @@ class Commit:
                 self._one(_SORTED_SET, "ZREM", keys.unsealed, iteration)
             case change.SaveStack(stack, is_new, shelved):
                 self._set_scored(keys.layers, stack.iteration, stack.layers and stack, is_new)
-                bodies = {f"{stack.iteration} {number}": body for number, body in shelved.items()}
-                self._set_records(keys.shelf, bodies)
+                if shelved:
+                    bodies = {f"{stack.iteration} {at}": body for at, body in shelved.items()}
+                    self._set_records(keys.shelf, bodies)
             case change.SaveResult(iteration, fields, is_new):
                 self._one(_HASH, "DEL", current.result(iteration))
                 self._set_texts(current.result(iteration), fields)
@@ -147,17 +148,9 @@ class Commit:
 
     def _set_records(self, key: str, records: Mapping[str, Packable | None]) -> list[str]:
         """Returns the names of those that are None, which it removes."""
-        packed, removed = {}, []
-        last, data = None, b""
-        for name, record in records.items():
-            if record is None:
-                removed.append(name)
-                continue
-            if record != last:  # Most metrics' sources are equal, and comparing is cheaper.
-                last, data = record, record.pack()
-            packed[name] = data
+        removed = [name for name, record in records.items() if record is None]
         self._remove_fields(key, removed)
-        self.set_fields(key, packed)
+        self.set_fields(key, pack_each(records))
         return removed
 
     def _set_scored(self, key: str, iteration: int, record: Any, is_new: bool) -> None:

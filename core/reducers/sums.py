@@ -28,6 +28,8 @@ class Sum(Columnar):
     def fields(self, states: Floats, starts: Indexes) -> dict[str, list[Any]]:
         _, totals, elapsed_s = states
         _, total, timed = self.pool(states, starts).tolist()
+        if not any(timed):
+            return {"": total}
         rates = np.divide(totals, elapsed_s, out=np.zeros(len(totals)), where=elapsed_s > 0)
         per_s = zip(add_up(rates, starts).tolist(), timed, strict=True)
         return {"": total, ":per_s": [rate if has_rate else None for rate, has_rate in per_s]}

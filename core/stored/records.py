@@ -5,6 +5,7 @@ of an older release can read new ones, fields are only ever added at the end, wi
 are the server's unless said otherwise.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cache
@@ -46,6 +47,12 @@ class Packable:
     @classmethod
     def from_list(cls, values: list[Any]) -> Self:
         return cls(*values[: len(cls.__slots__)])
+
+
+def pack_each(records: Mapping[str, Packable | None]) -> dict[str, bytes]:
+    """Those that are not None. It is quicker than packing them one by one."""
+    pack = msgpack.Packer(default=_as_list).pack
+    return {name: pack(_values_of(type(each))(each)) for name, each in records.items() if each}
 
 
 class Clock(IntEnum):

@@ -40,6 +40,7 @@ class KeyTable:
         self.keys = keys  # By the name of their reducer.
         self.percentiles = percentiles
         self.timed = timed
+        self.sample: bytes | None = None  # Of its keys, once `key_samples.py` has needed that.
         self.blocks: list[Block] = []
         self.others: list[tuple[str, Reducer[Any]]] = []  # In the order of a snapshot's `states`.
         self.width = 0  # How many floats a snapshot's `columns` holds.

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain, groupby
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -71,9 +72,10 @@ class Tallies:
         """Everything since the previous flush. The `last` one leaves out what has not changed."""
         body = Body()
         alike: dict[Spec | None, Taken] = defaultdict(list)
-        for each in taken:
-            logged = each[0]
-            alike[None if logged.mixed or logged.key in self._due else logged.spec].append(each)
+        is_due = self._due.__contains__
+        specs = [None if each.mixed or is_due(each.key) else each.spec for each, _ in taken]
+        for spec, neighbours in groupby(zip(specs, taken, strict=True), itemgetter(0)):
+            alike[spec] += map(itemgetter(1), neighbours)  # Hashing each key's spec would be slow.
         for spec, group in alike.items():
             if spec is None or not _add_in_bulk(spec, group, body):
                 self.fold(group)

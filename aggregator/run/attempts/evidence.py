@@ -9,6 +9,7 @@ from runfold.core.wire.snapshot import Header, Snapshot
 
 # A snapshot that is not marked as held up has taken this long to arrive, by a clock that is right.
 _PROMPT_FROM_S, _PROMPT_TO_S = -0.05, 1.5
+_SERVER = Clock.SERVER  # An enum's member is slow to look up.
 
 
 def new_process(header: Header, arrival: Arrival) -> Process:
@@ -30,19 +31,22 @@ def new_process(header: Header, arrival: Arrival) -> Process:
 
 def note(process: Process, header: Header, arrival: Arrival) -> bool:
     """Adds a snapshot to the evidence. True if it shows more than that the process goes on."""
-    is_news = _note_clock(process, arrival.time - header.time, arrival)
-    time, iteration = header.time, header.iteration
+    time, iteration, kind = header.time, header.iteration, header.kind
+    delay_s = arrival.time - time
+    is_as_usual = process.clock == _SERVER and delay_s >= (process.clock_offset_s or _PROMPT_FROM_S)
+    is_news = not is_as_usual and _note_clock(process, delay_s, arrival)
     if time > process.last_time:
         process.last_time = time
-    if header.kind in ("flush", "close") and time > process.worked_until:
+    if kind in ("flush", "close") and time > process.worked_until:
         process.worked_until = time
-    if header.kind in ("close", "drop"):
+    if kind in ("close", "drop"):
         process.left = time + process.clock_offset_s
-    if iteration is None or header.kind not in ("flush", "rest"):
+    if iteration is None or kind not in ("flush", "rest"):
         return True
-    if header.kind == "flush":
+    if kind == "flush":
         process.advances += iteration > process.iteration
-        process.flushed = max(process.flushed, time)
+        if time > process.flushed:
+            process.flushed = time
         if process.first is None or time < process.first_flushed:
             process.first, process.first_flushed, is_news = iteration, time, True
     if iteration > process.iteration:
@@ -50,8 +54,8 @@ def note(process: Process, header: Header, arrival: Arrival) -> bool:
     if process.lowest is None or iteration < process.lowest:
         process.lowest, is_news = iteration, True
     if isinstance(snapshot := arrival.decoded, Snapshot) and not process.guest:
-        keys = union(process.keys, sample_of(snapshot))
-        if keys != process.keys:
+        keys = sample_of(snapshot)
+        if keys != process.keys and (keys := union(process.keys, keys)) != process.keys:
             process.keys, is_news = keys, True
     return is_news
 
