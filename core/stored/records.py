@@ -52,7 +52,7 @@ class Packable:
 def pack_each(records: Mapping[str, Packable | None]) -> dict[str, bytes]:
     """Those that are not None. It is quicker than packing them one by one."""
     pack = msgpack.Packer(default=_as_list).pack
-    return {name: pack(_values_of(type(each))(each)) for name, each in records.items() if each}
+    return {name: pack(_as_list(each)) for name, each in records.items() if each}
 
 
 class Clock(IntEnum):
