@@ -21,6 +21,8 @@ class _PatientSocket(socket.socket):
 
 
 class _Server(TcpFakeServer):
+    """fakeredis behind a TCP port."""
+
     request_queue_size = socket.SOMAXCONN  # All of a job's workers connect at once.
 
     def get_request(self) -> tuple[socket.socket, Any]:

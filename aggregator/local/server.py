@@ -37,6 +37,8 @@ class LocalServerError(RuntimeError):
 
 @dataclass(frozen=True)
 class LocalServer:
+    """A running server of the data folder, and how to reach it."""
+
     port: int
     in_memory: bool
 

@@ -36,6 +36,8 @@ log = logging.getLogger("runfold.aggregator")
 
 
 class _Answer(NamedTuple):
+    """An HTTP response."""
+
     status: HTTPStatus
     body: bytes
     content_type: str = "text/plain; charset=utf-8"
@@ -68,6 +70,8 @@ def serve_monitoring(aggregator: Aggregator, host: str, port: int) -> Iterator[i
 
 
 class _Monitor:
+    """Answers each path from the aggregator's present state."""
+
     def __init__(self, aggregator: Aggregator) -> None:
         self._aggregator = aggregator
         self._prometheus = import_extra("prometheus_client", extra="prometheus")
@@ -105,6 +109,8 @@ class _Monitor:
 
 # Not HTTPServer, which looks its own name up in DNS before it listens.
 class _Server(socketserver.ThreadingTCPServer):
+    """Listens for the monitor's requests, with a thread for each."""
+
     allow_reuse_address = True
     daemon_threads = True
     request_queue_size = 64
@@ -120,6 +126,8 @@ class _Server(socketserver.ThreadingTCPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Hands one request to the monitor."""
+
     server: _Server
     timeout = 10  # Seconds for which a silent client may hold a thread.
 

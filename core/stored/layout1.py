@@ -14,6 +14,8 @@ from runfold.core.stored.tree import Attempt, Start, Tree
 
 
 class _Attempt(NamedTuple):
+    """An attempt, as layout 1 listed it in the run's state."""
+
     launch: str | None
     resume_from: int | None
     started: float | None
