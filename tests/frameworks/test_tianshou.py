@@ -7,16 +7,19 @@ import numpy as np
 import pytest
 import torch
 from pytest import approx
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tianshou import data
-from tianshou.algorithm import DQN
+from tianshou.algorithm import DQN, PPO, DiscreteCQL
 from tianshou.algorithm.algorithm_base import TrainingStatsWrapper
 from tianshou.algorithm.modelfree.dqn import DiscreteQLearningPolicy
-from tianshou.algorithm.modelfree.reinforce import SimpleLossTrainingStats
+from tianshou.algorithm.modelfree.qrdqn import QRDQNPolicy
+from tianshou.algorithm.modelfree.reinforce import DiscreteActorPolicy, SimpleLossTrainingStats
 from tianshou.algorithm.optim import AdamOptimizerFactory
 from tianshou.env import DummyVectorEnv
-from tianshou.trainer import OffPolicyTrainerParams
+from tianshou.trainer import OfflineTrainerParams, OffPolicyTrainerParams, OnPolicyTrainerParams
 from tianshou.utils import TensorboardLogger
 from tianshou.utils.net.common import Net
+from tianshou.utils.net.discrete import DiscreteActor, DiscreteCritic
 from torch.utils.tensorboard import SummaryWriter
 
 import runfold
@@ -211,6 +214,64 @@ def test_every_key_and_step_of_tianshous_own_logger_is_accounted_for(rig, failur
                 section = {"test": "test_collect", "update": "training", "info": "info"}[scope]
                 assert result[f"{section}_stat/{name}"] == approx(values[-1], rel=1e-5), tag
         assert result["update/loss"] == approx(np.mean(shown["update/loss"]), rel=1e-5)
+    assert failures() == []
+
+
+def collector(algorithm, *buffer):
+    env = DummyVectorEnv([partial(gymnasium.make, "CartPole-v1")])
+    return data.Collector(algorithm, env, *buffer)
+
+
+def on_policy(**params):
+    """Its losses are summaries of several batches, and it ends early."""
+    net = Net(state_shape=4, hidden_sizes=[8])
+    actor = DiscreteActor(preprocess_net=net, action_shape=2)
+    policy = DiscreteActorPolicy(actor=actor, action_space=gymnasium.spaces.Discrete(2))
+    ppo = PPO(
+        policy=policy, critic=DiscreteCritic(preprocess_net=net), optim=AdamOptimizerFactory()
+    )
+    epochs = []
+    ppo.run_training(
+        OnPolicyTrainerParams(
+            training_collector=collector(ppo, data.VectorReplayBuffer(100, 1)),
+            test_collector=collector(ppo),
+            epoch_num_steps=100,
+            collection_step_num_env_steps=50,
+            max_epochs=9,
+            training_fn=lambda epoch, _: epochs.append(epoch),
+            stop_fn=lambda _: 2 in epochs,
+            **params,
+        )
+    )
+
+
+def offline(**params):
+    net = Net(state_shape=4, action_shape=2, num_atoms=3)
+    policy = QRDQNPolicy(model=net, action_space=gymnasium.spaces.Discrete(2))
+    cql = DiscreteCQL(policy=policy, optim=AdamOptimizerFactory(), num_quantiles=3)
+    source = collector(cql, data.VectorReplayBuffer(100, 1))
+    source.collect(n_step=50, random=True, reset_before_collect=True)
+    sizes = {"epoch_num_steps": 2, "max_epochs": 2}
+    cql.run_training(
+        OfflineTrainerParams(buffer=source.buffer, test_collector=collector(cql), **sizes | params)
+    )
+
+
+@pytest.mark.parametrize(("train", "loss"), [(on_policy, "loss/mean"), (offline, "loss")])
+def test_other_trainers_losses_and_tests_are_those_of_tianshous_own_logger(
+    rig, failures, train, loss
+):
+    both = Both(runfold.TianshouLogger("run"))
+    both.test_interval = 0
+    train(logger=both, batch_size=16, test_step_num_episodes=3, verbose=False, show_progress=False)
+    both.finalize()
+    events = EventAccumulator("board").Reload()
+    results = list(rig.drain().history())
+    assert [(r.iteration, r.attempt) for r in results] == [(0, 0), (1, 0), (2, 0)]
+    best = [event.value for event in events.Scalars("test/returns_stat/max")]
+    assert [r["test/return:p100"] for r in results] == best
+    losses = np.reshape([event.value for event in events.Scalars(f"update/{loss}")], (2, -1))
+    assert [r["update/loss"] for r in results[1:]] == approx(list(losses.mean(1)), rel=1e-5)
     assert failures() == []
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 from pytest import approx
 
+from runfold.producer.integrations.managed import ManagedProducer
 from support.delivery import complaints
 from support.offline import Offline, fields_of
 from support.servers import poll
@@ -122,6 +123,18 @@ def test_a_step_is_timed_on_xpu(monkeypatch):
     with producer.log_time("step", device="xpu"):
         gpu.clock_ms += 250
     assert (producer.result()["step"], gpu.stalls) == (0.25, [])
+
+
+@pytest.mark.parametrize("kind", ["cuda", "xpu"])
+def test_a_span_between_two_hooks_is_timed_on_its_device(rig, monkeypatch, kind):
+    gpu, managed = Gpu(monkeypatch, kind), ManagedProducer("run", {})
+    managed.open_training(None)
+    managed.start("time/step", torch.device(kind))
+    gpu.clock_ms += 250
+    managed.stop("time/step")
+    managed.flush(1)
+    managed.close()
+    assert (rig.drain().get(1)["time/step"], gpu.stalls) == (0.25, [])
 
 
 def test_results_flow_while_the_host_stays_two_steps_ahead_of_the_gpu(rig, gpu):

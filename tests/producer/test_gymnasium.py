@@ -7,10 +7,10 @@ from functools import partial
 import gymnasium
 import numpy as np
 import pytest
-import torch
 from gymnasium.vector import AutoresetMode
 
 import runfold
+from support.needs import torch
 
 
 class Corridor(gymnasium.Env):

@@ -3,12 +3,8 @@
 import subprocess
 import sys
 
-import pytest
-import torch
-
 from runfold.producer.integrations.managed import ManagedProducer
 from runfold.producer.integrations.patches import Patches
-from support.standin import Gpu
 
 CRASH = """
 from runfold.producer.integrations.managed import ManagedProducer
@@ -51,15 +47,3 @@ def test_two_callbacks_wrappers_can_be_undone_in_the_order_in_which_they_were_ma
     assert trainer.step(1) == 10
     second.undo()
     assert trainer.step(1) == 1
-
-
-@pytest.mark.parametrize("kind", ["cuda", "xpu"])
-def test_a_span_between_two_hooks_is_timed_on_its_device(rig, monkeypatch, kind):
-    gpu, managed = Gpu(monkeypatch, kind), ManagedProducer("run", {})
-    managed.open_training(None)
-    managed.start("time/step", torch.device(kind))
-    gpu.clock_ms += 250
-    managed.stop("time/step")
-    managed.flush(1)
-    managed.close()
-    assert (rig.drain().get(1)["time/step"], gpu.stalls) == (0.25, [])
