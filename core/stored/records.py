@@ -5,6 +5,7 @@ of an older release can read new ones, fields are only ever added at the end, wi
 are the server's unless said otherwise.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cache
@@ -47,6 +48,12 @@ class Packable:
     @classmethod
     def from_list(cls, values: list[Any]) -> Self:
         return cls(*values[: len(cls.__slots__)])
+
+
+def pack_each(records: Mapping[str, Packable | None]) -> dict[str, bytes]:
+    """Those that are not None. It is quicker than packing them one by one."""
+    pack = msgpack.Packer(default=_as_list).pack
+    return {name: pack(_as_list(each)) for name, each in records.items() if each}
 
 
 class Clock(IntEnum):
@@ -99,6 +106,7 @@ class Process(Packable):
     repeats: dict[str, int] = field(default_factory=dict)  # Earlier author → lowest iteration.
     config: str | None = None  # The field of `meta` that holds its config.
     settled: list[Any] | None = None  # [attempt, fork point], where layout 1 had decided them.
+    from_scratch: bool = False
 
     @property
     def began(self) -> float:
