@@ -170,15 +170,17 @@ def check_files_against_oracle(sim, starts):
         found = queried(sim.settings, sim.keys.run, f"{folder}results")
         values = {n: {k: v for k, v in own.items() if ":" not in k} for n, own in found.items()}
         assert values == {n: pytest.approx(each) for n, each in wanted.items()}, f"attempt {number}"
-        own_values = {
-            n: {key: sorted(own.values()) for key, own in keys.items()}
-            for n, keys in cells_of(attempt).items()
-            if n in wanted
-        }
         found = queried(sim.settings, sim.keys.run, f"{folder}workers")
-        assert own_values == {
-            n: {key: sorted(own.values()) for key, own in keys.items()} for n, keys in found.items()
-        }
+        assert own_values(found) == own_values({n: cells_of(attempt)[n] for n in wanted})
+
+
+def own_values(cells):
+    """An actor that flushes twice is one worker, and the oracle knows only its flushes."""
+    return {
+        (iteration, key): sum(own.values()) if key == "episodes" else sorted(own.values())
+        for iteration, keys in cells.items()
+        for key, own in keys.items()
+    }
 
 
 @pytest.mark.parametrize("batch", range(int(os.environ.get("HISTORIES", 20)) // BATCH))
