@@ -101,7 +101,7 @@ class Upload:
         offset_s: float | None,
         is_following: bool = False,
     ) -> None:
-        """One that `is_following` does not take a lock that it got as proof that a writer is gone."""
+        """If it `is_following`, getting a file's lock is no proof that the writer is gone."""
         self._is_following = is_following
         self.label = label
         self.link = Link(settings, RunKeys(label.prefix, label.run), label.process, server)

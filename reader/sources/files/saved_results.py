@@ -39,6 +39,7 @@ class SavedResults:
         return next(self.results(Span(iteration, iteration + 1), None), None)
 
     def results(self, span: Span, selects: Selects | None) -> Iterator[Result]:
+        hashes: Iterator[tuple[int, dict[str, str]]]
         if isinstance(selects, FieldsOf):
             files = self.history.files(*span, _stems(selects))
             in_order = (Rows.joined(groups).by_iteration() for groups in files if groups)
