@@ -1,6 +1,7 @@
 """A run's blocks as a pandas frame: the one that pandas would make of its results, row by row."""
 
 import math
+import mmap
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,7 +10,9 @@ import pyarrow as pa
 
 from runfold.core.result import ABOUT
 from runfold.reader.sources.blocks import are_ints, values_of
-from runfold.reader.sources.values import Block, Column
+from runfold.reader.sources.values import Block, Column, Floats
+
+_MANY_ROWS = 16_384
 
 
 class _Field:
@@ -18,7 +21,7 @@ class _Field:
     def __init__(self, name: str, first_row: int, expected_rows: int) -> None:
         self._name = name
         self.place = first_row, name in ABOUT, ABOUT.index(name) if name in ABOUT else 0, name
-        self._numbers = np.empty(expected_rows)
+        self._numbers = _room_for(expected_rows)
         self._rows = 0
         self._has_only_ints = True
         self._objects: list[Any] | None = None
@@ -26,7 +29,7 @@ class _Field:
     def add(self, start: int, column: Column) -> None:
         self._pad(start)
         if column.texts and self._objects is None:
-            so_far = self._numbers[:start]
+            so_far, self._numbers = self._numbers[:start], np.empty(0)
             self._objects = values_of(self._name, Column(so_far, ~np.isnan(so_far), {}), math.nan)
         if self._objects is None:
             numbers = self._extend(len(column.numbers))
@@ -40,7 +43,12 @@ class _Field:
         self._pad(rows)
         if self._objects is not None:
             return self._objects
-        return self._numbers[:rows].astype(np.int64 if self._has_only_ints else float, copy=False)
+        numbers = self._numbers[:rows]
+        if not self._has_only_ints:
+            return numbers
+        ints = numbers.view(np.int64)
+        ints[:] = numbers.astype(np.int64)
+        return ints
 
     def _pad(self, rows: int) -> None:
         if self._objects is not None:
@@ -52,8 +60,18 @@ class _Field:
     def _extend(self, count: int) -> Any:
         start, self._rows = self._rows, self._rows + count
         if self._rows > len(self._numbers):  # The run has gone on since it was counted.
-            self._numbers = np.resize(self._numbers, self._rows + self._rows // 8)
+            before, self._numbers = self._numbers[:start], _room_for(self._rows + self._rows // 8)
+            self._numbers[:start] = before
         return self._numbers[start : self._rows]
+
+
+def _room_for(rows: int) -> Floats:
+    """Unlike what `malloc` gives, a large one goes back to the system when it is let go of."""
+    return (
+        np.frombuffer(mmap.mmap(-1, 8 * rows, mmap.MAP_PRIVATE))
+        if rows > _MANY_ROWS
+        else np.empty(rows)
+    )
 
 
 def frame_of(pandas: Any, blocks: Iterable[Block], expected_rows: int) -> Any:
@@ -85,7 +103,8 @@ def frame_of(pandas: Any, blocks: Iterable[Block], expected_rows: int) -> Any:
     # pyarrow lets go of each array as it fills pandas's few large blocks. pandas itself would hold
     # everything twice, or leave the frame in so many pieces that it warns of them.
     table = pa.table(arrays)
-    del arrays
+    del arrays, values
+    pa.default_memory_pool().release_unused()
     frame = table.to_pandas(self_destruct=True, memory_pool=pa.system_memory_pool())
     frame.index = index
     for name, values in lists.items():

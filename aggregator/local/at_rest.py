@@ -23,7 +23,9 @@ _TIMEOUT_S = 10.0
 
 
 def leave_note(folder: Path, port: int) -> None:
-    client = redis.Redis("127.0.0.1", port, protocol=2, socket_timeout=_TIMEOUT_S, retry=Retry(NoBackoff(), 0))
+    client = redis.Redis(
+        "127.0.0.1", port, protocol=2, socket_timeout=_TIMEOUT_S, retry=Retry(NoBackoff(), 0)
+    )
     with suppress(*FAULTS, ValueError), client:
         ending = runs_key("")
         keys = client.scan_iter(f"*{ending}", 10_000, "zset")

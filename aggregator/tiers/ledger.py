@@ -1,5 +1,6 @@
 """What a run's commits record for its history: the mark, and the iterations that are unsaved."""
 
+import time
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -50,6 +51,7 @@ class Ledger:
         self._touched: set[int] = set()
         self._withdrawn: set[int] = set()
         self._has_news = False  # Since the last cut.
+        self._cut_at = 0.0
 
     def _first_mark(self, address: HistoryAddress | None) -> HistoryMark:
         mark = HistoryMark(address.url if address else "")
@@ -98,6 +100,8 @@ class Ledger:
             self._stamp += len(touched)
             self.stamps_since_cut += len(touched)
             self._has_news = self.mark.is_behind = True
+        if self.has_history:
+            self.mark.behind_since = (self.mark.behind_since or time.time()) * self.mark.is_behind
         if self.has_history and self.mark != self._stored:
             self._stored = replace(self.mark)
             found.append(change.SaveMark(self._stored))
@@ -122,12 +126,12 @@ class Ledger:
     def cut(self) -> None:
         """A save begins, with all that has changed so far."""
         self.commit()
-        self._has_news, self.stamps_since_cut = False, 0
+        self._has_news, self.stamps_since_cut, self._cut_at = False, 0, time.time()
 
     def note_saved(self, stamp: int) -> None:
         while iterations := self._tiers.unsaved_through(stamp):
             self.commit(change.MarkSaved(iterations))
-        self.mark.is_behind = self._has_news
+        self.mark.is_behind, self.mark.behind_since = self._has_news, self._cut_at
         self.commit()
 
     # Sparing

@@ -43,6 +43,7 @@ class HistoryMark(Packable):
     is_apart: bool = False  # Snapshots have left the stream while history could not be asked.
     first_total: int | None = None  # No earlier iteration has lifetime totals.
     has_had_totals: bool = False  # In any attempt.
+    behind_since: float = 0.0  # For `status`: history lacks no change from before this time.
 
     def has_left(self, iteration: int) -> bool:
         return iteration <= self.left_through

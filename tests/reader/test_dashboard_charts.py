@@ -161,7 +161,7 @@ def test_an_update_reads_only_what_changed(own_server):
             store_results(client, keys, {changed: {"a": -changed}})
             client.config_resetstat()
             assert line(view, "a")[changed] == -changed
-            assert sum(command_counts(client).values()) < 10
+            assert sum(command_counts(client).values()) < 20
 
 
 def test_a_kept_history_equals_the_readers_through_late_data_and_resumes(rig, view):

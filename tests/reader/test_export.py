@@ -165,11 +165,10 @@ def test_a_destination_that_cannot_work_is_refused_with_the_cause(
     assert cause in capfd.readouterr().err
 
 
-@pytest.mark.parametrize("extra", ["parquet", "tensorboard", "mlflow", "wandb"])
+@pytest.mark.parametrize("extra", ["tensorboard", "mlflow", "wandb"])
 def test_a_missing_extra_says_what_to_install_and_writes_nothing(rig, monkeypatch, capsys, extra):
     publish(rig, {"x": 1})
-    library = "pyarrow" if extra == "parquet" else extra
-    for name in [library, *(name for name in sys.modules if name.startswith(f"{library}."))]:
+    for name in [extra, *(name for name in sys.modules if name.startswith(f"{extra}."))]:
         monkeypatch.setitem(sys.modules, name, None)
     assert export(extra) == 1
     assert f"pip install 'runfold[{extra}]'" in capsys.readouterr().err

@@ -6,15 +6,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from runfold.core.names import worker_order
 from runfold.core.stored.records import Process
-from runfold.core.stored.text import parse
 from runfold.history.errors import Cause, HistoryError
 from runfold.history.folder import History
 from runfold.history.manifest import Manifest
-from runfold.history.names import WORKERS, of_attempt
-from runfold.history.reading import RunHistory
 from runfold.reader.sources.composed_results import ComposedResults
+from runfold.reader.sources.files.own_values import kept_fields, records_at
 from runfold.reader.sources.files.saved_layers import SavedLayers
 from runfold.reader.sources.files.saved_results import SavedResults
 from runfold.reader.sources.health import DeadLetter, HistoryHealth, RunHealth
@@ -58,8 +55,13 @@ class FileRun(BaseRun):
         return manifest
 
     def worker_fields(self, iteration: int) -> dict[str, dict[str, Any]]:
-        meta = self._checked_meta()
-        return saved_worker_fields(self.files, meta, self._attempt_in(meta), iteration)
+        return self.fields_of(iteration, self._attempt_in(self._checked_meta()))
+
+    def fields_of(self, iteration: int, attempt: int) -> dict[str, dict[str, Any]]:
+        lineage = self.meta().lineage(self._hash("processes"))
+        records = records_at(self.files, iteration)
+        shown = lineage.shown(records.stack.layers, iteration, attempt)
+        return kept_fields(shown, self.files, records)
 
     def changes(self, since: str | None, wait_s: float = 0.0) -> Changes:
         found = self._changes(since)
@@ -115,14 +117,3 @@ class FileRun(BaseRun):
     def earlier_results(self, meta: RunMeta, attempt: int) -> Results:
         lineage = meta.lineage(self._hash("processes"))
         return ComposedResults(SavedLayers(self.files), lineage, attempt)
-
-
-def saved_worker_fields(
-    files: RunHistory, meta: RunMeta, attempt: int, iteration: int
-) -> dict[str, dict[str, Any]]:
-    table = WORKERS if attempt == meta.tree.current else of_attempt(attempt, WORKERS)
-    found = files.workers(iteration, table)
-    return {
-        worker: {field: parse(text) for field, text in found[worker].items()}
-        for worker in sorted(found, key=worker_order)
-    }

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 
 from runfold.core.attempt_history import Bodies
-from runfold.core.layers import body_in
-from runfold.core.stored.records import Body, Layer, Place, Stack
-from runfold.core.stored.tiers import LAYERS, SHELF
+from runfold.core.stored.records import Body, Layer, Stack
+from runfold.core.stored.tiers import LAYERS
 from runfold.history.names import RECORDS
 from runfold.history.reading import RunHistory
+from runfold.reader.sources.files.own_values import records_at
 
 
 class SavedLayers:
@@ -32,9 +32,4 @@ class SavedLayers:
         return {(at, layer.number): self._body(at, layer) for at, layer in layers}
 
     def _body(self, iteration: int, layer: Layer) -> Body | None:
-        if layer.place == Place.RESULT:
-            stored = dict(self._history.hashes(iteration, iteration + 1)).get(iteration, {})
-            return body_in(stored, layer.deltas)
-        records = self._history.records(iteration, iteration + 1).get(iteration, {})
-        data = records.get(f"{SHELF}{layer.number}")
-        return Body.unpack(data) if data else None
+        return self._history.body(records_at(self._history, iteration), layer)

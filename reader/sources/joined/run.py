@@ -3,8 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from runfold.core.names import worker_order
 from runfold.reader.sources.composed_results import ComposedResults
-from runfold.reader.sources.files.run import FileRun, saved_worker_fields
+from runfold.reader.sources.files.own_values import kept_fields, records_at
+from runfold.reader.sources.files.run import FileRun
 from runfold.reader.sources.health import DeadLetter, RunHealth
 from runfold.reader.sources.interface import RunSource
 from runfold.reader.sources.joined.layers import JoinedLayers
@@ -31,10 +35,12 @@ class JoinedRun(BaseRun):
     def worker_fields(self, iteration: int) -> dict[str, dict[str, Any]]:
         meta = self._checked_meta()
         attempt = self._attempt_in(meta)
-        if found := self._live.worker_fields(iteration, meta, attempt):
-            return found
-        files = self._tiers.files(self._tiers.split(Span(0, 0)))
-        return saved_worker_fields(files, meta, attempt, iteration) if files else {}
+        fields = self._live.worker_fields(iteration, meta, attempt)
+        if fields and (meta.state.layout1_attempts or not self._live.has_sealed_layer(iteration)):
+            return fields
+        kept = self._kept_fields(iteration, meta, attempt)
+        workers = sorted(fields.keys() | kept.keys(), key=worker_order)
+        return {worker: fields.get(worker, {}) | kept.get(worker, {}) for worker in workers}
 
     def changes(self, since: str | None, wait_s: float = 0.0) -> Changes:
         known_live, _, known_saved = (since or "").partition(_BOTH)
@@ -80,6 +86,25 @@ class JoinedRun(BaseRun):
             return whole.earlier_results(meta, attempt)
         layers = JoinedLayers(self._live.layers, self._tiers)
         return ComposedResults(layers, self._live.lineage(meta), attempt)
+
+    def _kept_fields(
+        self, iteration: int, meta: RunMeta, attempt: int
+    ) -> dict[str, dict[str, Any]]:
+        """What outlasts the snapshots: in history, or in Redis until the next save."""
+        if not 0 <= iteration < 2**63:
+            return {}
+        stacks, unsaved = self._live.layers.stacks_at([iteration]), self._live.own(iteration)
+        split = self._tiers.split(Span(iteration, iteration + 1))
+        if not split.has_state:
+            whole = self._tiers.whole()
+            return whole.fields_of(iteration, attempt) if whole else {}
+        if not (split.mark and (stacks or split.has_left(np.array([iteration]))[0])):
+            return {}
+        files = self._tiers.files(split)
+        records = records_at(files, iteration)
+        layers = stacks[0].layers if stacks else records.stack.layers
+        shown = self._live.lineage(meta).shown(layers, iteration, attempt)
+        return kept_fields(shown, files, records, unsaved)
 
     def _in_history_alone(self) -> FileRun | None:
         if not self._tiers.is_history_known or self._live.meta().is_stored:

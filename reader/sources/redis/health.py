@@ -12,9 +12,11 @@ from runfold.config.redis.hazards import hazards
 from runfold.config.settings import Settings
 from runfold.core.stored.keys import RunKeys, aggregators_key
 from runfold.core.stored.records import Presence
+from runfold.core.stored.tiers import MARK_FIELD, HistoryMark
 from runfold.reader.sources.health import (
     Clients,
     DeadLetter,
+    HistoryHealth,
     Memory,
     RunHealth,
     ServiceHealth,
@@ -64,15 +66,22 @@ def run_health(server: Server, keys: RunKeys, silence_s: float) -> RunHealth:
     pipe = server.client.pipeline(transaction=False)
     pipe.xlen(keys.snapshots).hmget(keys.meta, META_FIELDS)
     pipe.hmget(keys.lease, "owner", "until").hgetall(keys.processes).hgetall(keys.beats)
-    pipe.scard(keys.waiting).scard(keys.spared)
-    entries, fields, (owner, until_ms), processes, beats, unpublished, spared = pipe.execute()
+    pipe.scard(keys.waiting).scard(keys.spared).hget(keys.meta, MARK_FIELD)
+    entries, fields, lease, processes, beats, unpublished, spared, packed = pipe.execute()
+    (owner, until_ms), mark = lease, packed and HistoryMark.unpack(packed)
     now, meta = server.time(keys.meta), run_meta(*fields)
     return replace(
         recorded_health(keys.run, meta, processes, beats, now, silence_s),
         aggregator=owner.decode() if owner and int(until_ms) > 1000 * now else None,
         backlog=max(0, entries - spared - meta.state.held_entries),
         unpublished=unpublished,
+        history=_history_health(mark, now) if mark else None,
     )
+
+
+def _history_health(mark: HistoryMark, now: float) -> HistoryHealth:
+    lag_s = max(0.0, now - mark.behind_since) if mark.behind_since else 0.0
+    return HistoryHealth(mark.url, lag_s, mark.fault)
 
 
 def backlog_age_s(server: Server, keys: RunKeys) -> float:

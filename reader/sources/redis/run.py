@@ -6,9 +6,10 @@ from runfold.config.redis.client import Server
 from runfold.config.redis.layers import LayerReader
 from runfold.core.attempt_history import fields_by_worker
 from runfold.core.layers import Lineage
+from runfold.core.own_values import Piece, unpack_pieces
 from runfold.core.stored.held import unpack_held
 from runfold.core.stored.keys import RunKeys
-from runfold.core.stored.records import Process
+from runfold.core.stored.records import Process, WindowRecord
 from runfold.core.wire.decoder import Decoder
 from runfold.core.wire.snapshot import Snapshot
 from runfold.reader.sources.health import DeadLetter, RunHealth
@@ -77,6 +78,15 @@ class RedisRun:
         records = client.hmget(self._keys.processes, names)
         lineage = meta.lineage(dict(zip(names, records, strict=True)))
         return fields_by_worker(snapshots, hosts, iteration, lineage, attempt)
+
+    def has_sealed_layer(self, iteration: int) -> bool:
+        """Whether an iteration that has snapshots also has values whose snapshots are gone."""
+        packed = self._server.client.hget(self._keys.windows, iteration)
+        return packed is None or WindowRecord.unpack(packed).sealed != 0
+
+    def own(self, iteration: int) -> list[Piece]:
+        """Workers' own values that history has yet to save."""
+        return list(unpack_pieces(self._server.client.get(self._keys.own(iteration)) or b""))
 
     def changes(self, since: str | None, wait_s: float = 0.0) -> Changes:
         found = notices.changes_since(self._server, self._keys, since)
