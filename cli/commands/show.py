@@ -27,6 +27,7 @@ from runfold.cli.errors import CommandError
 from runfold.cli.options import ConfigOption, JsonOption, RunArgument, UrlOption
 from runfold.core.fields import base_key
 from runfold.core.result import Result
+from runfold.core.stored.text import parse, render
 from runfold.reader.by_worker import ONLY_EXTREMES, may_be_extremes, values_of
 from runfold.reader.export.sink import as_row
 from runfold.reader.fields import is_derived
@@ -102,7 +103,8 @@ def _show_by_worker(run: StoredRun, result: Result, as_json: bool) -> None:
     cut = [key for key, own in by_key.items() if may_be_extremes(key, own, result)]
     if as_json:
         about = {"run": run.name, "iteration": result.iteration}
-        print_json({**about, "by_worker": by_key, "only_extremes": cut})
+        # Whole numbers lose their `.0`, as they have in a result and in a history.
+        print_json({**about, "by_worker": parse(render(by_key)), "only_extremes": cut})
         return
     out = console()
     out.print(heading(run.name, result))
