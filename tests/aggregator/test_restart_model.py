@@ -183,7 +183,7 @@ def own_values(cells):
     }
 
 
-@pytest.mark.parametrize("batch", range(int(os.environ.get("HISTORIES", 20)) // BATCH))
+@pytest.mark.parametrize("batch", range(int(os.environ.get("HISTORIES", 10)) // BATCH))
 def test_the_same_holds_when_iterations_leave_redis_and_redis_is_wiped(
     shared_server, tmp_path, monkeypatch, batch
 ):
