@@ -297,7 +297,7 @@ class Run:
                 self._losses[each.what] = min(self._losses[each.what] + each.times, _MOST_LOST)
 
     def _commit_if_large(self) -> None:
-        if self._open.size > _COMMIT_WORDS:
+        if self._open.size > _COMMIT_WORDS or self._store.is_lease_waning():
             self._commit()
 
     def _commit(self) -> None:

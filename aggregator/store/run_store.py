@@ -65,6 +65,7 @@ class Store:
         self._commits = 0
         self._holding = 0  # Entries read and not yet acknowledged.
         self._clock_offset_s = 0.0
+        self._renewed_at = 0.0
 
     # The lease and the commit
 
@@ -74,6 +75,7 @@ class Store:
         args = self._token, owner, self._lease_ms, GROUP, int(steal)
         outcome: bytes = self._server.call(_CLAIM, (self.keys.lease, self.keys.snapshots), args)
         self._clock_offset_s = self._server.time(self.keys.lease) - time.monotonic()
+        self._renewed_at = time.monotonic()
         return outcome.decode()
 
     def release(self) -> None:
@@ -82,6 +84,10 @@ class Store:
     def now(self) -> float:
         """The server's time, or a little earlier."""
         return time.monotonic() + self._clock_offset_s
+
+    def is_lease_waning(self) -> bool:
+        """Whether long work must commit what it has, or risk losing the run and all of that."""
+        return time.monotonic() > self._renewed_at + self._lease_ms / 1000 / 4
 
     def renew(self, passes: Mapping[str, Pass] | None = None) -> None:
         """Passes are kept in the lease, so they end with it."""
@@ -104,7 +110,8 @@ class Store:
         outcome, detail = self._server.call(_COMMIT, list(commit.types), args)
         if outcome != b"ok":
             raise FencedError(detail.decode())
-        self._clock_offset_s = detail / 1000 - time.monotonic()
+        self._renewed_at = time.monotonic()
+        self._clock_offset_s = detail / 1000 - self._renewed_at
 
     # The stream
 

@@ -1,6 +1,9 @@
 """Aggregators that die, pause, race and meet broken runs."""
 
+import itertools
+import time
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from redis.exceptions import ResponseError
@@ -9,6 +12,7 @@ from runfold import Producer, Reader
 from runfold.aggregator.run.full_server import grant_passes
 from runfold.aggregator.service.daemon import Aggregator, owner_of
 from runfold.aggregator.service.runner import StreamReader
+from runfold.aggregator.store import run_store
 from runfold.aggregator.store.run_store import FencedError, Store
 from runfold.config.redis.client import Server
 from runfold.config.redis.faults import FAULTS
@@ -133,6 +137,19 @@ def test_a_commit_that_cannot_be_applied_whole_writes_nothing(rig, send):
     assert rig.hash(0) == {}
     rig.client.delete(rig.keys.current.result(1))
     assert numbers(rig.drain()) == [1, 2]
+
+
+def test_an_owner_commits_part_of_a_backlog_before_its_lease_can_run_out(simulate, monkeypatch):
+    sim, seconds = simulate(), itertools.count(time.monotonic(), 10)  # For each look at it.
+    worker = sim.join(0, 1)
+    sim.step()
+    for iteration in range(20):
+        worker.flush(iteration, x=1)
+    monkeypatch.setattr(run_store, "time", SimpleNamespace(monotonic=lambda: next(seconds)))
+    before = int(sim.client.hget(sim.keys.meta, "commit"))
+    sim.step()
+    assert len(sim.column("x")) == 20
+    assert int(sim.client.hget(sim.keys.meta, "commit")) - before >= 20 * 10 / 60
 
 
 def test_owners_are_spread_evenly_and_one_that_leaves_moves_only_its_own_runs():
