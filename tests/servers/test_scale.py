@@ -146,6 +146,7 @@ def test_a_flush_past_a_limit_loses_only_its_largest_key_and_says_so(
     assert f"dropped 'large' from a flush, whose snapshot had {limit}" in caplog.text
 
 
+@pytest.mark.timeout(600)
 def test_a_producers_memory_is_flat_over_ten_million_means_with_no_flush(big, traced):
     (producer,) = big.ranks(1)
     held = []
@@ -160,13 +161,15 @@ def test_a_producers_memory_is_flat_over_ten_million_means_with_no_flush(big, tr
     assert big.drain().get(0) == {"x": 1, "x:pooled": 1, "x:count": 10_000_000}
 
 
+@pytest.mark.timeout(600)
 def test_an_aggregators_memory_is_flat_over_ten_thousand_iterations(big, traced, caplog):
     """The snapshots are written by hand, so that no Producer's replay buffer is measured."""
     caplog.set_level(logging.ERROR)
     keys = {"lifetime_sum": ["steps"], "mean": ["loss"], "percentiles": ["return"]}
     body = {"columns": floats(1, 10, 0, 2, 3), "states": [floats(*range(50))]}
     big.client.zadd(f"{big.keys.prefix}:runs", {big.run: big.client.time()[0]})
-    aggregator, reader, held = big.serve(), big.reader(), []
+    # They send no heartbeats, and must not be given up on between two thousands.
+    aggregator, reader, held = big.serve(silence_s=600), big.reader(), []
     for thousand in range(0, 10_000, 1000):
         pipe = big.client.pipeline(transaction=False)
         for iteration in range(thousand, thousand + 1000):

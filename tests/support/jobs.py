@@ -37,13 +37,11 @@ def check_whole_job(url, aggregator_url=None, reader_url=None, run="run"):
             resumed.log_value("steps", 1, reduce="lifetime_sum")
             resumed.flush(2)
         ranks[1].log_value("steps", 1000)
-        ranks[1].flush(4)
+        ranks[1].flush(4)  # Only the attempt that it belongs to shows this.
         assert [producer.close(30) for producer in ranks] == [(4, 0, 0), (5, 0, 0)]
-        with closing(open_source(settings)) as source:
-            poll(lambda: source.run(run).health().refused == 1)
+        with Reader(run, url=reader_url or url, attempt=0) as earlier:
+            assert (poll(lambda: earlier.get(4))["steps"], earlier.get(3)["steps"]) == (1085, 85)
         assert [each["steps"] for each in reader.history()] == [25, 45, 46]
-        with Reader(run, url=reader_url or url, attempt=0) as archive:
-            assert archive.get(3)["steps"] == 85
 
     with Aggregator(settings.model_copy(update={"keep_iterations": 2, "seal_after_s": 0.01})):
         with Producer(f"{run} alone", url=url) as lone:
@@ -54,3 +52,8 @@ def check_whole_job(url, aggregator_url=None, reader_url=None, run="run"):
             reader.wait(2, 60)
             poll(lambda: [each["steps"] for each in reader.history()] == [2, 3])
             poll(lambda: not reader.by_worker(2, "steps"))
+        with Producer(f"{run} alone", url=url, guest=True) as too_late:
+            too_late.log_value("accuracy", 1)
+            too_late.flush(0)
+        with closing(open_source(settings)) as source:
+            poll(lambda: source.run(f"{run} alone").health().refused == 1)
