@@ -4,6 +4,7 @@ Its attempts form a line, each with one start. An aggregator migrates a run when
 until then readers read it through these.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -55,6 +56,16 @@ def process_of(name: str, old: Process, tree: Tree) -> Process:
         config=None if old.guest else attempt.config,
         settled=None if old.guest or may_be_a_rerun else [start, attempt.kept],
     )
+
+
+def authors_of(processes: Mapping[str, Process]) -> dict[int, str]:
+    """By start, the process that stands for it."""
+    return {process.start: name for name, process in processes.items() if process.settled}
+
+
+def start_at(iteration: int, tree: Tree) -> int:
+    """The one that all of an iteration's snapshots belong to, guests' included."""
+    return min(start for start, last in tree.view(tree.current).items() if iteration <= last)
 
 
 def window_of(data: bytes) -> WindowRecord:

@@ -53,7 +53,7 @@ def _write_stream(client, key, content):
     for entry, texts in content["entries"].items():
         client.xadd(key, _fields(texts), entry)
     for name, group in content["groups"].items():
-        client.xgroup_create(key, name, group["last_delivered"])
+        client.xgroup_create(key, name, group["last_delivered"], mkstream=True)
         for entry, consumer in group["pending"].items():
             client.xclaim(key, name, consumer, 0, [entry], force=True)
 

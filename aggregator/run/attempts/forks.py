@@ -76,7 +76,8 @@ class _Work:
 
     @cached_property
     def stated(self) -> set[int | None]:
-        return {process.resume_from for process in self.group.members}
+        founder = self.group.founder  # A start of layout 1 may hold several launches.
+        return {p.resume_from for p in self.group.members if p is founder or not p.settled}
 
     @cached_property
     def resumes_from(self) -> int | None:

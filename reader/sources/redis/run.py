@@ -9,6 +9,7 @@ from runfold.config.redis.client import Server
 from runfold.config.redis.layers import LayerReader
 from runfold.core.attempt_history import fields_by_worker
 from runfold.core.result import Result
+from runfold.core.stored import layout1
 from runfold.core.stored.held import unpack_held
 from runfold.core.stored.keys import RunKeys
 from runfold.core.stored.records import Process
@@ -94,6 +95,10 @@ class RedisRun:
         snapshots = {entry_id: each for entry_id, each in decoded if isinstance(each, Snapshot)}
         if not snapshots or len(snapshots) < len(hosts):  # It is sealed, perhaps just now.
             return {}
+        if meta.state.layout1_attempts:  # It kept no hosts.
+            lineage = meta.lineage(client.hgetall(self._keys.processes))
+            start = layout1.start_at(iteration, meta.tree)
+            hosts = dict.fromkeys(hosts, layout1.authors_of(lineage.processes).get(start))
         senders = {each.header.process for each in snapshots.values()}
         names = [name.encode() for name in senders.union(filter(None, hosts.values()))]
         records = client.hmget(self._keys.processes, names)
