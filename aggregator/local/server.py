@@ -11,22 +11,25 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pydantic import SecretStr
 
+from runfold.aggregator.local import at_rest
 from runfold.aggregator.local.folder import Folder, Listing, this_machine
 from runfold.config.settings import Settings
 
 IN_MEMORY = (
-    "no redis-server (7 or later) or valkey-server is on PATH, so results are kept in memory "
-    "(fakeredis) and are gone when it stops"
+    "no redis-server (7 or later) or valkey-server is on PATH, so a slower stand-in runs in memory "
+    "(fakeredis); results are kept in its history"
 )
 
 _PROGRAMS = ("redis-server", "valkey-server")
 _OLDEST_MAJOR_VERSION = 7
 _OPTIONS = ("--bind", "127.0.0.1", "--appendonly", "yes", "--maxmemory-policy", "noeviction")
+_SHARE_OF_MEMORY = 0.25  # The rest is for training. Older results leave for the history.
 _READY, _PORT_TAKEN = "Ready to accept connections", "Address already in use"
 _OTHER_FOLDER = "set RUNFOLD_DATA_DIR to another folder, or name a server with RUNFOLD_URL"
 
@@ -37,6 +40,8 @@ class LocalServerError(RuntimeError):
 
 @dataclass(frozen=True)
 class LocalServer:
+    """A running server of the data folder, and how to reach it."""
+
     port: int
     in_memory: bool
 
@@ -45,7 +50,8 @@ class LocalServer:
         return f"redis://127.0.0.1:{self.port}/0"
 
     def put_in(self, settings: Settings) -> Settings:
-        return settings.model_copy(update={"url": SecretStr(self.url)})
+        history = settings.history or SecretStr(settings.local_history.path)
+        return settings.model_copy(update={"url": SecretStr(self.url), "history": history})
 
 
 def has_local_server(path: Path) -> bool:
@@ -54,6 +60,22 @@ def has_local_server(path: Path) -> bool:
         return False
     with _opened(path) as folder, folder.gate():
         return _has_data(path) or folder.has_server()
+
+
+def is_all_in_history(settings: Settings, run: str | None) -> bool:
+    """Whether the local server is stopped, and history has all of a run, or of all its runs."""
+    path, history = settings.data_dir, settings.local_history
+    if not (path / "server.lock").exists():
+        return False
+    if history.scheme == "file" and not Path(history.path).exists():
+        return False
+    with _opened(path) as folder, folder.gate():
+        if folder.has_server():
+            return False
+        # The stand-in leaves nothing but history.
+        return not _has_data(path) or at_rest.is_noted_whole(
+            path, settings.prefix, history.url, run
+        )
 
 
 @contextmanager
@@ -78,7 +100,12 @@ def local_server(
             yield LocalServer(listing.port, listing.in_memory)
         finally:
             with folder.gate():
-                folder.leave()
+                folder.leave(partial(_before_stopping, path))
+
+
+def _before_stopping(path: Path, listing: Listing) -> None:
+    if not listing.in_memory:
+        at_rest.leave_note(path, listing.port)
 
 
 @contextmanager
@@ -106,6 +133,8 @@ def _start(folder: Folder, ports: Sequence[int], needs_data: bool) -> Listing:
             f"the runs in {folder.path} need redis-server (7 or later) or valkey-server\n"
             "put one on PATH, or name a server with --url"
         )
+    if program:
+        at_rest.remove_note(folder.path)
     # First, so that at no moment could a kill leave the server unwatched.
     _spawn(_script("folder.py", "-IS", folder.path), folder.path)
     log = folder.path / "server.log"
@@ -114,6 +143,7 @@ def _start(folder: Folder, ports: Sequence[int], needs_data: bool) -> Listing:
         for port in [wanted] if wanted else (_free_port() for _ in range(3)):
             if program:
                 command = [program, "--port", str(port), "--save", "", *_OPTIONS]
+                command += ["--maxmemory", str(int(_SHARE_OF_MEMORY * _host_memory_bytes()))]
             else:
                 command = _script("memory.py", "-P", port)
             with folder.server_lock() as lock, log.open("wb") as output:
@@ -128,6 +158,10 @@ def _start(folder: Folder, ports: Sequence[int], needs_data: bool) -> Listing:
                     f"the local server did not start: {last_line}\nsee {log}, or {_OTHER_FOLDER}"
                 )
     raise LocalServerError(f"port {port} is in use; choose another for the local server")
+
+
+def _host_memory_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def _find_program() -> str | None:

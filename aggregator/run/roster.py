@@ -68,6 +68,7 @@ class Roster:
         self._forgotten = forgotten
         self._liveness = liveness
         self._beats: Mapping[str, float] = {}
+        self._synced_at = -math.inf
         self._has_news = True  # The evidence may lead to another verdict.
         self._horizon = -math.inf  # Once a process has flushed after this, going on is no news.
         self._unjudged: set[str] = set()
@@ -150,7 +151,9 @@ class Roster:
             intake.changes.append(change.Count("lost", missing) if missing else _DUPLICATE)
             if missing is None:
                 return False
-        if not arrival.was_synced and arrival.time > process.seen:
+        if arrival.was_synced:
+            self._synced_at = arrival.time
+        elif arrival.time > process.seen:
             process.seen = arrival.time
         intake.reached_before.setdefault(name, process.iteration)
         if process.guest or self._has_news:
@@ -288,7 +291,7 @@ class Roster:
         horizon = -math.inf
         for team in self.teams:
             for p in team.everyone:
-                horizon = max(horizon, max(p.started, p.first_flushed) + p.clock_offset_s)
+                horizon = max(horizon, (p.first_flushed or p.started) + p.clock_offset_s)
                 for earlier, iteration in p.repeats.items():
                     pair, found = (p.start, start_of(earlier)), (iteration, (p.name, earlier))
                     self._repeats[pair] = min(found, self._repeats.get(pair, found))
@@ -313,6 +316,16 @@ class Roster:
             if process := self._processes.get(name):
                 process.seen = max(process.seen, beat)  # Redis has it already, so it is no edit.
 
+    def doubts_a_sender(self, arrivals: Sequence[Arrival], now: float) -> bool:
+        """Whether a synced snapshot is from a process that is not known to live.
+
+        It proves nothing itself. But `sync --follow` sends all ranks' heartbeats ahead of it, and
+        unless those are heard first, its iteration would be published without the others.
+        """
+        headers = (each.decoded.header for each in arrivals if each.was_synced)
+        senders = (self._processes.get(header.process) for header in headers if header)
+        return any(p is None or not self._liveness.is_live(p, now) for p in senders)
+
     def has_live_worker(self, now: float) -> bool:
         return any(t.has_live_worker(now) for t in reversed(self.teams) if not t.is_superseded)
 
@@ -321,6 +334,10 @@ class Roster:
 
     def is_awaited(self, iteration: int, now: float) -> bool:
         return any(team.is_awaited(iteration, now) for team in self.teams)
+
+    def is_being_synced(self, now: float) -> bool:
+        """Spools have no heartbeats, but more of them may be on the way."""
+        return now < self._synced_at + self._liveness.settings.join_wait_s
 
     def may_more_join(self, now: float) -> bool:
         if self.teams:

@@ -5,6 +5,7 @@ of an older release can read new ones, fields are only ever added at the end, wi
 are the server's unless said otherwise.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cache
@@ -17,6 +18,7 @@ from runfold.core.names import is_launch_of
 from runfold.core.stored.keys import LAYOUT_VERSION
 
 UNNUMBERED = -1  # The window of guests' snapshots that have not been given an iteration yet.
+ALL_SEALED = -1
 
 Texts = dict[str, dict[str, str]]  # Key → suffix → the field's text, as it stands in a hash.
 
@@ -46,6 +48,12 @@ class Packable:
     @classmethod
     def from_list(cls, values: list[Any]) -> Self:
         return cls(*values[: len(cls.__slots__)])
+
+
+def pack_each(records: Mapping[str, Packable | None]) -> dict[str, bytes]:
+    """Those that are not None. It is quicker than packing them one by one."""
+    pack = msgpack.Packer(default=_as_list).pack
+    return {name: pack(_as_list(each)) for name, each in records.items() if each}
 
 
 class Clock(IntEnum):
@@ -98,6 +106,7 @@ class Process(Packable):
     repeats: dict[str, int] = field(default_factory=dict)  # Earlier author → lowest iteration.
     config: str | None = None  # The field of `meta` that holds its config.
     settled: list[Any] | None = None  # [attempt, fork point], where layout 1 had decided them.
+    from_scratch: bool = False
 
     @property
     def began(self) -> float:
@@ -135,6 +144,10 @@ class WindowRecord(Packable):
     merged: int = 0  # How many of its entries, in the order they were filed, its layers cover.
     sealed: int = 0  # How many of the iteration's layers come from snapshots that are gone.
     has_guests: bool = False
+
+    def count_sealed(self, layers: int) -> int:
+        """Given how many layers the iteration has, which a record made without them can't know."""
+        return layers if self.sealed == ALL_SEALED else self.sealed
 
 
 class Place(IntEnum):

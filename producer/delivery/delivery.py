@@ -14,6 +14,7 @@ from runfold.producer.delivery.outbox import Counts, Outbox
 from runfold.producer.delivery.packer import Packer
 from runfold.producer.delivery.sender import Sender
 from runfold.producer.delivery.spool import Label
+from runfold.producer.delivery.spooler import Spooler
 from runfold.producer.plan import Plan
 from runfold.producer.threads import Notifier, start_thread
 from runfold.producer.warner import Warner
@@ -35,7 +36,12 @@ class Delivery:
         self._outbox = Outbox(plan.settings, label, warn)
         self._packer = Packer(queue, self._outbox, plan, warn)
         self.bulletins = Bulletins()
-        self._sender = Sender(plan, self._outbox, self.bulletins, warn)
+        self._is_offline = plan.settings.offline
+        self._sender: Sender | Spooler
+        if self._is_offline:
+            self._sender = Spooler(plan, self._outbox)
+        else:
+            self._sender = Sender(plan, self._outbox, self.bulletins, warn)
         self.tallies = self._packer.tallies
         self._closing: tuple[float, float] | None = None  # When a close began, and its timeout.
         self._all_sent = False
@@ -55,7 +61,8 @@ class Delivery:
 
     @property
     def has_sent_a_flush(self) -> bool:
-        return self._outbox.counts().sent > 0
+        sent, spooled, _ = self._outbox.counts()
+        return (spooled if self._is_offline else sent) > 0
 
     def counts(self) -> Counts:
         """A flush not yet packed counts as dropped, as it will be if the process ends."""
@@ -139,7 +146,7 @@ class Delivery:
 
     def _report(self) -> None:
         _, spooled, dropped = self.counts()
-        if spooled:
+        if spooled and not self._is_offline:
             self._warn("left", f"{spooled} snapshots are in {self._spool_dir}; run `runfold sync`")
         if dropped:
             self._warn("dropped", f"{dropped} snapshots could not be kept")

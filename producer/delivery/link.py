@@ -10,10 +10,9 @@ from redis.exceptions import ResponseError
 from runfold.config.redis.client import Script, Server
 from runfold.config.settings import Settings
 from runfold.core.limits import MIB
-from runfold.core.stored.keys import RunKeys, aggregators_key, runs_key
+from runfold.core.stored.keys import Board, RunKeys, aggregators_key, runs_key
 from runfold.core.stored.records import Presence, Process
 from runfold.core.stored.system import DUTY
-from runfold.producer.bulletins import Board
 from runfold.producer.delivery.spool import Parcel
 from runfold.producer.process.identity import has_died
 
