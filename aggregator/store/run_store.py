@@ -167,7 +167,7 @@ class Store:
         return sorted(map(int, self.server.client.smembers(self.keys.waiting)))
 
     def troubles(self) -> bytes | None:
-        packed: bytes | None = self._server.client.hget(self.keys.meta, TROUBLES_FIELD)
+        packed: bytes | None = self.server.client.hget(self.keys.meta, TROUBLES_FIELD)
         return packed
 
     def beats(self) -> dict[str, float]:
