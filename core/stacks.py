@@ -29,6 +29,12 @@ _CHORE = re.compile(
     r"_*(run_|do_|maybe_|write_)?(eval|valid|val$|test$|save|checkpoint|ckpt|compile|download)",
     re.IGNORECASE,
 )
+_WAIT = re.compile(
+    r"all_?(reduce|gather|to_?all)|reduce_?scatter|barrier|broadcast|collective|nccl|gloo"
+    r"|(?<![a-z])(sync|comms?|communication)(?![a-z])",
+    re.IGNORECASE,
+)
+_MAYBE_WAIT = re.compile(r"backward|bwd|optim|update|grad|reduce|(?<!data.)wait", re.IGNORECASE)
 _WRAPPERS = re.compile(r"wrap|_call_impl|decorate|inner$|__call__")
 
 
@@ -126,9 +132,19 @@ def _is_waiting(frames: Sequence[Frame]) -> bool:
 
 
 def _chore(names: Iterable[str]) -> str:
-    return next(filter(_names_a_chore, names), "")
+    return next(filter(names_a_chore, names), "")
 
 
 @lru_cache(4096)
-def _names_a_chore(name: str) -> bool:
+def names_a_chore(name: str) -> bool:
+    """Of a function or a timer."""
     return bool(_CHORE.match(re.split(r"[./]", name)[-1]))
+
+
+def names_a_wait(timer: str) -> bool:
+    return bool(_WAIT.search(timer))
+
+
+def may_name_a_wait(timer: str) -> bool:
+    """Whether it is of something that may include a wait for other workers, or may not."""
+    return bool(_MAYBE_WAIT.search(timer))

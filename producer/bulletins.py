@@ -1,10 +1,8 @@
 """Where watching meets delivery: the latest word on something, waiting to be sent."""
 
 from collections.abc import Iterator
-from typing import Literal
 
-# Each names a hash of the run, in `RunKeys`.
-Board = Literal["reports", "hosts"]
+from runfold.core.stored.keys import Board
 
 
 class Bulletins:

@@ -9,9 +9,10 @@ from runfold.aggregator.changes import Change
 from runfold.aggregator.publish.latest import Latest
 from runfold.aggregator.publish.layering import Draft
 from runfold.aggregator.publish.lifetime import Lifetime
-from runfold.aggregator.store.run_store import Store
+from runfold.aggregator.store.results import ResultStore
 from runfold.core.layers import Composed, Lineage, compose, deltas_of
 from runfold.core.stored.records import Body, Layer, Place, RunState, Stack
+from runfold.core.stored.troubles import TROUBLES_FIELD, Troubles
 
 NOTICE_VERSION = 1
 
@@ -31,18 +32,24 @@ class Written(NamedTuple):
 class Results:
     """Owns the public results, which are always those of the last attempt."""
 
-    def __init__(self, store: Store, state: RunState) -> None:
+    def __init__(self, store: ResultStore, state: RunState, troubles: bytes | None) -> None:
         self.highest = state.highest
         self.published = state.published
         self.notices = state.notices
         self.lifetime = Lifetime(store, state)
         self._latest = Latest(store)
         self._store = store
+        self._troubles = Troubles.unpack(troubles) if troubles else Troubles(state.highest + 1)
+        self._has_troubles_stored, self._has_new_troubles = bool(troubles), False
 
     def changes(self) -> list[Change]:
         """What is gathered, to be written once for each commit."""
         self.lifetime.committed()
-        return self._latest.changes()
+        changes = self._latest.changes()
+        if self._has_new_troubles:
+            self._has_troubles_stored, self._has_new_troubles = True, False
+            changes.append(change.SetMeta({TROUBLES_FIELD: self._troubles.pack()}))
+        return changes
 
     def mend(self) -> bool:
         """After a commit: whether `latest` has had to look back, and so needs another."""
@@ -94,7 +101,10 @@ class Results:
         ]
         self.published -= 1
         draft = Draft(stack.iteration, stack.layers, layers)
-        return [_save_stack(draft, layers, {}), change.RemoveResult(stack.iteration)]
+        changes = [_save_stack(draft, layers, {}), change.RemoveResult(stack.iteration)]
+        if not deltas_of(shown):  # Its totals are then those of the iteration before.
+            changes.append(change.DropTotals(stack.iteration, stack.iteration))
+        return changes
 
     def correct_totals(self, count: int, attempt: int) -> list[Change]:
         changes: list[Change] = []
@@ -112,10 +122,7 @@ class Results:
 
     def notice(self, kind: str, attempt: int, iteration: int, **more: Any) -> Change:
         self.notices += 1
-        about = {"attempt": attempt, "iteration": iteration, "revision": None, "status": None}
-        return change.Notice(
-            {"v": NOTICE_VERSION, "kind": kind, **about, **more, "n": self.notices}
-        )
+        return notice(self.notices, kind, attempt, iteration, **more)
 
     def _write(
         self,
@@ -149,6 +156,8 @@ class Results:
         if result:
             changes.append(change.SaveResult(iteration, result.fields(), not was_published))
             self._show_in_latest(iteration, result)
+            is_news = self._troubles.note(iteration, result.metrics)
+            self._has_new_troubles |= is_news or not self._has_troubles_stored
         elif was_published:
             changes.append(change.RemoveResult(iteration))
         return Written(changes, layers, result)
@@ -162,6 +171,11 @@ class Results:
             latest.update(iteration, metrics)
             if iteration == self.highest:
                 latest.describe(result.about)
+
+
+def notice(number: int, kind: str, attempt: int, iteration: int, **more: Any) -> Change:
+    about = {"attempt": attempt, "iteration": iteration, "revision": None, "status": None}
+    return change.Notice({"v": NOTICE_VERSION, "kind": kind, **about, **more, "n": number})
 
 
 def bodies_needed(draft: Draft, lineage: Lineage) -> list[tuple[int, Layer]]:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from runfold.cli.connection import connected, require_run
+from runfold.cli.connection import reading, require_run
 from runfold.cli.display.findings import finding_lines
 from runfold.cli.display.format import GOOD, cell, console, print_json
 from runfold.cli.options import ConfigOption, JsonOption, RunArgument, UrlOption
@@ -27,7 +27,7 @@ def why(
 
     The exit status is 1 if there is a finding.
     """
-    with connected(url, config) as settings, closing(open_source(settings)) as source:
+    with reading(url, config, run) as settings, closing(open_source(settings)) as source:
         require_run(settings, run)
         found = findings_of(source.run(run))
     if as_json:

@@ -42,8 +42,9 @@ class Pace:
     def note_sample(self, stack: Stack) -> None:
         self._last = stack
         self._recent.append(stack)
-        if stack.place and (stack.place.spot in self._spots or len(self._spots) < _SPOTS_OF_A_PAUSE):
-            self._spots[stack.place.spot] += 1
+        spot = stack.place.spot if stack.place else ""
+        if spot in self._spots or len(self._spots) < _SPOTS_OF_A_PAUSE:
+            self._spots[spot] += 1
 
     def rhythm_s(self) -> float | None:
         if self._flushes < _FLUSHES_FOR_A_RHYTHM and len(self._gaps) < _GAPS_FOR_A_RHYTHM:

@@ -50,7 +50,8 @@ class Watch:
         self._profiler = Profiler()
         self._tracks: list[Track] = []
         self._entries = 0  # In those tracks, at the last look.
-        self._iteration: int | None = None
+        resumed = plan.identity.resume_from
+        self._iteration = resumed if resumed is not None and resumed >= 0 else None
         self._timers: tuple[str, ...] = ()
         self._end: tuple[Ending, float] | None = None  # And when.
         self._reported_at = -math.inf
@@ -93,6 +94,8 @@ class Watch:
 
     def report_if_due(self) -> None:
         """On the sender's thread, just before it sends, so that a report's ages are right."""
+        if self._plan.settings.offline:
+            return
         try:
             if self._reported_at == -math.inf:
                 self._reported_at = 0.0
@@ -112,8 +115,8 @@ class Watch:
         if now < due_at and end == self._reported_end:
             return
         self._reported_at, self._reported_end = now, end
-        tracks = self._recorder.tracks
-        self._tracks = tracks[:_TRACKS_AT_EACH_END] + tracks[_TRACKS_AT_EACH_END:][-_TRACKS_AT_EACH_END:]
+        self._tracks = self._recorder.tracks
+        del self._tracks[_TRACKS_AT_EACH_END:-_TRACKS_AT_EACH_END]
         identity = self._plan.identity
         if not identity.guest:
             self._bulletins.post("reports", identity.worker, self._report(now).pack())

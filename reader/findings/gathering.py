@@ -1,15 +1,20 @@
 """Reads a run's situation from its source. All else in this folder is pure."""
 
+import time
+
 from runfold.core.names import worker_order
 from runfold.core.stored.reports import GUESTS, REPORT_EVERY_S, WorkerReport
 from runfold.reader.findings.finding import Finding
 from runfold.reader.findings.situation import Member, Situation
+from runfold.reader.findings.spells import spells_in
+from runfold.reader.findings.timings import add_trends, read_timings
 from runfold.reader.findings.verdicts import judge
 from runfold.reader.sources.health import RunHealth
 from runfold.reader.sources.interface import StoredRun
 from runfold.reader.sources.values import WHOLE_RUN, Span
 
 _OVERDUE_S = 4 * REPORT_EVERY_S
+_RECONNECTING_S = 4.0  # A worker's longest back-off, and time to spare.
 
 
 def findings_of(
@@ -20,18 +25,33 @@ def findings_of(
 
 
 def gather(run: StoredRun, span: Span = WHOLE_RUN, health: RunHealth | None = None) -> Situation:
-    health, reports = health or run.health(), run.reports()
+    health = _once_all_could_be_heard(run, health or run.health())
+    reports = run.reports()
     guests = reports.pop(GUESTS, None)
     is_past = span.stop is not None and span.stop <= (health.iteration or 0)
-    return Situation(
+    situation = Situation(
         run=run.name,
         now=health.now,
         members=_members(health, reports),
         world_size=health.world_size,
+        spells=spells_in(run, span, is_past),
         start=span.start,
         until=span.stop - 1 if span.stop is not None and is_past else None,
         guests_worked_at=guests.at - guests.idle_s if guests else None,
     )
+    situation.timings = read_timings(run, situation)
+    add_trends(run, situation)
+    return situation
+
+
+def _once_all_could_be_heard(run: StoredRun, health: RunHealth) -> RunHealth:
+    """Right after an outage of Redis, silence proves nothing. So it waits, and looks again."""
+    if any(each.state == "silent" and not each.guest for each in health.workers):
+        left_s = _RECONNECTING_S - run.source.service_health().back_s
+        if left_s > 0:
+            time.sleep(min(left_s, _RECONNECTING_S))
+            return run.health()
+    return health
 
 
 def _members(health: RunHealth, reports: dict[str, WorkerReport]) -> list[Member]:
@@ -59,7 +79,7 @@ def _members(health: RunHealth, reports: dict[str, WorkerReport]) -> list[Member
 def _add_report(member: Member, report: WorkerReport) -> None:
     """A report goes past the stream, so it is ahead of an aggregator that has a backlog."""
     member.report = report
-    if report.iteration is not None:
+    if report.ending:  # Its close has flushed the iteration that it never finished.
+        member.state, member.iteration = "closed", report.iteration
+    elif report.iteration is not None:
         member.iteration = max(report.iteration, member.iteration or 0)
-    if report.ending:
-        member.state = "closed"

@@ -1,11 +1,12 @@
 """All that the verdicts rest on, as plain data. `gathering.py` reads it from a source."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from runfold.core.stored.reports import Ending, WorkerReport
+
+SpellKind = Literal["nonfinite", "diverged"]
 
 
 @dataclass(slots=True)
@@ -28,6 +29,14 @@ class Member:
         return 0 if self.iteration is None else self.iteration + 1
 
 
+class Slowest(NamedTuple):
+    """What one result says of a timer."""
+
+    worker: str
+    skew: float
+    mean_s: float
+
+
 @dataclass
 class Timings:
     """Each worker's own seconds in each timer, over the last few iterations."""
@@ -35,6 +44,7 @@ class Timings:
     iterations: list[int] = field(default_factory=list)
     # Key → worker → its value in each of those iterations.
     seconds: dict[str, dict[str, list[float | None]]] = field(default_factory=dict)
+    slowest: dict[str, list[Slowest]] = field(default_factory=dict)  # By key.
 
 
 @dataclass
@@ -43,6 +53,25 @@ class Trends:
 
     iterations: list[int] = field(default_factory=list)
     fields: dict[str, list[float | None]] = field(default_factory=dict)
+    slowest: dict[str, list[str | None]] = field(default_factory=dict)  # By timer.
+
+
+class Sighting(NamedTuple):
+    """One result in which a key has a NaN or an infinity, or workers that differ."""
+
+    iteration: int
+    workers: list[str]  # Empty for a NaN that nobody sent, as when a total overflows.
+    among: int  # How many workers the result has.
+
+
+class Spell(NamedTuple):
+    """One key's trouble, from its first sighting to its last."""
+
+    kind: SpellKind
+    key: str
+    first: Sighting
+    last: Sighting
+    is_over: bool  # The key has been in order since.
 
 
 @dataclass
@@ -53,9 +82,9 @@ class Situation:
     now: float
     members: list[Member]  # In worker order.
     world_size: int | None = None
+    spells: list[Spell] = field(default_factory=list, kw_only=True)
     start: int = 0
     until: int | None = None
-    reachable_s: float = math.inf  # For how long workers can have been heard, as far as is known.
     guests_worked_at: float | None = None  # When a guest last logged or flushed.
     timings: Timings = field(default_factory=Timings)
     trends: Trends = field(default_factory=Trends)

@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable
 
 from runfold.reader.findings.finding import Finding
+from runfold.reader.findings.halts import find_halts
 from runfold.reader.findings.situation import Situation
+from runfold.reader.findings.slow import find_slow
+from runfold.reader.findings.spoiled import find_spoiled
 
-# One for each kind, from the module of its name.
-_JUDGES: tuple[Callable[[Situation], list[Finding]], ...] = ()
+_JUDGES: tuple[Callable[[Situation], list[Finding]], ...] = (find_halts, find_spoiled, find_slow)
 
 
 def judge(situation: Situation) -> list[Finding]:
@@ -21,5 +23,6 @@ def _precedence(finding: Finding) -> tuple[int, bool, float]:
     """What halts a worker, then what spoils numbers, then what costs time; the earliest first."""
     if finding._began is not None:
         return 0, not finding.workers, finding._began
-    since = math.inf if finding.since is None else finding.since
-    return 2 if finding.kind == "slow" else 1, not finding.workers, since
+    if finding.kind == "slow":  # These come in the order of their cost.
+        return 2, False, 0
+    return 1, not finding.workers, math.inf if finding.since is None else finding.since
