@@ -7,6 +7,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import PurePath
 from types import CodeType, FrameType, TracebackType
 from typing import NamedTuple
@@ -18,7 +19,6 @@ _REMEMBERED = 4096
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _ALWAYS_LIBRARIES = ("runfold", "torch")  # Also when they run from a checkout.
-_HOME = os.path.join(os.path.abspath(sys.path[0] if sys.path else ""), "")
 
 
 class Stack(NamedTuple):
@@ -104,7 +104,16 @@ def _describe(frame: FrameType, line: int | None) -> Frame:
         depth = 1 + module.count(".") + path.endswith("__init__.py")
         file = "/".join(parts[-depth:]) or "?"
         return Frame(one_field(code.co_qualname), one_field(file), line or 0, True)
-    return Frame(one_field(code.co_name), one_field(path.removeprefix(_HOME) or "?"), line or 0)
+    return Frame(one_field(code.co_name), one_field(_short(path) or "?"), line or 0)
+
+
+def _short(path: str) -> str:
+    """From the script's folder or the working directory, if it is in either."""
+    homes = [sys.path[0] if sys.path else ""]
+    with suppress(OSError):  # The working directory may have been deleted.
+        homes.append(os.getcwd())
+    paths = (path.removeprefix(os.path.join(home, "")) for home in homes if len(home) > 1)
+    return min(paths, key=len, default=path)
 
 
 def _blocking_call(code: CodeType, offset: int) -> str:

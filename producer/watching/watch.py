@@ -43,6 +43,7 @@ class Watch:
         self._queue = queue
         self._bulletins = bulletins
         self._warn = warn
+        self._host = cut(socket.gethostname())
         self._maker = threading.get_ident()
         self._began = time.monotonic()
         self._lock = threading.Lock()
@@ -147,7 +148,7 @@ class Watch:
         most_resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return WorkerReport(
             process=self._plan.identity.process,
-            host=cut(socket.gethostname()),
+            host=self._host,
             pid=os.getpid(),
             heartbeat_s=self._plan.settings.heartbeat_s,
             memory_bytes=most_resident * (1 if sys.platform == "darwin" else 1024),

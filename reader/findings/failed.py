@@ -17,7 +17,7 @@ from runfold.reader.findings.whereabouts import (
     has_outrun,
     heartbeat_s,
     ids,
-    is_waiting,
+    is_held_up,
     place,
     where,
 )
@@ -83,7 +83,7 @@ def _finding(culprits: Sequence[Member], others: Sequence[Member]) -> Finding:
         if (each.state == "silent" or (each.ending and each.ending.how != "closed"))
         and went_down_after(each, first)
     ]
-    waiting = [each for each in others if each.state == "live" and is_waiting(each)]
+    waiting = [each for each in others if is_held_up(each, first)]
     if downed:
         lines.append(f"{ranks(ids(downed))} went down after it")
     lines += bystander_lines(waiting)

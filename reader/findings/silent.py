@@ -16,7 +16,7 @@ from runfold.reader.findings.whereabouts import (
     has_outrun,
     heartbeat_s,
     ids,
-    is_waiting,
+    is_held_up,
     where,
 )
 from runfold.reader.wording import duration, size
@@ -85,10 +85,7 @@ def _finding(
     waiting = [
         each
         for each in situation.members
-        if each.state == "live"
-        and each.worker not in names
-        and is_waiting(each)
-        and not has_outrun(each, furthest)
+        if each.worker not in names and is_held_up(each, furthest)
     ]
     lines += bystander_lines(waiting)
     if downed:

@@ -18,6 +18,7 @@ LOST_PEER = re.compile(
 )
 _BACKENDS = re.compile(r"gloo|nccl", re.IGNORECASE)
 _MOST_GROUPS = 20
+_HELD_UP_S = 2.0
 _IN_FLIGHT_S, _MOST_IN_FLIGHT = 0.5, 50  # What a worker has flushed but not yet sent.
 
 
@@ -87,6 +88,12 @@ def has_outrun(member: Member, other: Member) -> bool:
     rhythm_s = member.report.rhythm_s if member.report else None
     in_flight = min(_MOST_IN_FLIGHT, _IN_FLIGHT_S / rhythm_s) if rhythm_s else 0
     return member.next_iteration > other.next_iteration + 2 + in_flight
+
+
+def is_held_up(member: Member, by: Member) -> bool:
+    """Whether it lives, and has been waiting since the other stopped."""
+    is_idle = member.report is not None and member.report.idle_s >= _HELD_UP_S
+    return member.state == "live" and is_idle and is_waiting(member) and not has_outrun(member, by)
 
 
 def by_place(members: Iterable[Member]) -> list[list[Member]]:

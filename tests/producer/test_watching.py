@@ -1,0 +1,225 @@
+"""What a worker reports of itself."""
+
+import gc
+import random
+import signal
+import subprocess
+import threading
+import time
+import weakref
+
+import pytest
+
+from runfold.core.stacks import MAX_FRAMES, Place, frames_of, place_of
+from runfold.core.stored.reports import GUESTS, stored_reports, unpack_profiles
+from runfold.producer.watching import frames, pace
+from runfold.producer.watching.frames import Stack
+from runfold.producer.watching.profiler import Profiler
+from support.commands import python
+from support.delivery import complaints, flush_numbers, numbers
+from support.servers import poll
+
+needs_stacks = pytest.mark.skipif(not frames.can_sample(), reason="there is no GIL")
+
+
+@pytest.fixture(autouse=True)
+def quick_heartbeats(monkeypatch):
+    monkeypatch.setenv("RUNFOLD_HEARTBEAT_S", "0.1")
+
+
+def reports(rig):
+    return stored_reports(rig.client.hgetall(rig.keys.reports))
+
+
+def report_when(rig, condition):
+    return poll(lambda: (report := reports(rig).get("0")) and condition(report) and report)
+
+
+def run_script(source):
+    head = "import os, signal, sys, threading\nfrom runfold import Producer\n"
+    head += "def new(): return Producer('run', worker=0, world_size=1)\n"
+    head += "def fail(): raise KeyError('lr')\n"
+    return subprocess.run(python(head + source), capture_output=True, text=True, timeout=90)
+
+
+ENDS = {
+    "uncaught": ("m = new(); fail()", "failed"),
+    "in a function": ("def main(): m = new(); fail()\nmain()", "failed"),
+    "after a close in finally": ("m = new()\ntry: fail()\nfinally: m.close()", "failed"),
+    "caught": ("m = new()\ntry: fail()\nexcept KeyError: m.close()", "closed"),
+    "after a close": ("new().close(); fail()", "closed"),
+    "in its thread": (
+        "def main(): m = new(); fail()\nthreading.Thread(target=main).start()",
+        "failed",
+    ),
+    "in another thread": ("m = new(); threading.Thread(target=fail).start()", "closed"),
+    "in a forked child": ("m = new()\nif not os.fork(): m.flush(); fail()\nos.wait()", "closed"),
+    "exit(0)": ("with new(): sys.exit(0)", "closed"),
+    "Ctrl-C": (
+        "signal.signal(2, signal.default_int_handler); m = new(); signal.raise_signal(2)",
+        "stopped",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ENDS)
+def test_how_a_script_ends_is_reported(rig, name):
+    source, how = ENDS[name]
+    run_script(source)
+    ending = reports(rig)["0"].ending
+    assert ending.how == how
+    if how == "failed":
+        assert (ending.error, ending.message) == ("KeyError", "'lr'")
+        assert str(frames_of(ending.traceback)[-1]) == "fail (<string>:4)"
+
+
+def test_the_scripts_own_hook_and_handler_keep_working_and_the_failure_is_still_seen(rig):
+    done = run_script(
+        "signal.signal(signal.SIGTERM, lambda *_: print('handled'))\n"
+        "hook = sys.excepthook; m = new(); m.flush(); m.drain(); assert sys.excepthook is hook\n"
+        "sys.excepthook = lambda kind, *_: print('hooked', kind.__name__)\n"
+        "signal.raise_signal(signal.SIGTERM); fail()"
+    )
+    assert (done.returncode, done.stdout) == (1, "handled\nhooked KeyError\n")
+    assert reports(rig)["0"].ending.how == "failed"
+
+
+def test_an_exception_that_cannot_be_printed_still_leaves_the_block(rig):
+    class UnprintableError(Exception):
+        def __str__(self):
+            raise RuntimeError
+
+    with pytest.raises(UnprintableError), rig.producer(0, 1):
+        raise UnprintableError
+    assert reports(rig)["0"].ending.error == "UnprintableError"
+
+
+@needs_stacks
+def test_a_killed_workers_last_report_stays_and_has_no_variables(rig):
+    source = """
+        import time
+        from runfold import Producer
+        def read_shard(password, depth):
+            read_shard(password, depth - 1) if depth else time.sleep(60)
+        with Producer("run", worker=0, world_size=1) as metrics, metrics.log_time("time/data"):
+            read_shard("hunter2", 500)
+    """
+    with subprocess.Popen(python(source)) as process:
+        try:
+            report_when(rig, lambda report: report.timers)
+        finally:
+            process.send_signal(signal.SIGKILL)
+    report, stored = reports(rig)["0"], rig.client.hget(rig.keys.reports, "0")
+    assert (report.pid, report.timers, report.ending) == (process.pid, ["time/data"], None)
+    assert 2**24 < report.memory_bytes < 2**34
+    assert len(frames_of(report.stack)) == MAX_FRAMES
+    assert str(place_of(frames_of(report.stack))) == "read_shard (<string>:5)"
+    assert b"hunter2" not in stored
+
+
+def test_with_watch_off_there_is_progress_and_timers_but_no_stack(rig, monkeypatch):
+    monkeypatch.setenv("RUNFOLD_WATCH", "false")
+    producer = rig.producer(0, 1)
+    flush_numbers(producer, range(5))
+    with producer.log_time("outer"), producer.log_time("inner"):
+        report = report_when(rig, lambda report: report.timers)
+    assert (report.timers, report.iteration) == (["outer", "inner"], 4)
+    assert (report.stack, report.profile) == ("", None) and report.rhythm_s < 1
+
+
+def test_logging_is_progress_and_a_timers_empty_flush_is_none(rig):
+    producer = rig.producer(0, 1, every_s=0.05)
+    report_when(rig, lambda report: report.idle_s > 0.8 and report.iteration)
+    other = rig.producer(1, 1)
+
+    def has_moved():
+        producer.log_value("loss", 1.0)
+        other.log_value("loss", 1.0)
+        found = reports(rig)
+        return all(w in found and found[w].idle_s < 0.5 and found[w].rhythm_s for w in "01")
+
+    poll(has_moved)
+
+
+def test_guests_share_one_report(rig):
+    for _ in range(3):
+        with rig.producer(guest=True) as guest:
+            guest.flush(0)
+    assert reports(rig).keys() == {GUESTS}
+
+
+def test_a_fault_in_the_watching_is_one_warning_and_loses_nothing(rig, monkeypatch, caplog):
+    for method in ("note_sample", "whereabouts"):
+        monkeypatch.setattr(pace.Pace, method, lambda *_: 1 / 0)
+    with rig.producer(0, 1) as producer:
+        flush_numbers(producer, range(3))
+    assert numbers(rig.drain()) == [1, 2, 3]
+    assert sum("ZeroDivisionError" in text for text in complaints(caplog)) == 1
+
+
+@needs_stacks
+def test_sampling_keeps_no_variable_alive_and_leaves_the_scripts_state_alone(rig):
+    class Batch:
+        pass
+
+    def step():
+        batch = Batch()
+        report_when(rig, lambda report: "step\t" in report.stack)
+        return weakref.ref(batch)
+
+    state, producer = random.getstate(), rig.producer(0, 1)
+    gc.disable()
+    try:
+        batch = step()
+        poll(lambda: batch() is None)
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
+    assert random.getstate() == state
+    producer.close()
+    poll(lambda: all(each.name != "runfold-sampler" for each in threading.enumerate()))
+
+
+def test_a_blocking_call_is_told_from_another_on_its_line():
+    def raised_in(work):
+        with pytest.raises((TypeError, ValueError)) as caught:
+            work()
+        return place_of(frames_of(frames.traceback_text(caught.tb))).waits_in
+
+    class Tensor:
+        item = int
+
+    assert raised_in(lambda: time.sleep(Tensor.item("x"))) == "item"
+    assert raised_in(lambda: time.sleep(-1 + Tensor.item("0"))) == ""
+
+
+def test_a_pause_is_remembered_by_its_line_and_a_changing_stack_is_moving():
+    def at(line):
+        return Stack(f"line {line}", Place("f", "train.py", line), True)
+
+    own = pace.Pace(0.0)
+    for second in range(1, 4):
+        own.note_progress(second / 10, is_flush=True)
+    for sample in range(50):
+        own.note_sample(at(1 if sample else 2))
+    assert own.whereabouts() == ("line 1", False)
+    for sample in range(50):
+        own.note_sample(at(3 + sample % 2))
+    assert own.whereabouts()[1]
+    own.note_progress(10.3, is_flush=True)
+    assert own.pauses == dict.fromkeys(("train.py:1", "train.py:3", "train.py:4"), 10.0)
+    assert own.rhythm_s() == pytest.approx(0.1)
+
+
+def test_a_long_step_weighs_as_one_and_the_profiles_stay_small():
+    profiler, now = Profiler(), 0.0
+    working, waiting = Place("forward", "m.py", 1), Place("step", "t.py", 2, "backward")
+    for step in range(20_000):
+        samples = [waiting] * 100 if step % 10 == 9 else [working, working._replace(line=step)]
+        for place in samples:
+            profiler.note_sample(place)
+        profiler.note_flush(now := now + len(samples) / 10, step)
+    recent, past = profiler.recent(), unpack_profiles(profiler.past)
+    assert recent.waiting == pytest.approx(0.1, abs=0.02) and recent.step_s == pytest.approx(0.2)
+    assert len(past) == 12 and past[0].first == 1 and past[-1].last > 19_950
+    assert len(recent.pack()) + len(profiler.past) < 1_500
