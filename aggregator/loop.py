@@ -34,6 +34,7 @@ from runfold.core.wire.snapshot import Header, Snapshot
 
 _COMMIT_WORDS = 50_000  # Redis does nothing else during a commit, so a long backlog gets several.
 _REMOVAL_PAGE = 200
+_SAVE_REPORTS_EVERY_S = 20.0  # While workers live and no result comes.
 _MOST_LOST = 2**63  # It must fit msgpack.
 
 
@@ -119,6 +120,7 @@ class Run:
         if now >= roster.first_guest_heard() + 1.1 * patience_s:  # So, many at a time.
             self._add(roster.forget_guests(now - patience_s))
         self._forget_at = roster.first_guest_heard() + 1.1 * patience_s
+        self._keeper.ledger.note_liveness(0.0 if self.is_idle(now) else _SAVE_REPORTS_EVERY_S)
         self._commit()
 
     def drain(self, now: float) -> None:
@@ -126,6 +128,7 @@ class Run:
         self._now = now
         if UNNUMBERED in self._windows.open:
             self._place_unnumbered()
+        self._keeper.ledger.note_liveness(0.0)
         with self._keeper.results.patiently():
             self._read_unread()
             self._finish_rewriting()

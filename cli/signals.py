@@ -80,13 +80,15 @@ def stopping_on_signals() -> Iterator[None]:
 
 @contextmanager
 def forwarding_signals(
-    start: Callable[[], subprocess.Popen[bytes]],
+    start: Callable[[], subprocess.Popen[bytes]], stop: Stop
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """Starts a child that gets this process's signals, which here end nothing."""
+    """Starts a child that gets this process's signals, which here are only noted in `stop`."""
     child: subprocess.Popen[bytes] | None = None
     early: list[int] = []
 
     def forward(number: int, _: FrameType | None) -> None:
+        if number in _STOPPING:
+            stop.signals.append(number)
         if child is None:
             early.append(number)
         # The terminal has sent its keys to the child too, and a second would break its clean-up.

@@ -77,6 +77,12 @@ class Straggler(_Rule):
     for_iterations: _Iterations = 10
 
 
+class Found(_Rule):
+    """Fires for each finding of its kind."""
+
+    when: Literal["failed", "hung", "slow", "diverged"]
+
+
 class Stalled(_Rule):
     """Fires when a run that has not finished has no new iteration for `for_s`."""
 
@@ -102,13 +108,16 @@ class Threshold(_Rule):
         return self
 
 
-Rule = Annotated[Nonfinite | Silent | Straggler | Stalled | Threshold, Field(discriminator="when")]
+Rule = Annotated[
+    Nonfinite | Silent | Straggler | Found | Stalled | Threshold, Field(discriminator="when")
+]
 RULES: dict[str, type[BaseModel]] = {
     "nonfinite": Nonfinite,
     "silent": Silent,
     "straggler": Straggler,
     "stalled": Stalled,
     "threshold": Threshold,
+    **dict.fromkeys(("failed", "hung", "slow", "diverged"), Found),
 }
 
 

@@ -1,6 +1,7 @@
 """What Redis holds for a run's history: what is unsaved, and what may leave."""
 
 import math
+import zlib
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from itertools import groupby
 from redis.exceptions import ResponseError
 
 from runfold.aggregator.store.run_store import Store
-from runfold.core.stored.keys import LAYOUT_VERSION
+from runfold.core.stored.keys import BOARDS, LAYOUT_VERSION
 from runfold.core.stored.records import Place, Stack, Totals
 from runfold.core.stored.tiers import LAYERS, MARK_FIELD, SHELF, TOTALS, HistoryMark
 
@@ -57,10 +58,20 @@ class TierStore:
 
     def small_hashes(self) -> dict[str, dict[bytes, bytes]]:
         names = "meta", "latest", "sources", "processes", "beats"
-        pipe = self._server.client.pipeline(transaction=False)
+        client = self._server.client
+        pipe = client.pipeline(transaction=False)
         for name in names:
             pipe.hgetall(f"{self._keys.base}:{name}")
-        return dict(zip(names, pipe.execute(), strict=True))
+        hashes = dict(zip(names, pipe.execute(), strict=True))
+        # Page by page, since thousands of workers post megabytes.
+        boards = {b: dict(client.hscan_iter(getattr(self._keys, b), count=500)) for b in BOARDS}
+        return hashes | boards
+
+    def liveness(self) -> int:
+        """A digest that changes whenever a worker is heard from, found dead, or fails."""
+        pipe = self._server.client.pipeline(transaction=False)
+        replies = pipe.hvals(self._keys.beats).hvals(self._keys.endings).execute()
+        return zlib.crc32(b" ".join(sorted(value for reply in replies for value in reply)))
 
     def first_total(self) -> int | None:
         first = self._server.client.zrange(self._keys.totals, 0, 0)

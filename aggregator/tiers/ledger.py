@@ -86,6 +86,15 @@ class Ledger:
                 self._has_news = mark.is_behind = True
         return each
 
+    def note_liveness(self, within_s: float) -> None:
+        """Workers' reports and readings pass through no commit, and a hung job makes none.
+
+        So history is behind if workers were heard from after a cut that is `within_s` old.
+        """
+        is_due = self.has_history and self.mark.cuts > 0 and time.time() >= self._cut_at + within_s
+        if is_due and not self._has_news and self._tiers.liveness() != self.mark.liveness:
+            self._has_news = self.mark.is_behind = True
+
     def touch(self, iterations: Iterable[int]) -> None:
         if self.has_history:
             self._touched.update(iterations)
@@ -125,6 +134,7 @@ class Ledger:
 
     def cut(self) -> None:
         """A save begins, with all that has changed so far."""
+        self.mark.liveness = self._tiers.liveness()
         self.commit()
         self._has_news, self.stamps_since_cut, self._cut_at = False, 0, time.time()
 

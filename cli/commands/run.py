@@ -4,28 +4,30 @@ import logging
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
 from runfold.aggregator.local.server import IN_MEMORY, local_server
 from runfold.aggregator.service.daemon import Aggregator
+from runfold.cli.display.announcer import Announcer
 from runfold.cli.display.format import WARNING, tell
 from runfold.cli.display.keys import tell_unmatched
 from runfold.cli.display.progress import JsonView, LinesView, LiveResults
 from runfold.cli.errors import CommandError, fault_message
 from runfold.cli.options import ConfigOption, KeysOption, UrlOption
-from runfold.cli.signals import forwarding_signals
+from runfold.cli.signals import Stop, forwarding_signals
 from runfold.cli.spools import spool_paths, spools_left
 from runfold.config.redis.faults import FAULTS
 from runfold.config.settings import DEFAULT_FILE, Settings, load_settings
-from runfold.producer.delivery.deaths import report_deaths
+from runfold.producer.delivery.deaths import report_command, report_deaths
 from runfold.reader.following.launch import LaunchRuns
 from runfold.reader.following.outages import Outages
 from runfold.reader.patterns import Patterns
@@ -77,14 +79,21 @@ def run(
         runs = _CommandRuns(source, aggregator, launch, name, patterns, as_json)
         runs.show()  # Marks where this launch's results begin.
         with aggregator:
-            status = _supervise(command, environment, as_json, runs)
-        healths = _drain(aggregator, settings, runs)
+            outcome = _supervise(command, environment, as_json, runs)
+        healths = _drain(aggregator, settings, runs, launch, outcome)
         runs.show(is_last=True)
         tell_unmatched(patterns)
         if healths is not None:
             _sum_up(healths, runs.found.others, _same_server_flags(url, config, settings))
         _tell_of_spools(settings, runs.found.names, earlier_spools)
-    raise typer.Exit(status)
+    raise typer.Exit(outcome.status)
+
+
+class _Outcome(NamedTuple):
+    """How the command has ended."""
+
+    how: str  # "finished", "failed", or "stopped" on somebody's order.
+    status: int
 
 
 class _CommandRuns:
@@ -106,6 +115,8 @@ class _CommandRuns:
         self._began = time.time()
         self._outages = Outages(source, warns=False)  # The aggregator does.
         self._displays = [LiveResults(source.run(name), self._view(name, label=""))]
+        self._announcers = [Announcer(source.run(name), launch, label="")]
+        self._launch = launch
 
     def adopt_new(self, is_last: bool = False) -> None:
         """Has any run that is new served and shown."""
@@ -117,10 +128,17 @@ class _CommandRuns:
             self._aggregator.also_serve(name)
             view = self._view(name, label=name)
             self._displays.append(LiveResults(self.source.run(name), view, since=self._began))
+            self._announcers.append(Announcer(self.source.run(name), self._launch, label=name))
 
     def show(self, is_last: bool = False) -> None:
         for display in self._displays:
             display.update(is_last)
+        for announcer in self._announcers:
+            announcer.update(is_last)
+
+    def last_begun(self) -> str | None:
+        """The run that the command's end concerns. In a sweep, the earlier ones had finished."""
+        return next(filter(self.source.has_run, reversed(self.found.names)), None)
 
     def _view(self, name: str, label: str) -> JsonView | LinesView:
         return JsonView(self._patterns, name) if self._as_json else LinesView(self._patterns, label)
@@ -136,7 +154,7 @@ class _Teller(logging.Handler):
 
 def _supervise(
     command: Sequence[str], environment: dict[str, str], as_json: bool, runs: _CommandRuns
-) -> int:
+) -> _Outcome:
     def start() -> subprocess.Popen[bytes]:
         try:
             # It keeps the terminal and the process group, so prompts, colours and Ctrl-Z work.
@@ -146,12 +164,15 @@ def _supervise(
         except OSError as error:
             raise _cannot_start(command[0], error) from None
 
-    with forwarding_signals(start) as child:
+    with forwarding_signals(start, stop := Stop()) as child:
         while (status := child.poll()) is None:
             runs.adopt_new()
             runs.show()
             time.sleep(_LOOK_EVERY_S)
-    return status if status >= 0 else 128 - status
+    status = status if status >= 0 else 128 - status
+    if stop.is_asked() or status == 128 + signal.SIGINT:
+        return _Outcome("stopped", status)
+    return _Outcome("failed" if status else "finished", status)
 
 
 def _cannot_start(program: str, error: OSError) -> CommandError:
@@ -189,13 +210,15 @@ def _environment(settings: Settings, name: str, launch: str, config: Path | None
 
 
 def _drain(
-    aggregator: Aggregator, settings: Settings, runs: _CommandRuns
+    aggregator: Aggregator, settings: Settings, runs: _CommandRuns, launch: str, outcome: _Outcome
 ) -> list[RunHealth] | None:
     try:
         runs.adopt_new(is_last=True)
         # Workers that crashed would otherwise count as live until their silence was noticed.
         for name in runs.found.names:
             report_deaths(settings, name)
+        if (last := runs.last_begun()) is not None:
+            report_command(settings, last, launch, *outcome)
         aggregator.drain()
         return [runs.source.run(name).health() for name in runs.found.names]
     except Exception as error:  # Whatever it is, the exit status stays the command's.

@@ -1,5 +1,6 @@
 """`runfold status`: whether all is well, and if not, what to do."""
 
+import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict
@@ -22,12 +23,17 @@ from runfold.cli.display.format import (
     print_json,
     table,
 )
+from runfold.cli.display.hosts import hosts_table
 from runfold.cli.display.runs import WORKER_STYLES, state_cell, workers_cell
+from runfold.cli.errors import CommandError
 from runfold.cli.options import ConfigOption, JsonOption, UrlOption
 from runfold.cli.spools import spools_left
 from runfold.config.settings import Settings
-from runfold.reader.findings.checkup import RECENT_S, Finding, Report, RunReport, findings
+from runfold.reader.findings.checkup import RECENT_S, Remark, Report, RunReport, remarks
+from runfold.reader.findings.finding import as_json as finding_json
+from runfold.reader.findings.gathering import findings_of
 from runfold.reader.findings.state import run_state
+from runfold.reader.hosts import reading_rows
 from runfold.reader.listing import read_runs
 from runfold.reader.sources.health import HistoryHealth, Memory, RunHealth
 from runfold.reader.sources.opening import open_source
@@ -41,6 +47,9 @@ def status(
         str | None,
         typer.Argument(metavar="[RUN]", help="Only this run, with each of its workers."),
     ] = None,
+    system: Annotated[
+        bool, typer.Option("--system", help="Instead, the system readings of the run's hosts.")
+    ] = False,
     url: UrlOption = None,
     config: ConfigOption = None,
     as_json: JsonOption = False,
@@ -49,12 +58,17 @@ def status(
 
     The exit status is 1 if anything is unhealthy.
     """
+    if system and run is None:
+        raise CommandError("--system needs a run\n`runfold runs` lists them", status=2)
     with reading(url, config, run) as settings:
         if run is not None:
             require_run(settings, run)
+            if system:
+                _print_system(settings, run, as_json)
+                return
         report = _gather(settings, run)
-    found = findings(report)
-    is_healthy = not any(finding.is_problem for finding in found)
+    found = remarks(report)
+    is_healthy = not any(remark.is_problem for remark in found)
     if as_json:
         print_json({"healthy": is_healthy, **_report_json(settings, report, found)})
     else:
@@ -69,6 +83,18 @@ def status(
     raise typer.Exit(0 if is_healthy else 1)
 
 
+def _print_system(settings: Settings, run: str, as_json: bool) -> None:
+    with closing(open_source(settings)) as source:
+        readings = source.run(run).readings()
+    if as_json:
+        print_json({"run": run, "system": reading_rows(readings)})
+    elif readings:
+        print_block(hosts_table(readings, time.time()))
+    else:
+        why = "the first comes a few seconds after a worker joins, unless `watch` is false"
+        console().print(cell(f"Run {run!r} has no system readings; {why}."), soft_wrap=True)
+
+
 def _gather(settings: Settings, only_run: str | None) -> Report:
     most = _LETTERS_OF_ONE if only_run else _LETTERS_OF_EACH
     with closing(open_source(settings)) as source:
@@ -79,6 +105,9 @@ def _gather(settings: Settings, only_run: str | None) -> Report:
                     run,
                     source.run(run.run).backlog_age_s() if run.backlog else 0.0,
                     source.run(run.run).dead_letters(most) if run.refused else [],
+                    findings_of(source.run(run.run), health=run)
+                    if only_run or _is_of_interest(run)
+                    else [],
                 )
                 for run in runs
             ],
@@ -88,7 +117,7 @@ def _gather(settings: Settings, only_run: str | None) -> Report:
         )
 
 
-def _report_json(settings: Settings, report: Report, found: Sequence[Finding]) -> dict[str, Any]:
+def _report_json(settings: Settings, report: Report, found: Sequence[Remark]) -> dict[str, Any]:
     return {
         "problems": [text for is_problem, text in found if is_problem],
         "warnings": [text for is_problem, text in found if not is_problem],
@@ -113,6 +142,7 @@ def _run_json(run: RunReport) -> dict[str, Any]:
         "lost": health.lost,
         "duplicates": health.duplicates,
         "history": health.history and asdict(health.history),
+        "findings": [finding_json(each) for each in run.findings],
         "workers": [asdict(worker) for worker in health.workers],
         "dead_letters": [asdict(letter) for letter in run.dead_letters],
     }

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.live import Live
 
 from runfold.cli.connection import connected, expect_run
+from runfold.cli.display.announcer import Announcer
 from runfold.cli.display.board import board
 from runfold.cli.display.format import WARNING, console, literal, log_to_stderr, print_json, tell
 from runfold.cli.display.keys import shown_fields, tell_unmatched
@@ -20,6 +21,7 @@ from runfold.cli.options import ConfigOption, JsonOption, KeysOption, RunArgumen
 from runfold.cli.signals import stopping_on_signals
 from runfold.core.result import Result
 from runfold.reader.export.sink import as_row
+from runfold.reader.findings.lookout import Lookout
 from runfold.reader.following.feed import NewestResults, ResultFeed
 from runfold.reader.following.outages import Outages
 from runfold.reader.patterns import Patterns
@@ -75,21 +77,24 @@ def tail(
 
 def _draw(out: Console, run: StoredRun, keys: Patterns) -> NoReturn:
     recent, outages = NewestResults(run, _TREND), Outages(run.source)
-    health = run.health()
+    health, lookout, found = run.health(), Lookout(run), []
     with Live(console=out, auto_refresh=False, vertical_overflow="crop") as live:
         while True:
             with outages.tolerated():
                 recent.refresh()
                 health = run.health()
-            live.update(board(recent, health, outages.fault, keys, out.size), refresh=True)
+                found = lookout.findings(health)
+            live.update(board(recent, health, outages.fault, keys, out.size, found), refresh=True)
             time.sleep(_REDRAW_EVERY_S)
 
 
 def _results(run: StoredRun, back: int) -> Iterator[Result]:
     feed, outages = ResultFeed(run, back), Outages(run.source)
+    announcer = Announcer(run)
     while True:
         with outages.tolerated():
             yield from feed.poll()
+        announcer.update()
         time.sleep(_POLL_EVERY_S)
 
 

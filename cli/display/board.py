@@ -12,14 +12,16 @@ from runfold.cli.display.keys import shown_fields
 from runfold.cli.display.results import heading, troubles
 from runfold.core.result import Result
 from runfold.reader.fields import as_number, nonfinite
+from runfold.reader.findings.finding import Finding, headline, is_mild
 from runfold.reader.following.feed import NewestResults
 from runfold.reader.patterns import Patterns
 from runfold.reader.sources.health import RunHealth
-from runfold.reader.wording import duration, some_of
+from runfold.reader.wording import duration
 
 _BARS = "▁▂▃▄▅▆▇█"
 _NOTABLE_SKEW = 1.5
 _FRAME_LINES = 5  # A blank line, the table's head and rule, a footnote, and the cursor's line.
+_FINDINGS = 3
 _GAP = 3  # Between two columns.
 
 
@@ -29,9 +31,10 @@ def board(
     fault: str | None,
     keys: Patterns,
     size: tuple[int, int],
+    findings: Sequence[Finding] = (),
 ) -> Group:
     latest, (width, height) = recent.latest, size
-    head = [_heading(latest, health), *_warnings(recent, health, fault)]
+    head = [_heading(latest, health), *_warnings(recent, health, fault), *_in_brief(findings)]
     for each in head:
         each.truncate(width, overflow="ellipsis")
     if latest is None:
@@ -53,8 +56,9 @@ def _heading(latest: Result | None, health: RunHealth) -> Text:
         waiting = Text("waiting for the first result", QUIET)
         return Text(", ").join([cell(health.run, "bold"), waiting])
     has_ended = bool(health.workers) and all(each.state == "closed" for each in health.workers)
+    ending = health.ended_as or "finished"
     age = f"{duration(health.now - latest.time)} ago"
-    when = Text(f"finished {age}" if has_ended else age, QUIET)
+    when = Text(f"{ending} {age}" if has_ended else age, QUIET)
     return Text(", ").join([heading(health.run, latest), when])
 
 
@@ -64,10 +68,16 @@ def _warnings(recent: NewestResults, health: RunHealth, fault: str | None) -> li
         found += troubles(recent.latest)
     if not health.aggregator and health.backlog + health.unpublished:
         found.append("no aggregator is serving this run")
-    elif silent := [each for each in health.workers if each.state == "silent" and not each.guest]:
-        names, least_s = some_of([w.worker for w in silent]), min(w.silent_s for w in silent)
-        found.append(f"worker {names} silent for {duration(least_s)}")
     return [cell(text, ALARM) for text in found]
+
+
+def _in_brief(findings: Sequence[Finding]) -> list[Text]:
+    lines = [
+        cell(headline(each), WARNING if is_mild(each) else ALARM) for each in findings[:_FINDINGS]
+    ]
+    if len(findings) > _FINDINGS:
+        lines.append(Text(f"and {len(findings) - _FINDINGS:,} more; see `runfold why`", QUIET))
+    return lines
 
 
 def _table(fields: Sequence[str], latest: Result, results: Sequence[Result], width: int) -> Table:

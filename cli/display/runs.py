@@ -10,7 +10,7 @@ from runfold.reader.sources.health import RunHealth
 
 WORKER_STYLES = {"live": GOOD, "silent": ALARM, "closed": ""}
 
-_STYLES = {"running": GOOD, "waiting": WARNING, "stopped": WARNING, "finished": ""}
+_STYLES = {"running": GOOD, "waiting": WARNING, "stopped": WARNING, "failed": ALARM, "finished": ""}
 
 
 def state_cell(run: RunHealth) -> Text:

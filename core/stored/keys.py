@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 # The hashes in which workers post what they tell of themselves, by their names in `RunKeys`.
-Board = Literal["reports", "hosts"]
+Board = Literal["reports", "hosts", "endings"]
 BOARDS: tuple[Board, ...] = get_args(Board)
 
 GROUP = "aggregators"
@@ -58,6 +58,7 @@ class RunKeys:
         # `{*}:beats`, so a worker's ACL that was written for the first release allows them.
         self.reports = f"{base}:{{reports}}:beats"
         self.hosts = f"{base}:{{hosts}}:beats"
+        self.endings = f"{base}:{{endings}}:beats"  # See `endings.py`.
         # Written by the aggregator that holds the lease. The records are in `records.py`.
         self.lease = f"{base}:lease"  # Hash: token, owner, until, pass:PROCESS.
         self.meta = f"{base}:meta"  # Hash: layout, commit, cursor, due, state, tree, config:….

@@ -44,6 +44,7 @@ class HistoryMark(Packable):
     first_total: int | None = None  # No earlier iteration has lifetime totals.
     has_had_totals: bool = False  # In any attempt.
     behind_since: float = 0.0  # For `status`: history lacks no change from before this time.
+    liveness: int = 0  # A digest of the heartbeats and endings at the last cut.
 
     def has_left(self, iteration: int) -> bool:
         return 0 <= iteration <= self.left_through

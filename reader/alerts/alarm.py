@@ -73,4 +73,4 @@ class Alarm:
 
 
 def _joined(problems: Iterable[str]) -> str:
-    return some_of(list(problems), most=3, joint="; ")
+    return some_of(list(dict.fromkeys(problems)), most=3, joint="; ")

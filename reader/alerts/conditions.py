@@ -1,17 +1,20 @@
 """What each kind of rule finds wrong with a run. Pure: results, health and a time come in."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from runfold.config.alerts import Nonfinite, Rule, Silent, Stalled, Straggler, Threshold
+from runfold.config.alerts import Found, Nonfinite, Rule, Silent, Stalled, Straggler, Threshold
 from runfold.core.result import Result
 from runfold.reader.alerts.alarm import WHOLE
 from runfold.reader.fields import is_derived, nonfinite
+from runfold.reader.findings.finding import Finding
+from runfold.reader.findings.lookout import identity
 from runfold.reader.patterns import Patterns
-from runfold.reader.sources.health import RunHealth
+from runfold.reader.sources.health import RunHealth, WorkerHealth
 from runfold.reader.wording import workers_named
 
+_LINES = 2  # Of a finding: the culprit, and who waits for it.
 _REMEMBERED = 10_000  # Breaches, so that revising an iteration doesn't report them again.
 
 
@@ -20,6 +23,9 @@ class Condition:
 
     def observe(self, result: Result) -> None:
         """Takes each result and each revision."""
+
+    def consider(self, findings: Sequence[Finding]) -> None:
+        """Takes the run's findings, before each call of `problems`."""
 
     def problems(self, health: RunHealth, now: float) -> dict[str, str]:
         """What is or was wrong since the last call, by its subject: a key, a worker or WHOLE."""
@@ -40,6 +46,8 @@ def condition_of(rule: Rule) -> Condition:
             return _Threshold(rule)
         case Silent():
             return _Silent(rule)
+        case Found():
+            return _Found(rule.when)
         case Stalled():
             return _Stalled(rule)
 
@@ -52,6 +60,35 @@ def is_finished(health: RunHealth) -> bool:
 
 def _is_unserved(health: RunHealth) -> bool:
     return health.backlog + health.unpublished > 0 and health.aggregator is None
+
+
+def _told(finding: Finding) -> str:
+    return "; ".join(finding.detail.split("\n")[:_LINES])
+
+
+class _Found(Condition):
+    """The run has a finding of one kind. One that began and ended between two checks counts."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+        self._found: list[Finding] = []
+        self._known: set[object] = set()
+
+    def consider(self, findings: Sequence[Finding]) -> None:
+        own = [each for each in findings if each.kind == self._kind]
+        self._found = [e for e in own if not e._is_over or identity(e) not in self._known]
+        self._known = set(map(identity, own))
+
+    def problems(self, health: RunHealth, now: float) -> dict[str, str]:
+        if self._kind == "slow":
+            return _slow_workers(self._found, health)
+        return {f"{health.attempt} {identity(each)}": _told(each) for each in self._found}
+
+
+def _slow_workers(found: Sequence[Finding], health: RunHealth) -> dict[str, str]:
+    """A slow worker is one problem, whoever else is slow with it, until the run ends."""
+    slow = [each for each in found if each.kind == "slow" and not is_finished(health)]
+    return {worker: _told(each) for each in slow for worker in each.workers or [WHOLE]}
 
 
 @dataclass(frozen=True)
@@ -143,12 +180,28 @@ class _Nonfinite(_OverResults):
 
 
 class _Straggler(_OverResults):
-    """The same worker keeps being the slowest at a timer, by the rule's skew."""
+    """The same worker keeps being the slowest at a timer, by the rule's skew.
+
+    With none of its options given, the finding `slow` counts too.
+    """
 
     def __init__(self, rule: Straggler) -> None:
         super().__init__(rule.for_iterations)
         self._keys = Patterns(rule.keys)
         self._skew = rule.skew
+        self._takes_findings = rule.model_fields_set.isdisjoint({"keys", "skew", "for_iterations"})
+        self._found: list[Finding] = []
+
+    def consider(self, findings: Sequence[Finding]) -> None:
+        self._found = [each for each in findings if each.kind == "slow"]
+
+    def problems(self, health: RunHealth, now: float) -> dict[str, str]:
+        # Whoever waits for a slow worker is the slowest at the timer around the collective.
+        groups = (group for each in self._found for group in each.groups)
+        waiting = {worker for each in groups if each.role == "waiting" for worker in each.workers}
+        waiting -= {worker for each in self._found for worker in each.workers}
+        texts = {w: text for w, text in super().problems(health, now).items() if w not in waiting}
+        return texts | _slow_workers(self._found if self._takes_findings else (), health)
 
     def judge(self, result: Result) -> Iterator[tuple[str, _Breach | None]]:
         if result.status != "complete":  # It lacks the very worker that is slowest.
@@ -201,6 +254,10 @@ class _Silent(Condition):
         self._last: dict[str, str] = {}
         self._joined: tuple[int, int] | None = None
         self._joined_at = 0.0
+        self._found: list[Finding] = []
+
+    def consider(self, findings: Sequence[Finding]) -> None:
+        self._found = [each for each in findings if each.kind == "silent"]
 
     def needs_s(self) -> float:
         return self._for_s
@@ -213,15 +270,22 @@ class _Silent(Condition):
             self._joined, self._joined_at = (health.attempt, len(workers)), now
         silent = [w for w in workers if w.state != "closed" and w.silent_s >= self._for_s]
         absent = (health.world_size or 0) - len(workers)
-        texts = []
-        if silent:
-            names = workers_named([each.worker for each in silent])
-            least_s = min(each.silent_s for each in silent)
-            texts.append(f"nothing heard from {names} for {least_s:.0f} s")
+        texts, left = {}, {each.worker: each for each in silent}
+        for finding in self._found:  # The earliest first, so a message begins with the cause.
+            if lot := [left.pop(worker) for worker in finding.workers if worker in left]:
+                text = f"{_unheard(lot)}: {_told(finding)}"
+                texts |= {each.worker: text for each in lot}
+        # These went down after another, or are not yet silent by the setting `silence_s`.
+        texts |= dict.fromkeys(left, _unheard(list(left.values())) if left else "")
         if absent > 0 and now >= self._joined_at + self._for_s and not is_finished(health):
-            texts.append(f"{absent} of {health.world_size} workers never joined")
-        self._last = {WHOLE: "; ".join(texts)} if texts else {}
+            texts[WHOLE] = f"{absent} of {health.world_size} workers never joined"
+        self._last = texts
         return self._last
+
+
+def _unheard(workers: Sequence[WorkerHealth]) -> str:
+    names = workers_named([each.worker for each in workers])
+    return f"nothing heard from {names} for {min(each.silent_s for each in workers):.0f} s"
 
 
 class _Stalled(Condition):

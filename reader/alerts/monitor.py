@@ -5,16 +5,25 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from runfold.config.alerts import Nonfinite, Rule, Silent, Stalled, Straggler, Threshold
+from runfold.config.alerts import Found, Nonfinite, Rule, Silent, Stalled, Straggler, Threshold
 from runfold.reader.alerts.alarm import WHOLE, Alarm, Alert, rule_name
 from runfold.reader.alerts.conditions import condition_of, is_finished
+from runfold.reader.findings.lookout import Lookout
 from runfold.reader.following.feed import ResultFeed
 from runfold.reader.following.outages import Outages
 from runfold.reader.patterns import Patterns
 from runfold.reader.sources.health import RunHealth
 from runfold.reader.sources.interface import RunSource, StoredRun
 
-DEFAULT_RULES = (Nonfinite(), Silent(), Straggler(), Stalled())
+DEFAULT_RULES = (
+    Found(when="failed"),
+    Found(when="hung"),
+    Silent(),
+    Nonfinite(),
+    Found(when="diverged"),
+    Straggler(),
+    Stalled(),
+)
 
 _ABANDONED_S = 3_600.0  # A run that died this long before the first check is old news.
 _OUTAGE_S = 60.0
@@ -26,10 +35,16 @@ class _WatchedRun:
     """One run, with a condition and an alarm for each rule that is about it."""
 
     def __init__(
-        self, rules: Sequence[Rule], run: StoredRun, feed: ResultFeed, is_dormant: bool
+        self,
+        rules: Sequence[Rule],
+        run: StoredRun,
+        feed: ResultFeed,
+        is_dormant: bool,
+        clock: Callable[[], float],
     ) -> None:
         self.run = run
         self._feed = feed
+        self._lookout = Lookout(run, clock)
         self.checks = [
             (condition_of(rule), Alarm(rule_name(rule), run.name, rule.clear_after_s))
             for rule in rules
@@ -44,7 +59,9 @@ class _WatchedRun:
 
     def alerts(self, health: RunHealth, now: float) -> Iterator[Alert]:
         self.is_dormant = self.is_dormant and _is_over(health)
+        found = [] if self.is_dormant else self._lookout.findings(health)
         for condition, alarm in self.checks:
+            condition.consider(found)
             problems = condition.problems(health, now)
             # Workers can be neither heard nor published while Redis is away.
             is_unproven = now < self.failed_at + condition.needs_s() and not alarm.is_firing
@@ -117,7 +134,7 @@ class Monitor:
             is_dormant = _is_over(stored.health())
             lasting = [r.for_iterations for r in rules if isinstance(r, Straggler | Threshold)]
             back = 0 if is_dormant else max(lasting, default=1)
-        return _WatchedRun(rules, stored, ResultFeed(stored, back), is_dormant)
+        return _WatchedRun(rules, stored, ResultFeed(stored, back), is_dormant, self._clock)
 
     def _forget(self, run: str) -> list[Alert]:
         if self._old_runs:

@@ -1,8 +1,10 @@
 """What `runfold status` gathers, and which of it counts as unhealthy. Pure."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from runfold.reader.findings.finding import Finding, headline, is_mild
 from runfold.reader.sources.health import DeadLetter, RunHealth, ServiceHealth
 from runfold.reader.wording import counted, duration, size, some_of
 
@@ -11,6 +13,7 @@ RECENT_S = 600.0
 _LAGGING_S = 60.0
 _HISTORY_LAGGING_S = 120.0
 _NEARLY_FULL = 0.9
+_FINDINGS = 5
 _RESTART_WARNINGS = 5  # A notebook cell that is run all day has one for each time.
 
 
@@ -29,6 +32,7 @@ class RunReport:
     health: RunHealth
     backlog_age_s: float
     dead_letters: list[DeadLetter]  # The newest first.
+    findings: Sequence[Finding] = ()
 
 
 @dataclass(frozen=True)
@@ -41,35 +45,35 @@ class Report:
     spools: list[SpoolFile]
 
 
-class Finding(NamedTuple):
+class Remark(NamedTuple):
     """One thing that is wrong, with its remedy."""
 
     is_problem: bool  # Otherwise a warning, which leaves the exit status alone.
     text: str
 
 
-def findings(report: Report) -> list[Finding]:
+def remarks(report: Report) -> list[Remark]:
     """Problems first."""
     found = _of_server(report.service)
     for run in report.runs:
         name = run.health.run
-        found += [Finding(is_bad, f"run {name!r}: {text}") for is_bad, text in _of_run(run, report)]
-    found += [Finding(True, f"run {name!r}: {why}") for name, why in report.unreadable.items()]
+        found += [Remark(is_bad, f"run {name!r}: {text}") for is_bad, text in _of_run(run, report)]
+    found += [Remark(True, f"run {name!r}: {why}") for name, why in report.unreadable.items()]
     found += _of_history(report)
     if report.spools:
         files = counted(len(report.spools), "spool file")
-        found.append(Finding(False, f"workers on this machine left {files}; run `runfold sync`"))
-    return sorted(found, key=lambda finding: not finding.is_problem)
+        found.append(Remark(False, f"workers on this machine left {files}; run `runfold sync`"))
+    return sorted(found, key=lambda remark: not remark.is_problem)
 
 
-def _of_server(service: ServiceHealth) -> list[Finding]:
-    found = [Finding(each.needs_no_fault, each.text) for each in service.hazards]
+def _of_server(service: ServiceHealth) -> list[Remark]:
+    found = [Remark(each.needs_no_fault, each.text) for each in service.hazards]
     for node in service.memory:
         if node.limit_bytes and node.used_bytes >= _NEARLY_FULL * node.limit_bytes:
             use = f"Redis uses {size(node.used_bytes)} of its {size(node.limit_bytes)}"
             # A server that is also somebody's cache is always full, and makes room as needed.
             is_problem = not service.has_evictable_keys
-            found.append(Finding(is_problem, f"{use}; raise maxmemory, or `runfold rm` old runs"))
+            found.append(Remark(is_problem, f"{use}; raise maxmemory, or `runfold rm` old runs"))
     for clients in service.clients:
         is_full = clients.connected >= _NEARLY_FULL * clients.limit
         if is_full or clients.rejected:
@@ -78,28 +82,28 @@ def _of_server(service: ServiceHealth) -> list[Finding]:
                 use += (
                     f", and has refused {counted(clients.rejected, 'connection')} since its start"
                 )
-            found.append(Finding(is_full, f"{use}; raise maxclients"))
+            found.append(Remark(is_full, f"{use}; raise maxclients"))
     return found
 
 
-def _of_history(report: Report) -> list[Finding]:
+def _of_history(report: Report) -> list[Remark]:
     found, unkept = [], []
     if fault := report.service.history_fault:
-        found.append(Finding(True, f"runs that only history has can't be listed: {fault}"))
+        found.append(Remark(True, f"runs that only history has can't be listed: {fault}"))
     for run in (each.health for each in report.runs):
         if run.history is None:
             unkept += [repr(run.run)] if run.iterations else []
         elif run.history.fault or run.history.lag_s > _HISTORY_LAGGING_S:
             why = run.history.fault or "see its aggregator's log, or `runfold aggregate --drain`"
             behind = f"its history is {duration(run.history.lag_s)} behind"
-            found.append(Finding(True, f"run {run.run!r}: {behind}: {why}"))
+            found.append(Remark(True, f"run {run.run!r}: {behind}: {why}"))
     if unkept:
         where = f"only Redis has the results of run {some_of(unkept, 3)}"
-        found.append(Finding(False, f"there is no history: {where}; set `history` for aggregators"))
+        found.append(Remark(False, f"there is no history: {where}; set `history` for aggregators"))
     return found
 
 
-def _of_run(run: RunReport, report: Report) -> list[Finding]:
+def _of_run(run: RunReport, report: Report) -> list[Remark]:
     health, found = run.health, []
     is_active = health.active_s is not None and health.active_s < RECENT_S
     is_served = (
@@ -109,24 +113,24 @@ def _of_run(run: RunReport, report: Report) -> list[Finding]:
     )
     has_live_workers = any(worker.state == "live" for worker in health.workers)
     if not is_served and (health.backlog or health.unpublished or has_live_workers):
-        found.append(Finding(True, "no aggregator is serving it; start `runfold aggregate`"))
+        found.append(Remark(True, "no aggregator is serving it; start `runfold aggregate`"))
     elif run.backlog_age_s > _LAGGING_S:
         behind = f"its aggregator is {duration(run.backlog_age_s)} behind"
-        found.append(Finding(True, f"{behind}; see that aggregator's log"))
+        found.append(Remark(True, f"{behind}; see that aggregator's log"))
 
-    # Guests come and go as they please. And with no aggregator, a worker's close is still unread.
-    silent = [w.worker for w in health.workers if w.state == "silent" and not w.guest]
-    if silent and is_active and (is_served or not health.backlog):
-        found.append(Finding(True, f"worker {some_of(silent)} went silent without closing"))
+    shown = run.findings[:_FINDINGS]
+    found += [Remark(is_active and not is_mild(each), headline(each)) for each in shown]
+    if more := len(run.findings) - len(shown):
+        found.append(Remark(False, f"{counted(more, 'more finding')}; see `runfold why`"))
     if health.refused:
         text, is_recent = f"{counted(health.refused, 'snapshot')} refused", False
         if run.dead_letters:
             last = run.dead_letters[0]
             text += f", the last {duration(health.now - last.time)} ago: {last.reason}"
             is_recent = health.now - last.time < RECENT_S
-        found.append(Finding(is_recent, text))
+        found.append(Remark(is_recent, text))
     if health.lost:
-        found.append(Finding(is_active, f"{counted(health.lost, 'snapshot')} lost on the way"))
+        found.append(Remark(is_active, f"{counted(health.lost, 'snapshot')} lost on the way"))
     newest = list(dict.fromkeys(health.restart_warnings))[-_RESTART_WARNINGS:]
-    found += [Finding(False, f"attempt {attempt}: {text}") for attempt, text in newest]
+    found += [Remark(False, f"attempt {attempt}: {text}") for attempt, text in newest]
     return found

@@ -47,3 +47,14 @@ def as_json(finding: Finding) -> dict[str, Any]:
     """As `runfold why --json` prints it."""
     names = ("kind", "workers", "hosts", "since", "where", "detail")
     return {name: getattr(finding, name) for name in names}
+
+
+def headline(finding: Finding) -> str:
+    """In one line, such as "hung: rank 1 on node7, for 66 s, since iteration 14"."""
+    first, *_ = finding.detail.split("\n")
+    return f"{finding.kind}: {first}"
+
+
+def is_mild(finding: Finding) -> bool:
+    """Whether the run goes on with sound numbers all the same."""
+    return finding.kind == "slow" or finding._is_over

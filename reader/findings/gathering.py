@@ -29,6 +29,7 @@ def gather(run: StoredRun, span: Span = WHOLE_RUN, health: RunHealth | None = No
         now=health.now,
         members=_members(health, reports),
         world_size=health.world_size,
+        failed_with=health.failed_with,
         spells=spells_in(run, span, is_past),
         start=span.start,
         until=span.stop - 1 if span.stop is not None and is_past else None,

@@ -28,7 +28,10 @@ class Lookout:
     def findings(self, health: RunHealth) -> list[Finding]:
         """`health` is the run's, just read."""
         states = [each.state for each in health.workers]
-        seen, now = (health.attempt, health.iterations, health.backlog, states), self._clock()
+        seen, now = (
+            (health.attempt, health.iterations, health.backlog, health.ended_as, states),
+            self._clock(),
+        )
         is_settled = "live" not in states and (health.active_s or math.inf) > _SETTLED_S
         pause_s = 0.0 if seen != self._seen else _SETTLED_EVERY_S if is_settled else _EVERY_S
         if now >= max(self._rested_at, self._judged_at + pause_s):
@@ -36,3 +39,9 @@ class Lookout:
             self._judged_at = self._clock()
             self._rested_at = self._judged_at + _REST_PER_WORK * (self._judged_at - now)
         return self._found
+
+
+def identity(finding: Finding) -> tuple[object, ...]:
+    """What stays the same while a finding lasts, as its words and its line do not."""
+    since = None if finding.kind == "slow" else finding.since  # That one is an estimate.
+    return finding.kind, since, *finding.workers

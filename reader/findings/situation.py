@@ -73,6 +73,8 @@ class Situation:
     now: float
     members: list[Member]  # In worker order.
     world_size: int | None = None
+    # The exit status of the run's command, if that has failed and no worker has.
+    failed_with: int | None = field(default=None, kw_only=True)
     spells: list[Spell] = field(default_factory=list, kw_only=True)
     start: int = 0
     until: int | None = None

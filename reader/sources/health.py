@@ -52,6 +52,9 @@ class RunHealth:
     unpublished: int = 0  # Iterations whose snapshots are committed, and wait for more.
     heard_s: float | None = None  # Since the last heartbeat of any process that has not closed.
     active_s: float | None = None  # Since anyone was last heard from, closed or not.
+    launches: frozenset[str] = frozenset()  # Those of `workers`.
+    ended_as: str | None = None  # "failed" or "stopped": the first such end of these workers.
+    failed_with: int | None = None  # The exit status, if that end is their command's failure.
     # What was guessed or overruled about each start, oldest first, with the start's attempt.
     restart_warnings: list[tuple[int, str]] = field(default_factory=list)
     history: HistoryHealth | None = None  # None if it has none.

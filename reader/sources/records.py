@@ -1,12 +1,13 @@
 """A run's state, tree and processes, read alike from either layout and either tier. Pure."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from runfold.core.layers import Lineage
-from runfold.core.names import worker_order
+from runfold.core.names import is_launch_of, worker_order
 from runfold.core.stored import layout1
+from runfold.core.stored.endings import COMMAND, End, stored_ends
 from runfold.core.stored.records import Process, RunState, stored_state
 from runfold.core.stored.tree import Tree
 from runfold.reader.sources.health import RunHealth, WorkerHealth
@@ -43,6 +44,7 @@ def recorded_health(
     meta: RunMeta,
     processes: Mapping[bytes, bytes],
     beats: Mapping[bytes, bytes],
+    endings: Mapping[bytes, bytes],
     now: float,
     silence_s: float,
 ) -> RunHealth:
@@ -62,7 +64,13 @@ def recorded_health(
     closed = {name for name, process in known if process.left is not None}
     heard = max((int(ms) / 1000 for name, ms in beats.items() if name not in closed), default=0)
     active = max([heard, *(max(p.seen, p.joined, p.left or 0) for _, p in known)])
+    present = [lineage.processes[each.process] for each in workers.values()]
+    members = [each for each in present if not each.guest]
+    end, is_commands = _first_end(stored_ends(endings), members)
     return RunHealth(
+        launches=frozenset(each.launch for each in present if each.launch),
+        ended_as=end.how if end else None,
+        failed_with=end.status if end and is_commands and end.how == "failed" else None,
         run=run,
         now=now,
         attempt=tree.current,
@@ -81,6 +89,16 @@ def recorded_health(
         heard_s=max(0.0, now - heard) if heard else None,
         active_s=max(0.0, now - active) if active else None,
     )
+
+
+def _first_end(ends: Mapping[str, End], members: Sequence[Process]) -> tuple[End | None, bool]:
+    """And whether it is the command's. After a Ctrl-C, a rank's broken collective is no failure."""
+    own = (end for each in members if (end := ends.get(each.worker)) and end.owner == each.name)
+    if first := min(own, default=None):
+        return first, False
+    command = ends.get(COMMAND)
+    is_theirs = command and any(is_launch_of(command.owner, each.launch) for each in members)
+    return command if is_theirs else None, True
 
 
 def _worker_health(

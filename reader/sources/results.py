@@ -98,7 +98,7 @@ class BaseRun(ABC):
 
     @abstractmethod
     def board(self, name: str) -> Mapping[bytes, bytes]:
-        """The hash `reports` or `hosts`, in which workers post."""
+        """A hash in which workers post: `reports`, `hosts` or `endings`."""
 
     @abstractmethod
     def current_results(self) -> Results: ...

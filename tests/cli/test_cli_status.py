@@ -7,7 +7,7 @@ import pytest
 from runfold import Producer
 from runfold.aggregator.local.server import local_server
 from runfold.core.stored.records import Presence
-from runfold.reader.findings.checkup import RECENT_S, Report, RunReport, findings
+from runfold.reader.findings.checkup import RECENT_S, Report, RunReport, remarks
 from runfold.reader.sources.health import DeadLetter, Memory, RunHealth, ServiceHealth, WorkerHealth
 from support.commands import in_process
 from support.servers import poll
@@ -30,7 +30,7 @@ def verdicts(serving=None, age_s=0.0, letters=(), memory=(), **changes):
     run = RunReport(replace(QUIET_RUN, **changes), age_s, list(letters))
     return [
         each.is_problem
-        for each in findings(Report(ServiceHealth(aggregators, memory, []), [run], {}, []))
+        for each in remarks(Report(ServiceHealth(aggregators, memory, []), [run], {}, []))
     ]
 
 

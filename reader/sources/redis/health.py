@@ -67,11 +67,12 @@ def run_health(server: Server, keys: RunKeys, silence_s: float) -> RunHealth:
     pipe.xlen(keys.snapshots).hmget(keys.meta, META_FIELDS)
     pipe.hmget(keys.lease, "owner", "until").hgetall(keys.processes).hgetall(keys.beats)
     pipe.scard(keys.waiting).scard(keys.spared).hget(keys.meta, MARK_FIELD)
-    entries, fields, lease, processes, beats, unpublished, spared, packed = pipe.execute()
+    *replies, endings = pipe.hgetall(keys.endings).execute()
+    entries, fields, lease, processes, beats, unpublished, spared, packed = replies
     (owner, until_ms), mark = lease, packed and HistoryMark.unpack(packed)
     now, meta = server.time(keys.meta), run_meta(*fields)
     return replace(
-        recorded_health(keys.run, meta, processes, beats, now, silence_s),
+        recorded_health(keys.run, meta, processes, beats, endings, now, silence_s),
         aggregator=owner.decode() if owner and int(until_ms) > 1000 * now else None,
         backlog=max(0, entries - spared - meta.state.held_entries),
         unpublished=unpublished,
