@@ -57,6 +57,13 @@ class _WorkersRequest(_RunRequest):
 
     key: _Key | None = None
     until: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+    start: Annotated[int, Field(ge=0, lt=2**63)] = 0
+
+
+class _SystemRequest(_RunRequest):
+    """The query of `/api/system`."""
+
+    host: str = ""  # Part of a name.
 
 
 _Query = TypeVar("_Query", bound=_RunRequest)
@@ -78,6 +85,7 @@ class Dashboard:
             Route("/api/keys", self._keys),
             Route("/api/charts", self._charts),
             Route("/api/workers", self._workers),
+            Route("/api/system", self._system),
             Route("/metrics", self._metrics),
         ]
         handlers: dict[Any, Any] = {
@@ -118,7 +126,12 @@ class Dashboard:
     def _workers(self, request: Request) -> Response:
         query = _parse(_WorkersRequest, request)
         with self._runs.view(query.run) as view:
-            return _json(view.workers(query.key, query.until))
+            return _json(view.workers(query.key, query.until, query.start))
+
+    def _system(self, request: Request) -> Response:
+        query = _parse(_SystemRequest, request)
+        with self._runs.view(query.run) as view:
+            return _json(view.system(query.host))
 
     def _metrics(self, request: Request) -> Response:
         latest = self._runs.latest(request.query_params.getlist("run"))

@@ -12,11 +12,16 @@ from runfold.config.settings import Settings
 from runfold.core.limits import MIB
 from runfold.core.result import Result
 from runfold.reader.dashboard.columns import NONFINITE
+from runfold.reader.dashboard.tiles import named
 from runfold.reader.dashboard.view import RunView
+from runfold.reader.findings.checkup import RECENT_S
+from runfold.reader.findings.lookout import Lookout
+from runfold.reader.findings.state import run_state
 from runfold.reader.sources.interface import RunSource, StoredRun
 from runfold.reader.sources.opening import open_source
 
 _LISTED = 100
+_CHIPS = 3
 _VIEWS = 16
 _VIEWS_BYTES = 1024 * MIB
 
@@ -42,13 +47,14 @@ class RunDirectory:
         self._views: dict[str, _KeptView] = {}  # The least recently used first.
         self._views_lock = threading.Lock()
         self._latest_nonfinite = lru_cache(2 * _LISTED)(self._read_latest_nonfinite)
+        self._lookout = lru_cache(2 * _LISTED)(lambda run: Lookout(source.run(run)))
 
     def overview(self, chosen: Sequence[str]) -> dict[str, Any]:
         """All names, and summaries of the `chosen` runs, or else of the most recently active."""
         with self._reading() as source:
             names = source.run_names()
             wanted = [run for run in chosen if run in names] if chosen else names[:_LISTED]
-            summaries = [self._summary(source.run(run)) for run in wanted]
+            summaries = [self._summary(source.run(run), not chosen) for run in wanted]
         return {"server": source.place, "names": names, "runs": summaries}
 
     def latest(self, chosen: Sequence[str]) -> dict[str, Result]:
@@ -107,15 +113,20 @@ class RunDirectory:
         """`latest` with only the fields that name senders of NaNs. It is cached by version."""
         return self._source.run(run).latest(suffix=NONFINITE)
 
-    def _summary(self, run: StoredRun) -> dict[str, Any]:
+    def _summary(self, run: StoredRun, is_listed: bool) -> dict[str, Any]:
         try:
             health = run.health()
         except ValueError as error:  # One run in a later layout must not hide the others.
             return {"run": run.name, "error": str(error)}
         version = run.changes(since=None).version
         latest = self._latest_nonfinite(run.name, version)
+        # A chosen run's findings come with its workers, and a long list must not judge every run.
+        is_judged = is_listed and (health.active_s is not None and health.active_s < RECENT_S)
+        found = self._lookout(run.name).findings(health) if is_judged else []
         return {
             "run": run.name,
+            "state": run_state(health),
+            "findings": [{"kind": each.kind, "who": named(each)} for each in found[:_CHIPS]],
             "version": version,
             "nonfinite": sorted(field.removesuffix(NONFINITE) for field in latest or ()),
             "config": run.config(),

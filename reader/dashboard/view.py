@@ -1,4 +1,4 @@
-"""One run as the page asks for it: its keys, its charts and its workers."""
+"""One run as the page asks for it: its keys, charts, workers and hosts."""
 
 import math
 import time
@@ -12,9 +12,12 @@ from runfold.core.limits import MIB
 from runfold.reader.dashboard.catalog import Band, Catalog
 from runfold.reader.dashboard.columns import NONFINITE, ColumnCache
 from runfold.reader.dashboard.curves import Axis, curve, resume_marks, within
-from runfold.reader.findings.workers import Evidence, diagnose, finite, most_telling
+from runfold.reader.dashboard.system import system_view
+from runfold.reader.dashboard.tiles import OwnParts, cards, finite, most_telling, tiles
+from runfold.reader.findings.gathering import findings_of
+from runfold.reader.findings.lookout import Lookout
 from runfold.reader.sources.interface import StoredRun
-from runfold.reader.sources.values import Floats, Iterations
+from runfold.reader.sources.values import WHOLE_RUN, Floats, Iterations, Span
 
 _COLUMNS_BYTES = 256 * MIB
 _CHART_BUDGET_S = 1.0  # For reading, in one request. The page asks again for the rest.
@@ -43,7 +46,8 @@ class RunView:
         self._columns = ColumnCache(run)
         self._catalog = Catalog({})
         self._catalog_is_stale = True
-        self._evidence: dict[tuple[Any, ...], Evidence] = {}
+        self._lookout = Lookout(run)
+        self._parts: dict[tuple[Any, ...], OwnParts] = {}
 
     @property
     def size_bytes(self) -> int:
@@ -83,24 +87,34 @@ class RunView:
         resumes = resume_marks(axis, columns.resumed_from)
         return {"progress": progress, "curves": curves, "resumes": resumes}
 
-    def workers(self, key: str | None, until: int | None) -> dict[str, Any]:
-        """The workers over the last iterations up to `until`, with their values of `key`."""
+    def workers(self, key: str | None, until: int | None, start: int = 0) -> dict[str, Any]:
+        """The findings from `start` to `until`, and each worker's last values of `key` there."""
         self._catch_up()
         published, timed = self._columns.iterations, self._catalog.timed_keys()
         stop = None if until is None else published.searchsorted(until, "right")
         if not (key or timed):
             key = next(iter(self._catalog.numeric_keys()), None)
         wanted = frozenset([*timed, key] if key else timed)
-        recent = self._recent(published[:stop][-_RECENT_ITERATIONS:], wanted)
-        key = key or most_telling(recent, timed)
-        health = self._run.health()
+        recent = self._recent(
+            published[published.searchsorted(start) : stop][-_RECENT_ITERATIONS:], wanted
+        )
+        health, span = self._run.health(), Span(start, None if until is None else until + 1)
+        if span == WHOLE_RUN:
+            found = self._lookout.findings(health)
+        else:
+            found = findings_of(self._run, span, health)
+        key = key or most_telling(recent, timed, found)
         return {
+            **cards(found),
             "key": key,
             "timed": timed,
             "iterations": [each.iteration for each in recent],
             "sealed": bool(recent) and bool(wanted) and not any(each.values for each in recent),
-            "workers": diagnose(health.workers, recent, timed, key),
+            "workers": tiles(health.workers, recent, key, found),
         }
+
+    def system(self, host: str) -> dict[str, Any]:
+        return system_view(self._run.readings(), host)
 
     def _catch_up(self) -> None:
         self._catalog_is_stale |= self._columns.catch_up()
@@ -119,30 +133,25 @@ class RunView:
         value, low, high = (self._columns[key + suffix] for suffix in ("", band.low, band.high))
         return (value - low, value + high) if band.low == ":std" else (low, high)
 
-    def _recent(self, iterations: Iterations, keys: frozenset[str]) -> list[Evidence]:
+    def _recent(self, iterations: Iterations, keys: frozenset[str]) -> list[OwnParts]:
         """As many of the newest as there is time for: a thousand workers' snapshots are slow."""
         about = self._run.columns(iterations, (":revision", ":attempt", ":time")).values()
         rows = zip(iterations.tolist(), *(each.numbers.tolist() for each in about), strict=True)
         versions = [(*row, keys) for row in rows]
         give_up_at, found = math.inf, {}
         for version in reversed(versions):
-            if version in self._evidence:
-                found[version] = self._evidence[version]
+            if version in self._parts:
+                found[version] = self._parts[version]
             elif time.monotonic() < give_up_at:
                 give_up_at = min(give_up_at, time.monotonic() + _WORKER_BUDGET_S)
                 found[version] = self._examine(version[0], keys)
-        self._evidence = found
+        self._parts = found
         return list(found.values())[::-1]
 
-    def _examine(self, iteration: int, keys: frozenset[str]) -> Evidence:
+    def _examine(self, iteration: int, keys: frozenset[str]) -> OwnParts:
         result, parts = self._run.result(iteration), self._run.worker_fields(iteration)
-        nonfinite = {
-            field.removesuffix(NONFINITE): list(map(str, senders))
-            for field, senders in (result or {}).items()
-            if field.endswith(NONFINITE) and isinstance(senders, list)
-        }
         values = {
             key: {worker: own[key] for worker, own in parts.items() if finite(own.get(key))}
             for key in (keys if parts else ())
         }
-        return Evidence(iteration, result.missing if result is not None else [], nonfinite, values)
+        return OwnParts(iteration, result.missing if result is not None else [], values)

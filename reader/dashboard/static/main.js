@@ -5,10 +5,11 @@ import { showCharts } from "./charts.js";
 import { byId, fill, h } from "./dom.js";
 import { plotly } from "./plot.js";
 import { showConfig, showHeader, showOverview, showRunList } from "./runs.js";
+import { showSystem } from "./system.js";
 import { adjust, link, linkToRuns, onChange, view } from "./view.js";
 import { showWorkers } from "./workers.js";
 
-const TABS = { charts: "Charts", workers: "Workers", config: "Config" };
+const TABS = { charts: "Charts", workers: "Workers", system: "System", config: "Config" };
 
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 let overview = null; // The last one, with the runs that it was asked for.
@@ -38,6 +39,7 @@ function render() {
   showHeader(isCurrent ? summaries : null);
   showCharts(summaries);
   showWorkers(summaries);
+  showSystem(summaries);
   if (view.tab === "config" && isCurrent) showConfig(summaries);
 }
 

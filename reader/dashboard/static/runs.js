@@ -1,6 +1,7 @@
 // The list of runs, their table, and a run's header and config.
 
 import { byId, counted, duration, fill, h, some, swatch, table, whole } from "./dom.js";
+import { chips } from "./findings.js";
 import { MOST_RUNS, go, link, linkToRuns, view } from "./view.js";
 
 const MOST_LINKS = 500;
@@ -40,27 +41,31 @@ function runLink(run) {
   );
 }
 
-function status({ error, workers, guests, iteration }) {
+function status({ error, state, workers, guests, iteration }) {
   if (error) return h("span.status.nonfinite", null, "Unreadable");
+  if (state === "failed") return h("span.status.nonfinite", null, "Failed");
   if (workers.live || guests) return h("span.status.fine", null, "Running");
-  if (workers.silent) return h("span.status.silent", null, "Silent");
-  return h("span.status", null, iteration === null && !workers.closed ? "Waiting" : "Finished");
+  if (state === "stopped") return h("span.status.silent", null, "Stopped");
+  const isWaiting = state === "waiting" || (iteration === null && !workers.closed);
+  return h("span.status", null, isWaiting ? "Waiting" : "Finished");
 }
 
 function problems(summary) {
-  const { error, workers, partial, unserved, refused, lost } = summary;
+  const { error, partial, unserved, refused, lost } = summary;
   if (error) return [h("span.chip.nonfinite", null, error)];
   return [
     unserved > 0 && h("span.chip.nonfinite", null, "No aggregator: start runfold aggregate"),
-    workers.silent > 0 && h("span.chip.silent", null, counted(workers.silent, "silent worker")),
     partial && h("span.chip.partial", null, "Latest result is partial"),
     refused > 0 && h("span.chip.slow", null, `${counted(refused, "snapshot")} refused`),
     lost > 0 && h("span.chip.nonfinite", null, `${counted(lost, "snapshot")} lost`),
   ].filter(Boolean);
 }
 
-const nonfinite = ({ nonfinite: keys = [] }) =>
-  keys.length > 0 && h("span.chip.nonfinite", null, `NaN or inf in ${some(keys, 1)}`);
+/** A run that has long been at rest is not judged for this list, but its last NaNs are known. */
+function troubles({ run, findings = [], nonfinite: keys = [] }) {
+  if (findings.length) return chips(findings, link({ runs: [run], tab: "workers" }));
+  return keys.length ? [h("span.chip.nonfinite", null, `NaN or inf in ${some(keys, 1)}`)] : [];
+}
 
 function headcount({ workers = {}, guests, world_size }) {
   const size = world_size ?? Object.values(workers).reduce((a, b) => a + b, 0);
@@ -94,17 +99,17 @@ export function showOverview({ server, names, runs }) {
   const { configs, differing } = compared(runs);
   const rows = runs.map((summary, place) => {
     const pairs = [...configs[place]].sort(([a], [b]) => differing.has(b) - differing.has(a));
-    const chips = pairs
+    const settings = pairs
       .slice(0, MOST_CHIPS)
       .map(([name, text]) => h("span.pair", null, h("span", null, name), text));
     const cells = [
       h("a", { href: linkToRuns([summary.run]) }, summary.run),
-      [status(summary), nonfinite(summary), ...problems(summary)],
+      [status(summary), ...troubles(summary), ...problems(summary)],
       summary.iteration == null ? "–" : whole(summary.iteration),
       headcount(summary),
       updated(summary),
       [
-        ...chips,
+        ...settings,
         pairs.length > MOST_CHIPS && h("span.muted", null, `+${pairs.length - MOST_CHIPS}`),
       ],
     ];

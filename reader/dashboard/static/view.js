@@ -11,13 +11,16 @@ const DEFAULTS = {
   bands: true,
   from: null,
   to: null,
-  of: "", // The run of the worker view, when several are overlaid.
+  of: "", // The run of the Workers and System tabs, when several are overlaid.
   key: "",
   until: null,
+  host: "",
   theme: "",
 };
 
 export const view = parse(location.search);
+
+export const chosenRun = () => (view.runs.includes(view.of) ? view.of : view.runs[0]);
 
 const listeners = [];
 
@@ -36,7 +39,7 @@ export function link(changes) {
 
 /** The link to other runs, without what made sense only for the present ones. */
 export const linkToRuns = (runs) =>
-  link({ runs, from: null, to: null, of: "", key: "", until: null });
+  link({ runs, from: null, to: null, of: "", key: "", until: null, host: "" });
 
 /** Changes the view without a step in the browser's history. */
 export function adjust(changes) {
@@ -70,7 +73,7 @@ function parse(search) {
     else parsed[name] = Number.isFinite(+text) ? +text : usual;
   }
   parsed.smooth = Math.min(Math.max(parsed.smooth, 0), 0.99);
-  if (!["workers", "config"].includes(parsed.tab)) parsed.tab = "charts";
+  if (!["workers", "system", "config"].includes(parsed.tab)) parsed.tab = "charts";
   return parsed;
 }
 

@@ -2,54 +2,32 @@
 
 import { get, job } from "./api.js";
 import { numericKeys } from "./charts.js";
-import { byId, counted, duration, fill, h, number, setOptions, some, whole } from "./dom.js";
+import { byId, counted, fill, h, number, setOptions, whole } from "./dom.js";
+import { KINDS, chips, verdicts } from "./findings.js";
 import { color, draw, explain, faded, line, wholeTicks } from "./plot.js";
-import { adjust, link, view } from "./view.js";
+import { adjust, chosenRun, link, view } from "./view.js";
 
 const ASIDE_EVERY_MS = 4000; // While another tab is open.
-const MOST_NAMED = 3;
 
-const KINDS = {
-  slow: {
-    title: "Slow",
-    none: "Nobody is slow",
-    has: (worker) => worker.slow || worker.late,
-    rank: (worker) => worker.slow?.excess_s ?? 0,
-    detail: ({ slow, missed }) =>
-      slow
-        ? `${slow.ratio.toFixed(1)}× the median in ${slow.key}`
-        : `missing from ${counted(missed, "recent result")}`,
-  },
-  silent: {
-    title: "Silent",
-    none: "Nobody is silent",
-    has: (worker) => ["silent", "absent", "gone"].includes(worker.state),
-    rank: (worker) => -worker.guest,
-    detail({ state, silent_s, iteration }) {
-      if (state === "absent") return "has not joined";
-      const since =
-        iteration === null ? "before its first flush" : `after iteration ${whole(iteration)}`;
-      return state === "gone" ? `closed ${since}` : `for ${duration(silent_s)}, ${since}`;
-    },
-  },
-  nonfinite: {
-    title: "NaN or inf",
-    none: "All values are finite",
-    has: (worker) => Object.keys(worker.nonfinite).length > 0,
-    rank: (worker) => -Math.min(...Object.values(worker.nonfinite)),
-    detail: ({ nonfinite }) =>
-      `in ${some(Object.keys(nonfinite), 2)} at iteration ${whole(Math.min(...Object.values(nonfinite)))}`,
-  },
-};
-
-let shown = null; // {run, asked, answer, at}.
+let shown = null; // {run, start, until, asked, answer, at}.
 let readable = [];
 let plotted = "";
 
-const chosenRun = () => (view.runs.includes(view.of) ? view.of : view.runs[0]);
 const label = ({ worker }) => (/^\d+$/.test(worker) ? `rank ${worker}` : worker);
-const kindsOf = (worker) => Object.keys(KINDS).filter((kind) => KINDS[kind].has(worker));
-const culprits = (workers, { has, rank }) => workers.filter(has).sort((a, b) => rank(b) - rank(a));
+const toneOf = ({ kinds }) => KINDS[kinds[0]]?.tone ?? "";
+
+/** The iterations on show: up to a point that was clicked, or those of the zoom. */
+function span() {
+  const iteration = (x, round) =>
+    x === null ? null : Math.min(Math.max(round(x), 0), Number.MAX_SAFE_INTEGER);
+  const [from, to] = view.x === ":iteration" ? [view.from, view.to] : [null, null];
+  return { start: iteration(from, Math.ceil), until: iteration(view.until ?? to, Math.floor) };
+}
+
+function spanInWords({ start, until }) {
+  if (until === null) return start ? ` from iteration ${whole(start)} on` : "";
+  return ` in iterations ${whole(start ?? 0)} to ${whole(until)}`;
+}
 
 export function showWorkers(summaries) {
   readable = summaries.filter(({ error }) => !error).map(({ run }) => run);
@@ -60,7 +38,7 @@ export function showWorkers(summaries) {
 
 const fetchWorkers = job("workers", async () => {
   const isOpen = view.tab === "workers";
-  const query = { run: chosenRun(), ...(isOpen && { key: view.key, until: view.until }) };
+  const query = { run: chosenRun(), ...span(), ...(isOpen && { key: view.key }) };
   const asked = JSON.stringify(query);
   if (!readable.includes(query.run)) return;
   if (!isOpen && shown?.asked === asked && performance.now() - shown.at < ASIDE_EVERY_MS) return;
@@ -68,19 +46,18 @@ const fetchWorkers = job("workers", async () => {
   const isLoading =
     document.querySelector("#groups .card") && !document.querySelector("#groups .js-plotly-plot");
   if (view.tab === "charts" && (isLoading || !byId("groups").hasChildNodes())) return;
-  shown = { run: query.run, asked, answer: await get("workers", query), at: performance.now() };
+  shown = { ...query, asked, answer: await get("workers", query), at: performance.now() };
   showAnswer();
 });
 
 const showAnswer = job("worker view", async () => {
   const answer = shown?.run === chosenRun() ? shown.answer : null;
   const workers = answer?.workers ?? [];
-  fill(
-    byId("findings"),
-    view.tab !== "workers" && Object.keys(KINDS).map((kind) => finding(kind, workers)),
-  );
+  const href = link({ tab: "workers", key: "", until: null });
+  const whose = view.runs.length > 1 && ` of ${chosenRun()}`;
+  fill(byId("findings"), view.tab !== "workers" && chips(answer?.findings ?? [], href, whose));
   if (view.tab !== "workers") return;
-  fill(byId("verdicts"), answer && Object.keys(KINDS).map((kind) => verdict(kind, answer)));
+  fill(byId("verdicts"), answer && verdicts(answer, spanInWords(shown)));
   const largest = Math.max(...workers.map(({ value }) => Math.abs(value ?? 0)));
   fill(
     byId("worker-tiles"),
@@ -91,49 +68,19 @@ const showAnswer = job("worker view", async () => {
   if (!byId("worker-card").hidden) await plot(answer);
 });
 
-function finding(kind, workers) {
-  const names = culprits(workers, KINDS[kind]).map(label);
-  const href = link({ tab: "workers", key: "", until: null });
-  const text = `${KINDS[kind].title}: ${some(names, 2)}`;
-  const whose = view.runs.length > 1 && ` of ${chosenRun()}`;
-  return names.length > 0 && h(`a.chip.${kind}`, { href }, text, whose);
-}
-
-function verdict(kind, { workers, timed, sealed }) {
-  const { title, none, detail } = KINDS[kind];
-  const found = culprits(workers, KINDS[kind]);
-  const lines = found
-    .slice(0, MOST_NAMED)
-    .map((each) => h("p", null, h("b", null, label(each)), detail(each)));
-  if (found.length > MOST_NAMED)
-    lines.push(h("p", null, `and ${some(found.slice(MOST_NAMED).map(label), 6)}`));
-  const blind =
-    kind === "slow" &&
-    ((sealed && "These iterations are sealed") ||
-      (!timed.length && "Needs log_time on two workers or more"));
-  const body = found.length ? lines : h("p", null, blind || none);
-  const tone = found.length ? kind : blind ? "" : "fine";
-  return h(`article.verdict.${tone}`, { dataset: { kind } }, h("h3", null, title), body);
-}
-
 function tile(worker, largest, { iterations }) {
-  const kinds = kindsOf(worker);
+  const { kinds, state } = worker;
   const facts = [
     `${label(worker)}: ${worker.state}`,
     worker.iteration !== null && `last flushed iteration ${whole(worker.iteration)}`,
     worker.missed > 0 &&
       `missing from ${worker.missed} of these ${counted(iterations.length, "result")}`,
-    ...kinds.map((kind) => `${KINDS[kind].title}: ${KINDS[kind].detail(worker)}`),
     worker.refused > 0 && `${counted(worker.refused, "snapshot")} refused: ${worker.reason}`,
   ];
-  const badge = {
-    slow: worker.slow ? `${worker.slow.ratio.toFixed(1)}×` : "late",
-    silent: worker.state,
-    nonfinite: "NaN",
-  };
-  const note = kinds.map((kind) => badge[kind]).join(" ");
+  const badges = kinds.map((kind) => (kind === "nonfinite" ? "NaN" : kind));
+  const note = badges.join(" ") || (state === "absent" ? state : "");
   return h(
-    `div.tile.${kinds.at(-1) ?? ""}.${worker.worker.length + note.length > 8 ? "wide" : ""}`,
+    `div.tile.${toneOf(worker)}.${worker.worker.length + note.length > 8 ? "wide" : ""}`,
     {
       title: facts.filter(Boolean).join("\n"),
       dataset: { worker: worker.worker },
@@ -160,25 +107,25 @@ function showControls(answer) {
     view.key || answer?.key,
   );
   const iterations = (answer?.iterations ?? []).map(whole);
-  const span =
+  const range =
     iterations.length > 1
       ? `iterations ${iterations[0]} to ${iterations.at(-1)}`
       : `iteration ${iterations[0]}`;
   const text = answer?.sealed
-    ? `Workers' own values are no longer kept for ${span}.`
-    : `Each worker's median over ${span}`;
+    ? `Workers' own values are no longer kept for ${range}.`
+    : `Each worker's median over ${range}`;
   byId("worker-span").textContent = iterations.length ? text : answer ? "No results yet." : "";
-  byId("worker-latest").hidden = view.until === null;
+  byId("worker-latest").hidden = !spanInWords(span());
 }
 
 async function plot({ key, iterations, workers }) {
   const { theme } = document.documentElement.dataset;
-  const lines = workers.map((worker) => [worker.worker, worker.values, kindsOf(worker)]);
+  const lines = workers.map((worker) => [worker.worker, worker.values, toneOf(worker)]);
   const look = JSON.stringify([key, iterations, lines, theme, byId("worker-plot").clientWidth]);
   if (look === plotted) return;
   byId("worker-title").textContent = key;
   // One trace for all workers of a kind: a thousand traces would take seconds to draw.
-  const groups = Map.groupBy(workers.keys(), (place) => kindsOf(workers[place]).at(-1) ?? "");
+  const groups = Map.groupBy(workers.keys(), (place) => toneOf(workers[place]));
   const traces = [...groups.keys()].sort().map((kind) => {
     const places = groups.get(kind);
     const tint = kind ? color(kind) : faded(color("run-0"), workers.length > 16 ? 0.3 : 0.7);
@@ -203,4 +150,4 @@ async function plot({ key, iterations, workers }) {
 
 byId("worker-run").onchange = ({ target }) => adjust({ of: target.value, key: "", until: null });
 byId("worker-key").onchange = ({ target }) => adjust({ key: target.value });
-byId("worker-latest").onclick = () => adjust({ until: null });
+byId("worker-latest").onclick = () => adjust({ until: null, from: null, to: null });
