@@ -224,6 +224,7 @@ class Restore(NamedTuple):
 
     hashes: Mapping[str, Mapping[bytes, bytes]]  # By key.
     windows: Collection[int]  # Those that it has now.
+    boards: Mapping[str, Mapping[bytes, bytes]]  # By key. What workers have posted since stands.
 
 
 TierChange = (

@@ -208,6 +208,9 @@ class Commit:
         self._delete(_SORTED_SET, [keys.unsealed])
         for key, fields in restore.hashes.items():
             self.set_fields(key, fields)
+        for key, fields in restore.boards.items():
+            for name, value in fields.items():
+                self._one(_HASH, "HSETNX", key, name, value)
         # Made anew, since a group that is only set back would deliver its pending entries twice.
         self._text += "4", "XGROUP", "DESTROY", keys.snapshots, GROUP
         self._text += "5", "XGROUP", "CREATE", keys.snapshots, GROUP, "0"

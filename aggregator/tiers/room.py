@@ -13,6 +13,7 @@ from runfold.aggregator.store.tiers import FEWEST_KEPT, TierStore
 from runfold.aggregator.tiers.ledger import Ledger
 from runfold.aggregator.tiers.standing import restored, saved_state
 from runfold.config.settings import Settings
+from runfold.core.stored.keys import BOARDS
 from runfold.core.stored.tree import Tree
 from runfold.history.manifest import Manifest
 
@@ -79,7 +80,8 @@ def restore(store: Store, ledger: Ledger, manifest: Manifest, url: str) -> None:
     while iterations := tiers.unsaved_through(math.inf):
         ledger.commit(change.MarkSaved(iterations))
     by_key = {f"{keys.base}:{name}": fields for name, fields in hashes.items()}
-    changes: list[Change] = [change.Restore(by_key, tiers.windows())]
+    boards = {getattr(keys, name): manifest.hashes.get(name, {}) for name in BOARDS}
+    changes: list[Change] = [change.Restore(by_key, tiers.windows(), boards)]
     if has_published:
         attempt = Tree.unpack(packed).current if (packed := hashes["meta"].get(b"tree")) else 0
         changes.append(notice(notices, "rewritten", attempt, -1))

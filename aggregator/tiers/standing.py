@@ -7,7 +7,6 @@ from enum import Enum, auto
 import msgpack
 
 from runfold.aggregator.run.sequence import expect_again
-from runfold.core.stored.keys import BOARDS
 from runfold.core.stored.records import Process, RunState, stored_state
 from runfold.core.stored.tiers import MARK_FIELD, HistoryMark
 from runfold.core.wire.snapshot import Header
@@ -80,5 +79,4 @@ def restored(manifest: Manifest, url: str, notices: int) -> tuple[Hashes, Histor
     mark.left_through, mark.saved_cut, mark.is_behind = state.reached, saved.cuts, False
     hashes = {name: dict(manifest.hashes.get(name, {})) for name in ("meta", "latest", "sources")}
     hashes["meta"] |= {b"state": state.pack(), b"due": b"0", MARK_FIELD.encode(): mark.pack()}
-    boards: Hashes = {name: dict(manifest.hashes.get(name, {})) for name in BOARDS}
-    return hashes | boards | {"processes": processes}, mark
+    return hashes | {"processes": processes}, mark

@@ -14,8 +14,9 @@ from runfold.core.stored.keys import RunKeys
 from runfold.reader.dashboard.catalog import Catalog
 from runfold.reader.dashboard.columns import ColumnCache
 from runfold.reader.dashboard.curves import Axis, curve, resume_marks, within
+from runfold.reader.dashboard.tiles import OwnParts, most_telling, tiles
 from runfold.reader.dashboard.view import ChartQuery, RunView
-from runfold.reader.findings.workers import Evidence, diagnose, most_telling
+from runfold.reader.findings.finding import Finding
 from runfold.reader.sources.health import WorkerHealth
 from runfold.reader.sources.opening import open_source
 from support.long_history import command_counts, store_results
@@ -219,29 +220,19 @@ def health(worker, state="live", iteration=0):
     )
 
 
-def test_a_straggler_is_steadily_slow_in_a_timer_that_matters():
-    def evidence(iteration):
-        step = {"0": 1, "1": 9 if iteration == 2 else 1, "2": 5, "3": 1}
-        tiny = {"0": 1e-6, "1": 1e-6, "2": 1e-6, "3": 9e-6}
-        return Evidence(iteration, [], {}, {"step": step, "tiny": tiny})
-
-    recent, timed = [evidence(n) for n in range(5)], ["tiny", "step"]
-    rows = diagnose([health(name) for name in "0123"], recent, timed, "step")
-    assert {row["worker"]: row["slow"]["ratio"] for row in rows if row["slow"]} == {"2": 5}
-    assert most_telling(recent, timed) == "step"
+def test_workers_are_compared_in_the_timer_that_a_finding_names_or_else_the_longest():
+    recent, timed = [OwnParts(0, [], {"step": {"0": 5}, "load": {"0": 1}})], ["load", "step"]
+    assert most_telling(recent, timed, []) == "step"
+    assert most_telling(recent, timed, [Finding("slow", ["0"], [], 0, "load", "")]) == "load"
 
 
-def test_a_missing_worker_is_late_silent_gone_or_absent():
-    known = [health("0"), health("1"), health("2", "silent"), health("3", "closed")]
-    known.append(health("4", "closed", iteration=9))  # It skipped this one and went on.
-    rows = diagnose(known, [Evidence(7, ["1", "2", "3", "4", "10"], {}, {})], [], None)
-    assert [(row["worker"], row["state"], row["late"]) for row in rows] == [
-        ("0", "live", False),
-        ("1", "live", True),
-        ("2", "silent", False),
-        ("3", "gone", False),
-        ("4", "closed", True),
-        ("10", "absent", False),
+def test_a_tile_has_its_workers_state_and_the_findings_that_blame_it():
+    found = [Finding(kind, ["1"], [], 0, None, "") for kind in ("silent", "nonfinite", "nonfinite")]
+    rows = tiles([health("0"), health("1", "silent")], [OwnParts(7, ["1", "10"], {})], None, found)
+    assert [(row["worker"], row["state"], row["missed"], row["kinds"]) for row in rows] == [
+        ("0", "live", 0, []),
+        ("1", "silent", 1, ["silent", "nonfinite"]),
+        ("10", "absent", 1, []),
     ]
 
 
@@ -262,4 +253,4 @@ def test_the_worker_view_follows_revisions_and_names_nans_after_sealing(rig, vie
     with closing(RunView(open_source(rig.settings()).run(rig.run))) as later:
         answer = later.workers("loss", 0)
     assert answer["sealed"]
-    assert [row["nonfinite"] for row in answer["workers"]] == [{}, {"loss": 0}]
+    assert [row["kinds"] for row in answer["workers"]] == [[], ["nonfinite"]]

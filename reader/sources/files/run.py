@@ -72,13 +72,8 @@ class FileRun(BaseRun):
 
     def health(self) -> RunHealth:
         meta, manifest, now = self.meta(), self.files.manifest, time.time()
-        records = (
-            self.name,
-            meta,
-            self._hash("processes"),
-            self._hash("beats"),
-            self._hash("endings"),
-        )
+        processes, beats, endings = map(self._hash, ("processes", "beats", "endings"))
+        records = self.name, meta, processes, beats, endings
         health = recorded_health(*records, now, self._silence_s)
         if now < manifest.saved_at + _TRUSTED_S:
             then = recorded_health(*records, min(now, manifest.saved_at), self._silence_s)
