@@ -3,16 +3,19 @@
 import math
 import re
 import subprocess
+from contextlib import contextmanager
 from urllib.parse import parse_qs, urlencode, urlsplit
 
 import pytest
 from playwright.sync_api import expect
 
+from runfold.config.settings import load_settings
 from runfold.core.stored.keys import RunKeys
 from runfold.reader.dashboard import serve
 from support.browser import chromium, chromium_binary, drawn
 from support.commands import RUNFOLD
 from support.long_history import store_results
+from support.mishaps import HOSTILE, fail, post_readings
 from support.needs import need
 from support.servers import poll
 
@@ -30,8 +33,14 @@ def browser():
 
 @pytest.fixture
 def visit(browser, rig):
-    """Opens the dashboard with a query, and returns the page."""
-    with serve(rig.settings(), port=0) as url:
+    with visiting(browser, rig.settings()) as visit:
+        yield visit
+
+
+@contextmanager
+def visiting(browser, settings):
+    """Gives what opens the dashboard with a query, and returns the page."""
+    with serve(settings, port=0) as url:
         page = browser.new_page(viewport={"width": 1400, "height": 900}, timezone_id="Asia/Tokyo")
         page.set_default_timeout(1000 * PATIENCE_S)
         problems = []
@@ -90,7 +99,7 @@ def test_a_run_appears_on_an_empty_server_and_its_chart_gains_points(rig, visit)
 def test_the_slow_the_absent_and_the_nan_rank_are_named(rig, visit):
     rig.serve(deadline_s=0.2)
     ranks = [rig.producer(rank, 6) for rank in range(5)]
-    for iteration in range(3):
+    for iteration in range(30):
         for rank, producer in enumerate(ranks):
             with producer.log_time("time/step"):
                 pass
@@ -99,13 +108,57 @@ def test_the_slow_the_absent_and_the_nan_rank_are_named(rig, visit):
             producer.flush(iteration)
 
     page = visit(run="run")
-    expect(card(page, "loss")).to_contain_text("3 partial")
+    expect(card(page, "loss")).to_contain_text("30 partial")
     expect(card(page, "loss")).to_contain_text("1 with NaN or inf")
     page.get_by_role("link", name="Slow: rank 2").click()
-    expect(page.locator("[data-kind=slow]")).to_have_text(re.compile(r"^Slowrank 2[\d.]+× .*step$"))
-    expect(page.locator("[data-kind=silent]")).to_have_text("Silentrank 5has not joined")
-    expect(page.locator("[data-kind=nonfinite]")).to_contain_text("rank 4in loss at iteration 1")
+    expect(page.locator("[data-kind=slow]")).to_contain_text(re.compile(r"^Slowrank 2.*time/step"))
+    expect(page.locator("[data-worker='5']")).to_contain_text("absent")
+    expect(page.locator("[data-kind=nonfinite]")).to_contain_text(
+        re.compile("rank 4.*iteration 1 ")
+    )
     expect(page.locator("#worker-plot .js-line").first).to_be_attached()
+
+
+def test_a_view_of_some_iterations_has_the_findings_of_that_time(rig, visit):
+    with rig.producer(0, 1) as producer:
+        for iteration in range(60):
+            producer.log_value("loss", math.nan if iteration >= 30 else 1)
+            producer.flush(iteration)
+    rig.drain()
+    page = visit(run="run", tab="workers", **{"from": 0, "to": 10.4})
+    expect(page.locator("#verdicts")).to_have_text("Nothing is found wrong in iterations 0 to 10")
+    page.get_by_role("button", name="Back to latest").click()
+    expect(page.locator("[data-kind=nonfinite]")).to_contain_text("since iteration 30")
+
+
+def test_a_dead_job_shows_its_failure_stack_and_hosts_as_text_from_files(
+    browser, rig, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr("socket.gethostname", lambda: HOSTILE)
+        fail(rig, ValueError(HOSTILE))
+    post_readings(rig, HOSTILE, throttled=["heat"])
+    post_readings(rig, "node7")
+    rig.drain(history=tmp_path / "history")
+    files = load_settings(url=(tmp_path / "history").as_uri())
+    with visiting(browser, files) as visit:
+        page = visit()
+        expect(page.locator("#overview .status")).to_have_text("Failed")
+        page.get_by_role("link", name="Failed: rank 0").click()
+        failure = page.locator("#workers-tab > :first-child > :first-child")
+        expect(failure).to_contain_text("ValueError: [red]<img src=x>")
+        expect(failure.locator("[data-role=culprit] li").first).to_contain_text("mishaps.py")
+
+        page.get_by_role("link", name="System").click()
+        rows = page.locator("#hosts .table").first.locator("tbody tr")
+        expect(rows.first).to_contain_text(re.compile(r"<img src=x>.*throttled \(heat\)"))
+        expect(page.locator("[data-measure=CPU] .js-line")).to_have_count(2)
+        cpu = page.locator("[data-measure=CPU] .plot")
+        assert cpu.evaluate("(plot) => plot.data[0].y") == [40, 41, 42]
+        assert page.locator("main img").count() == 0
+        page.get_by_label("Find a host").fill("NODE")
+        expect(rows).to_have_count(1)
+        expect(page.locator("#host-count")).to_have_text("1 of 2 hosts")
 
 
 def test_markup_shows_as_typed_everywhere(rig, visit):
@@ -205,7 +258,7 @@ def test_a_resume_is_marked_and_a_click_on_a_nan_names_its_rank(rig, visit):
     page.mouse.move(*point_at(page, "loss", 0.5))
     expect(page.locator("#tooltip")).to_contain_text("iteration 20: NaN or inf")
     page.mouse.click(*point_at(page, "loss", 0.5))
-    expect(page.locator("[data-kind=nonfinite]")).to_contain_text("rank 1in loss at iteration 20")
+    expect(page.locator("[data-kind=nonfinite]")).to_contain_text(re.compile("rank 1.* 20: .*loss"))
     assert query_of(page) == {"run": "run", "tab": "workers", "key": "loss", "until": "20"}
     page.go_back()
     expect(card(page, "loss").first).to_be_visible()

@@ -198,7 +198,7 @@ def test_it_outlasts_an_outage_hides_the_password_and_needs_no_right_to_write(
     own_server.client.execute_command("ACL", "SETUSER", "viewer", *rights)
     store_results(own_rig.client, own_rig.keys, {0: {"a": 1}})
     assert first_event(client)["names"] == ["run"]
-    for route in ["api/keys", "api/charts", "api/workers", "metrics"]:
+    for route in ["api/keys", "api/charts", "api/workers", "api/system", "metrics"]:
         assert client.get(f"/{route}?run=run&key=a").status_code == 200
 
 

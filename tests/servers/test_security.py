@@ -87,7 +87,7 @@ def test_each_command_works_with_the_rights_that_the_page_gives_it(guarded):
             runfold(*command.split(), url=reader)
         dashboard = Dashboard(load_settings(url=reader))
         browser = TestClient(dashboard.app, base_url="http://127.0.0.1")
-        for route in ("api/keys", "api/charts", "api/workers", "metrics"):
+        for route in ("api/keys", "api/charts", "api/workers", "api/system", "metrics"):
             assert browser.get(f"/{route}?run=run&key=x").status_code == 200
         assert dashboard._runs.overview(["run"])
         dashboard.close()
