@@ -21,6 +21,7 @@ SECTIONS = {
     "sizes": "growth.sizes",
     "runs": "live.many_runs",
     "imports": "growth.imports",
+    "findings": "findings.main",
     "cuda": "cuda.main",
     "release": "release.main",
 }

@@ -17,7 +17,7 @@ MAX_MESSAGE_CHARS = 1_000
 # Built-in methods that wait for a device or for other workers. They have no frame of their own, so
 # a worker that is in one adds a frame with no file.
 BLOCKING_CALLS = frozenset(
-    {"item", "cpu", "tolist", "synchronize", "block_until_ready"}
+    {"item", "cpu", "cuda", "to", "tolist", "synchronize", "wait", "block_until_ready"}
     | {"barrier", "Barrier", "allreduce", "Allreduce", "allgather", "Allgather", "bcast", "Bcast"}
 )
 _WAITING_FILES = re.compile(
@@ -29,6 +29,12 @@ _CHORE = re.compile(
     r"_*(run_|do_|maybe_|write_)?(eval|valid|val$|test$|save|checkpoint|ckpt|compile|download)",
     re.IGNORECASE,
 )
+_WAIT = re.compile(
+    r"all_?(reduce|gather|to_?all)|reduce_?scatter|barrier|broadcast|collective|nccl|gloo"
+    r"|(?<![a-z])(sync|comms?|communication)(?![a-z])",
+    re.IGNORECASE,
+)
+_MAYBE_WAIT = re.compile(r"backward|bwd|optim|update|grad|reduce|(?<!data.)wait", re.IGNORECASE)
 _WRAPPERS = re.compile(r"wrap|_call_impl|decorate|inner$|__call__")
 
 
@@ -126,9 +132,19 @@ def _is_waiting(frames: Sequence[Frame]) -> bool:
 
 
 def _chore(names: Iterable[str]) -> str:
-    return next(filter(_names_a_chore, names), "")
+    return next(filter(names_a_chore, names), "")
 
 
 @lru_cache(4096)
-def _names_a_chore(name: str) -> bool:
+def names_a_chore(name: str) -> bool:
+    """Of a function or a timer."""
     return bool(_CHORE.match(re.split(r"[./]", name)[-1]))
+
+
+def names_a_wait(timer: str) -> bool:
+    return bool(_WAIT.search(timer))
+
+
+def may_name_a_wait(timer: str) -> bool:
+    """Whether it is of something that may include a wait for other workers, or may not."""
+    return bool(_MAYBE_WAIT.search(timer))

@@ -1,6 +1,5 @@
 """All that the verdicts rest on, as plain data. `gathering.py` reads it from a source."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -30,6 +29,14 @@ class Member:
         return 0 if self.iteration is None else self.iteration + 1
 
 
+class Slowest(NamedTuple):
+    """What one result says of a timer."""
+
+    worker: str
+    skew: float
+    mean_s: float
+
+
 @dataclass
 class Timings:
     """Each worker's own seconds in each timer, over the last few iterations."""
@@ -37,6 +44,7 @@ class Timings:
     iterations: list[int] = field(default_factory=list)
     # Key → worker → its value in each of those iterations.
     seconds: dict[str, dict[str, list[float | None]]] = field(default_factory=dict)
+    slowest: dict[str, list[Slowest]] = field(default_factory=dict)  # By key.
 
 
 @dataclass
@@ -45,6 +53,7 @@ class Trends:
 
     iterations: list[int] = field(default_factory=list)
     fields: dict[str, list[float | None]] = field(default_factory=dict)
+    slowest: dict[str, list[str | None]] = field(default_factory=dict)  # By timer.
 
 
 class Sighting(NamedTuple):
@@ -78,7 +87,6 @@ class Situation:
     spells: list[Spell] = field(default_factory=list, kw_only=True)
     start: int = 0
     until: int | None = None
-    reachable_s: float = math.inf  # For how long workers can have been heard, as far as is known.
     guests_worked_at: float | None = None  # When a guest last logged or flushed.
     timings: Timings = field(default_factory=Timings)
     trends: Trends = field(default_factory=Trends)

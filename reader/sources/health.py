@@ -1,5 +1,6 @@
 """What a source hands over about how its runs, workers and server are doing."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -95,5 +96,6 @@ class ServiceHealth:
     hazards: list[Hazard]
     clients: Sequence[Clients] = ()
     has_evictable_keys: bool = False  # Other programs' keys make way when memory is full.
+    back_s: float = math.inf  # Since the server started, or an aggregator reached it again.
     is_live: bool = True  # Files are not: they know of no aggregator, though there may be one.
     history_fault: str = ""  # Why the reader's own history can't be listed.

@@ -1,5 +1,6 @@
 """How a server, its aggregators and its runs are doing, from the records that they keep."""
 
+import math
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -29,8 +30,14 @@ def service_health(server: Server, settings: Settings) -> ServiceHealth:
     for node in server.primaries():
         with suppress(ResponseError):  # Some servers and users have no INFO.
             infos.append(node.info())
+    now = server.time(aggregators_key(settings.prefix))
+    aggregators = _live_aggregators(server, settings, now)
+    # The server counts whole seconds, and may be one ahead.
+    ups_s = (info["uptime_in_seconds"] - 1 for info in infos if "uptime_in_seconds" in info)
+    returns_s = (now - each.returned for each in aggregators.values() if each.returned)
     return ServiceHealth(
-        aggregators=_live_aggregators(server, settings),
+        aggregators=aggregators,
+        back_s=min((*ups_s, *returns_s), default=math.inf),
         # A server may leave any of these out, as fakeredis does.
         memory=[
             Memory(info["used_memory"], info.get("maxmemory") or None)
@@ -53,9 +60,8 @@ def _has_evictable_keys(info: dict[str, Any]) -> bool:
     return bool(is_volatile) and any(each["expires"] for each in databases)
 
 
-def _live_aggregators(server: Server, settings: Settings) -> dict[str, Presence]:
+def _live_aggregators(server: Server, settings: Settings, now: float) -> dict[str, Presence]:
     key = aggregators_key(settings.prefix)
-    now = server.time(key)
     listed = {
         name.decode(): Presence.unpack(data) for name, data in server.client.hgetall(key).items()
     }

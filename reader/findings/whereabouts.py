@@ -1,0 +1,127 @@
+"""Where members are and how they ended: what `failed`, `hung` and `silent` all ask."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import Literal
+
+from runfold.core.stacks import Place, frames_of, place_of
+from runfold.reader.findings.finding import Group
+from runfold.reader.findings.phrases import ranks
+from runfold.reader.findings.situation import Member
+
+# What gloo, NCCL and Python's own barriers say when another worker is gone, or never comes.
+LOST_PEER = re.compile(
+    r"by peer|connection (closed|reset)|broken ?(pipe|barrier)|timed? ?out|remote process|abort",
+    re.IGNORECASE,
+)
+_BACKENDS = re.compile(r"gloo|nccl", re.IGNORECASE)
+_MOST_GROUPS = 20
+_IN_FLIGHT_S, _MOST_IN_FLIGHT = 0.5, 50  # What a worker has flushed but not yet sent.
+
+
+@lru_cache(1024)
+def _place(stack: str, timers: tuple[str, ...]) -> Place | None:
+    return place_of(frames_of(stack), timers)
+
+
+def stack_of(member: Member) -> str:
+    """That of its exception, if it has failed."""
+    if member.ending and member.ending.how == "failed":
+        return member.ending.traceback
+    return member.report.stack if member.report else ""
+
+
+def timers_of(member: Member) -> tuple[str, ...]:
+    # A failure may come between two looks, so the timers last seen say nothing about it.
+    has_failed = member.ending and member.ending.how == "failed"
+    return tuple(member.report.timers) if member.report and not has_failed else ()
+
+
+def place(member: Member) -> Place | None:
+    return _place(stack_of(member), timers_of(member))
+
+
+def where(member: Member) -> str:
+    """Such as "read_shard (data.py:41), inside time/data". Empty if nothing is known."""
+    found, timers = place(member), timers_of(member)
+    if found and timers:
+        return f"{found}, inside {timers[-1]}"
+    return str(found) if found else timers[-1] if timers else ""
+
+
+def is_waiting(member: Member) -> bool:
+    return bool((found := place(member)) and found.waits_in) or has_lost_a_peer(member)
+
+
+def has_lost_a_peer(member: Member) -> bool:
+    """Whether it failed only because a collective did."""
+    if not (ending := member.ending) or ending.how != "failed":
+        return False
+    in_collective = ((found := place(member)) and found.waits_in) or _BACKENDS.search(
+        ending.message
+    )
+    return bool(in_collective and LOST_PEER.search(f"{ending.error} {ending.message}"))
+
+
+def has_failed_itself(member: Member) -> bool:
+    return bool(member.ending and member.ending.how == "failed") and not has_lost_a_peer(member)
+
+
+def ended_at(member: Member) -> float:
+    """When it closed or failed, or else was last heard from."""
+    return (
+        member.report.at - member.ending.ago_s
+        if member.report and member.ending
+        else member.heard_at
+    )
+
+
+def heartbeat_s(member: Member) -> float:
+    return member.report.heartbeat_s if member.report else 1.0
+
+
+def has_outrun(member: Member, other: Member) -> bool:
+    """Whether it has gone further than it could while in step with the other."""
+    rhythm_s = member.report.rhythm_s if member.report else None
+    in_flight = min(_MOST_IN_FLIGHT, _IN_FLIGHT_S / rhythm_s) if rhythm_s else 0
+    return member.next_iteration > other.next_iteration + 2 + in_flight
+
+
+def by_place(members: Iterable[Member]) -> list[list[Member]]:
+    """Those at the same line together, the most first."""
+    alike = defaultdict(list)
+    for member in members:
+        alike[where(member)].append(member)
+    return sorted(alike.values(), key=len, reverse=True)
+
+
+def groups(members: Iterable[Member], role: Literal["culprit", "waiting", "other"]) -> list[Group]:
+    """Those with equal stacks together, the most first."""
+    alike = defaultdict(list)
+    for member in members:
+        alike[stack_of(member), timers_of(member)].append(member)
+    return [
+        Group(ids(each), role, where(each[0]), list(map(str, frames_of(stack))), list(timers))
+        for (stack, timers), each in sorted(alike.items(), key=lambda item: -len(item[1]))[
+            :_MOST_GROUPS
+        ]
+    ]
+
+
+def ids(members: Iterable[Member]) -> list[str]:
+    return [each.worker for each in members]
+
+
+def bystander_lines(members: Sequence[Member], are_waiting: bool = True) -> Iterator[str]:
+    """Such as "ranks 0 and 2-63 wait in backward (train.py:88)"."""
+    for each in by_place(members)[:_MOST_GROUPS]:
+        if all(member.state != "live" for member in each):
+            verb = "waited" if are_waiting else "was" if len(each) == 1 else "were"
+        elif are_waiting:
+            verb = "waits" if len(each) == 1 else "wait"
+        else:
+            verb = "is" if len(each) == 1 else "are"
+        at = f"in {text}" if (text := where(each[0])) else "in an unknown place"
+        yield f"{ranks(ids(each))} {verb} {at}"
