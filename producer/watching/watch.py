@@ -10,6 +10,7 @@ import time
 from dataclasses import replace
 
 from runfold.core.stacks import cut
+from runfold.core.stored.endings import end_bytes
 from runfold.core.stored.reports import GUESTS, REPORT_EVERY_S, Ending, WorkerReport
 from runfold.producer.batches import BatchQueue
 from runfold.producer.bulletins import Bulletins
@@ -56,6 +57,7 @@ class Watch:
         self._end: tuple[Ending, float] | None = None  # And when.
         self._reported_at = -math.inf
         self._reported_end: object = None
+        self._posted_ending = "closed"
 
     @property
     def is_over(self) -> bool:
@@ -120,8 +122,16 @@ class Watch:
         identity = self._plan.identity
         if not identity.guest:
             self._bulletins.post("reports", identity.worker, self._report(now).pack())
+            self._post_ending()
         elif idle_s < 2 * REPORT_EVERY_S:  # An idle guest would hide the word of a busy one.
             self._bulletins.post("reports", GUESTS, WorkerReport("", "", idle_s=idle_s).pack())
+
+    def _post_ending(self) -> None:
+        """Apart from the report, so that listing runs reads nothing of workers that are well."""
+        how = end[0].how if (end := self._end) else "closed"
+        if how != self._posted_ending:
+            self._posted_ending, identity = how, self._plan.identity
+            self._bulletins.post("endings", identity.worker, end_bytes(how, identity.process))
 
     def _note_progress(self, now: float) -> None:
         flushes, has_flushed = self._queue.packed_flushes, False
