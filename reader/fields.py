@@ -19,6 +19,10 @@ def as_number(value: object) -> float | None:
     return None
 
 
+def finite(value: object) -> bool:
+    return (number := as_number(value)) is not None and math.isfinite(number)
+
+
 def nonfinite(key: str, result: Result) -> str:
     """Such as "2 NaN from worker 3"; empty if the key is all finite."""
     senders = result.get(f"{key}:nonfinite_workers")

@@ -270,7 +270,8 @@ class _Silent(Condition):
             self._joined, self._joined_at = (health.attempt, len(workers)), now
         silent = [w for w in workers if w.state != "closed" and w.silent_s >= self._for_s]
         absent = (health.world_size or 0) - len(workers)
-        texts, left = {}, {each.worker: each for each in silent}
+        left = {each.worker: each for each in silent}
+        texts: dict[str, str] = {}
         for finding in self._found:  # The earliest first, so a message begins with the cause.
             if lot := [left.pop(worker) for worker in finding.workers if worker in left]:
                 text = f"{_unheard(lot)}: {_told(finding)}"

@@ -1,6 +1,5 @@
 """The Workers tab: a run's findings, and a tile for each worker. Pure."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -76,10 +75,6 @@ def cards(findings: Sequence[Finding]) -> dict[str, Any]:
 
 def named(finding: Finding) -> str:
     return ranks(finding.workers) if finding.workers else ""
-
-
-def finite(value: object) -> bool:
-    return isinstance(value, int | float) and abs(value) <= sys.float_info.max
 
 
 def _group(group: Group) -> dict[str, Any]:

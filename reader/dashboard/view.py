@@ -13,7 +13,8 @@ from runfold.reader.dashboard.catalog import Band, Catalog
 from runfold.reader.dashboard.columns import NONFINITE, ColumnCache
 from runfold.reader.dashboard.curves import Axis, curve, resume_marks, within
 from runfold.reader.dashboard.system import system_view
-from runfold.reader.dashboard.tiles import OwnParts, cards, finite, most_telling, tiles
+from runfold.reader.dashboard.tiles import OwnParts, cards, most_telling, tiles
+from runfold.reader.fields import finite
 from runfold.reader.findings.gathering import findings_of
 from runfold.reader.findings.lookout import Lookout
 from runfold.reader.sources.interface import StoredRun

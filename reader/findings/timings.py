@@ -9,10 +9,10 @@ import numpy as np
 
 from runfold.core.names import GUEST_PREFIX
 from runfold.core.stored.text import parse
+from runfold.reader.fields import finite
 from runfold.reader.findings.lags import FEWEST_ITERATIONS, lags
 from runfold.reader.findings.situation import Situation, Slowest, Timings, Trends
 from runfold.reader.findings.slow import find_slow, profiles_of
-from runfold.reader.findings.workers import finite
 from runfold.reader.sources.interface import StoredRun
 from runfold.reader.sources.values import Column, Iterations, Span
 
