@@ -32,6 +32,9 @@ services:
       dockerfile: deploy/Dockerfile
     environment:
       RUNFOLD_URL: redis://redis:6379/0
+      RUNFOLD_HISTORY: /history
+    volumes:
+      - history:/history
     depends_on:
       redis:
         condition: service_healthy
@@ -42,4 +45,5 @@ services:
     restart: unless-stopped
 
 volumes:
+  history:
   redis-data:

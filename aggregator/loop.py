@@ -110,7 +110,9 @@ class Run:
     def tend(self, now: float) -> None:
         """What is needed about once a second: heartbeats, and sealing by age or for room."""
         self._now, roster, patience_s = now, self._roster, self._settings.seal_after_s
-        roster.hear(self._store.beats())
+        roster.hear(beats := self._store.beats())
+        heard_since = now - self._settings.silence_s
+        self._keeper.ledger.note_beating(sum(beat > heard_since for beat in beats.values()))
         if self._windows.held_bytes and self._store.is_full():
             # Workers are spooling just now, so spare the iterations that they may yet add to.
             self._seal(lambda n: self._is_merged(n) and not roster.is_awaited(n + 1, now), True)

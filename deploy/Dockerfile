@@ -9,6 +9,8 @@ RUN python -m venv /opt/runfold && /opt/runfold/bin/pip install --no-cache-dir "
 
 FROM python:3.11-slim
 RUN useradd --uid 10001 --no-create-home --shell /usr/sbin/nologin runfold
+# A new volume takes its owner from the folder that it is mounted on.
+RUN install --directory --owner runfold /history
 COPY --from=build /opt/runfold /opt/runfold
 ENV PATH=/opt/runfold/bin:$PATH
 # A number, since Kubernetes can't check runAsNonRoot against a name.

@@ -54,6 +54,7 @@ class Aggregator:
     def __init__(
         self, settings: Settings, only_run: str | None = None, launch: str | None = None
     ) -> None:
+        settings.address  # noqa: B018  It raises for a history's URL, before any thread does.
         self.id = f"{socket.gethostname()}-{os.getpid()}-{os.urandom(3).hex()}"
         self._settings = settings
         self._only_run = only_run

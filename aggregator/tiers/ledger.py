@@ -86,6 +86,11 @@ class Ledger:
                 self._has_news = mark.is_behind = True
         return each
 
+    def note_beating(self, count: int) -> None:
+        if self.has_history and count != self.mark.beating:
+            self.mark.beating = count
+            self._has_news = self.mark.is_behind = True
+
     def touch(self, iterations: Iterable[int]) -> None:
         if self.has_history:
             self._touched.update(iterations)

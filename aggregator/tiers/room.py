@@ -26,7 +26,7 @@ def needs_keeping(store: Store, settings: Settings) -> bool:
     if address is None or not tiers.has_known_layout():
         return False
     mark = tiers.mark()
-    if mark is None or mark.is_behind or mark.fault or mark.url != address.url:
+    if mark is None or mark.is_behind or mark.beating or mark.fault or mark.url != address.url:
         return True
     results = tiers.count_results()
     is_over = results > (settings.redis_iterations or math.inf)

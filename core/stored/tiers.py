@@ -44,6 +44,7 @@ class HistoryMark(Packable):
     first_total: int | None = None  # No earlier iteration has lifetime totals.
     has_had_totals: bool = False  # In any attempt.
     behind_since: float = 0.0  # For `status`: history lacks no change from before this time.
+    beating: int = 0  # Live processes. A change is saved, so that files show a job as stopped.
 
     def has_left(self, iteration: int) -> bool:
         return iteration <= self.left_through

@@ -30,6 +30,8 @@ spec:
         runAsNonRoot: true
         runAsUser: 10001
         runAsGroup: 10001
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile:
           type: RuntimeDefault
       containers:
@@ -44,6 +46,11 @@ spec:
                   key: password
             - name: RUNFOLD_URL
               value: redis://:$(REDIS_PASSWORD)@redis:6379/0
+            - name: RUNFOLD_HISTORY
+              value: /history
+          volumeMounts:
+            - name: history
+              mountPath: /history
           ports:
             - name: metrics
               containerPort: 9464
@@ -71,6 +78,22 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
+      volumes:
+        - name: history
+          persistentVolumeClaim:
+            claimName: history
+---
+# Both aggregators write it, so its storage class must be a shared file system. Where there is
+# none, leave this and the mount out, and set RUNFOLD_HISTORY to an s3:// or gs:// URL.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: history
+spec:
+  accessModes: [ReadWriteMany]
+  resources:
+    requests:
+      storage: 100Gi
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -147,7 +147,14 @@ def test_a_damaged_run_is_named_and_hides_no_other(rig, runfold, history):
 
 
 @pytest.mark.parametrize(
-    "words", [("aggregate",), ("aggregate", "--drain"), ("up",), ("sync", "-f"), ("run", "true")]
+    "words",
+    [
+        ("aggregate",),
+        ("aggregate", "--drain"),
+        ("up", "--port", 0),
+        ("sync", "-f"),
+        ("run", "true"),
+    ],
 )
 def test_a_command_that_needs_a_server_refuses_a_history(runfold, tmp_path, words):
     said = runfold(words[0], "--url", tmp_path.as_uri(), *words[1:]).error()

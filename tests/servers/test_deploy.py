@@ -91,10 +91,11 @@ def on_loopback(command, port):
 
 @contextmanager
 def aggregator(command, url, port):
-    """It must stop cleanly on SIGTERM, having written no file."""
-    home = Path(f"home-{port}").absolute()
+    """It must stop cleanly on SIGTERM, having written nothing but its history."""
+    home, history = Path(f"home-{port}").absolute(), Path("history").absolute()
     home.mkdir()
     variables = {"RUNFOLD_URL": url, "RUNFOLD_PREFIX": os.environ["RUNFOLD_PREFIX"], "HOME": home}
+    variables["RUNFOLD_HISTORY"] = history
     with started(on_loopback(command, port), env=variables, cwd=home) as process:
         yield
     assert process.returncode == 0
@@ -115,8 +116,9 @@ def assert_merges(url):
         with Producer("run", url=url, worker=rank, world_size=2) as producer:
             producer.log_value("x", rank + 1, reduce="sum")
             producer.flush(0)
-    with Reader("run", url=url) as reader:
-        assert reader.wait(0, timeout=30, complete=True) == {"x": 3}
+    for place in (url, Path("history").absolute().as_uri()):
+        with Reader("run", url=place) as reader:
+            assert reader.wait(0, timeout=60, complete=True) == {"x": 3}
 
 
 def test_compose_publishes_only_redis_on_loopback_and_keeps_its_data(compose):
@@ -142,6 +144,30 @@ def test_the_compose_services_merge_a_run_and_their_checks_follow_redis(compose,
             assert_merges(server.url)
             info = server.client.info()
             assert (info["aof_enabled"], info["maxmemory_policy"]) == (1, "noeviction")
+
+
+def test_each_deployment_has_a_lasting_folder_for_history_that_its_user_may_write(
+    compose, image, manifests
+):
+    served, folder = compose["aggregator"], compose["aggregator"]["environment"]["RUNFOLD_HISTORY"]
+    assert [(v["type"], v["target"]) for v in served["volumes"]] == [("volume", folder)]
+    assert image["RUN"] == f"install --directory --owner runfold {folder}"
+
+    container, variables = container_of(manifests["Deployment"])
+    pod, claim = (
+        manifests["Deployment"]["spec"]["template"]["spec"],
+        manifests["PersistentVolumeClaim"],
+    )
+    [mount], [volume] = container["volumeMounts"], pod["volumes"]
+    assert (mount["mountPath"], mount["name"]) == (variables["RUNFOLD_HISTORY"], volume["name"])
+    assert volume["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
+    assert claim["spec"]["accessModes"] == ["ReadWriteMany"]
+    assert pod["securityContext"]["fsGroup"] == pod["securityContext"]["runAsGroup"]
+
+    unit = configparser.ConfigParser()
+    unit.read(UNIT)
+    folder = f"/var/lib/{unit['Service']['StateDirectory']}"
+    assert f"RUNFOLD_HISTORY={folder}" in unit["Service"]["Environment"].split()
 
 
 def test_the_build_context_holds_all_that_the_wheel_needs():

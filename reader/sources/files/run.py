@@ -21,8 +21,8 @@ from runfold.reader.sources.results import BaseRun, Results
 from runfold.reader.sources.values import WHOLE_RUN, Changes, Span, joined
 
 _POLL_DISK_S, _POLL_STORE_S = 0.1, 1.0
-# A run is saved when its results change, so files can't tell a long iteration from a dead job.
-# For this long its workers count as what they were at the last save.
+# Heartbeats alone cause no save, so files can't tell a long iteration from an aggregator that died
+# with its job. For this long, workers count as what they were at the last save.
 _TRUSTED_S = 600.0
 
 
