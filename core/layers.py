@@ -15,7 +15,7 @@ from runfold.core.fields import base_key
 from runfold.core.merge import Merged, drop_shadowed
 from runfold.core.result import ABOUT
 from runfold.core.stored.records import Body, Layer, Process, Texts
-from runfold.core.stored.text import parse, render
+from runfold.core.stored.text import parse, render, render_fields
 from runfold.core.stored.tree import Tree, View
 from runfold.core.wire.snapshot import Snapshot
 
@@ -46,7 +46,7 @@ class Lineage:
         view = self.view(attempt)
         found = [e for e in reversed(layers) if iteration <= view.get(self.start_of(e.author), -1)]
         # A new verdict can give one start two layers. The sealed one, which comes first, stands.
-        return sorted(found, key=lambda each: self.start_of(each.author))
+        return sorted(found, key=lambda e: self.start_of(e.author)) if len(found) > 1 else found
 
     def by_start(
         self,
@@ -82,12 +82,14 @@ class Lineage:
 
     def on_server_clock(self, snapshots: Iterable[Snapshot]) -> list[Snapshot]:
         """So that a worker's later process replaces its earlier one, whatever their clocks say."""
-        found = []
-        for snapshot in snapshots:
+        found = list(snapshots)
+        if len({snapshot.header.worker for snapshot in found}) == len(found):
+            return found
+        for at, snapshot in enumerate(found):
             process = self.processes.get(snapshot.header.process)
             if process and process.clock_offset_s:
-                snapshot = replace(snapshot, header=replace(snapshot.header, started=process.began))
-            found.append(snapshot)
+                header = replace(snapshot.header, started=process.began)
+                found[at] = replace(snapshot, header=header)
         return found
 
 
@@ -101,15 +103,19 @@ class Composed:
 
     def add_totals(self, totals: Mapping[str, float]) -> list[str]:
         """Returns the lifetime sums that it can't show, as it uses their keys for other things."""
-        metrics, shown = self.metrics, set()
-        for key, total in totals.items():
+        metrics, hidden, has_new_fields = self.metrics, [], False
+        for key, text in render_fields(totals).items():
             texts = metrics.get(key, {})
-            if not texts or ":delta" in texts or is_valueless(texts):
-                metrics[key] = {**texts, "": render(total), ":delta": texts.get(":delta", "0")}
-                shown.add(key)
-        if shown:
+            if ":delta" in texts:
+                metrics[key] = {**texts, "": text}
+            elif not texts or is_valueless(texts):
+                metrics[key], has_new_fields = {**texts, "": text, ":delta": "0"}, True
+            else:
+                hidden.append(key)
+        if has_new_fields:
             self.drop_shadowed()
-        return sorted(totals.keys() - (shown & metrics.keys()))
+            hidden += totals.keys() - metrics.keys()
+        return sorted(set(hidden))
 
     def drop_shadowed(self) -> None:
         merged = Merged(self.metrics)

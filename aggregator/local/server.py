@@ -23,7 +23,7 @@ from runfold.config.settings import Settings
 
 IN_MEMORY = (
     "no redis-server (7 or later) or valkey-server is on PATH, so a slower stand-in runs in memory "
-    "(fakeredis); results stay in the history"
+    "(fakeredis); results are kept in its history"
 )
 
 _PROGRAMS = ("redis-server", "valkey-server")
@@ -40,6 +40,8 @@ class LocalServerError(RuntimeError):
 
 @dataclass(frozen=True)
 class LocalServer:
+    """A running server of the data folder, and how to reach it."""
+
     port: int
     in_memory: bool
 
@@ -48,7 +50,7 @@ class LocalServer:
         return f"redis://127.0.0.1:{self.port}/0"
 
     def put_in(self, settings: Settings) -> Settings:
-        history = settings.history or SecretStr(str(settings.data_dir / "history"))
+        history = settings.history or SecretStr(settings.local_history.path)
         return settings.model_copy(update={"url": SecretStr(self.url), "history": history})
 
 

@@ -47,7 +47,7 @@ class HistoryMark(Packable):
     beating: int = 0  # Live processes. A change is saved, so that files show a job as stopped.
 
     def has_left(self, iteration: int) -> bool:
-        return iteration <= self.left_through
+        return 0 <= iteration <= self.left_through
 
 
 class SavedRecords(NamedTuple):
