@@ -42,28 +42,47 @@ def _reached(settings: Settings) -> Iterator[Settings]:
 
 @contextmanager
 def reading(url: str | None, config: Path | None, run: str | None = None) -> Iterator[Settings]:
-    """As `connected`, for a command that reads a run, or all of them, once.
+    """As `connected`, for a command that reads a run, or all of them.
 
     It starts no local server for what that has left whole in its history.
     """
     settings = load_settings(config, url=url)
-    if settings.url is None and is_all_in_history(settings, run):
-        settings = settings.reading_local_history()
-        _local_folders[settings.place] = settings.data_dir
-    with _reached(settings) as reached:
+    is_at_rest = settings.url is None and is_all_in_history(settings, run)
+    with _reached(_local_history(settings) if is_at_rest else settings) as reached:
         yield reached
 
 
 @contextmanager
+def following(url: str | None, config: Path | None, run: str) -> Iterator[Settings]:
+    """As `reading`, but a run that is yet to begin is awaited where it will be live."""
+    with reading(url, config, run) as settings:
+        if not is_local_history(settings) or _absence(settings, run) is None:
+            yield settings
+            return
+    with changing(url, config) as settings:
+        yield settings
+
+
+@contextmanager
 def changing(url: str | None, config: Path | None) -> Iterator[Settings]:
-    """As `connected`, for a command that changes a run. The stand-in leaves only a history."""
+    """As `connected`, for what changes runs or waits for them. The stand-in leaves only files."""
     settings = load_settings(config, url=url)
-    is_local = settings.url is None and is_all_in_history(settings, None)
-    if is_local and not has_local_server(settings.data_dir):
-        settings = settings.reading_local_history()
-        _local_folders[settings.place] = settings.data_dir
+    is_at_rest = settings.url is None and is_all_in_history(settings, None)
+    if is_at_rest and not has_local_server(settings.data_dir):
+        settings = _local_history(settings)
     with _reached(settings) as reached:
         yield reached
+
+
+def is_local_history(settings: Settings) -> bool:
+    """Whether these read files only because no URL was set and the local server was stopped."""
+    return settings.files_address is not None and settings.place in _local_folders
+
+
+def _local_history(settings: Settings) -> Settings:
+    settings = settings.reading_local_history()
+    _local_folders[settings.place] = settings.data_dir
+    return settings
 
 
 def server_name(settings: Settings) -> str:

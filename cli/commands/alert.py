@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from runfold.cli.connection import connected, server_name
+from runfold.cli.connection import changing, server_name
 from runfold.cli.display.format import WARNING, log_to_stderr, print_json, tell
 from runfold.cli.errors import CommandError
 from runfold.cli.options import ConfigOption, JsonOption, UrlOption
@@ -44,7 +44,7 @@ def alert(
             tell("--test posts one fixed message, so RUN and --json are ignored", WARNING)
         _test_webhook(load_settings(config, url=url))
         return
-    with connected(url, config) as settings, stoppable() as stop:
+    with changing(url, config) as settings, stoppable() as stop:
         webhook = Webhook(settings.alert_webhook) if settings.alert_webhook else None
         try:
             _watch(settings, runs or [], webhook, as_json, stop)

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from runfold.cli.connection import connected, expect_run, reading, require_run
+from runfold.cli.connection import expect_run, following, reading, require_run
 from runfold.cli.display.format import console, log_to_stderr, tell, without_credentials
 from runfold.cli.display.keys import tell_unmatched
 from runfold.cli.errors import CommandError, needless_flag
@@ -80,7 +80,7 @@ def export(
     if settle is not None and not follow:
         raise needless_flag("--settle", without="--follow")
     log_to_stderr(logging.WARNING, "%(message)s")
-    opened = connected(url, config) if follow else reading(url, config, run)
+    opened = (following if follow else reading)(url, config, run)
     with opened as settings, closing(open_source(settings)) as source:
         (expect_run if follow else require_run)(settings, run)
         last = source.run(run).outline().last_attempt

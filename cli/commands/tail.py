@@ -11,7 +11,7 @@ import typer
 from rich.console import Console
 from rich.live import Live
 
-from runfold.cli.connection import connected, expect_run
+from runfold.cli.connection import expect_run, following
 from runfold.cli.display.board import board
 from runfold.cli.display.format import WARNING, console, literal, log_to_stderr, print_json, tell
 from runfold.cli.display.keys import shown_fields, tell_unmatched
@@ -57,7 +57,7 @@ def tail(
     log_to_stderr(logging.ERROR if is_table else logging.WARNING, "%(message)s")
     with (
         stopping_on_signals(),
-        connected(url, config) as settings,
+        following(url, config, run) as settings,
         closing(open_source(settings)) as source,
     ):
         expect_run(settings, run)
