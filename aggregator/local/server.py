@@ -62,6 +62,11 @@ def has_local_server(path: Path) -> bool:
         return _has_data(path) or folder.has_server()
 
 
+def is_running(path: Path) -> bool:
+    with _opened(path) as folder, folder.gate():
+        return folder.has_server()
+
+
 def is_all_in_history(settings: Settings, run: str | None) -> bool:
     """Whether the local server is stopped, and history has all of a run, or of all its runs."""
     path, history = settings.data_dir, settings.local_history

@@ -6,10 +6,13 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import urlsplit
 
 import typer
 
-from runfold.cli.connection import connected, server_name
+from runfold.aggregator.local.server import is_running
+from runfold.config.settings import Settings
+from runfold.cli.connection import is_local_history, reading, server_name
 from runfold.cli.display.format import log_to_stderr
 from runfold.cli.errors import CommandError
 from runfold.cli.options import ConfigOption, JsonOption, UrlOption
@@ -17,6 +20,8 @@ from runfold.cli.signals import stopping_on_signals
 from runfold.core.stored.text import strict_json
 from runfold.reader.dashboard import DEFAULT_PORT, ListenError, serve
 from runfold.reader.dashboard.access import check_access, is_loopback
+
+_LOOK_EVERY_S = 1.0
 
 _Port = Annotated[int, typer.Option(min=0, max=65535, metavar="P", help="0 takes a free port.")]
 _Host = Annotated[
@@ -39,17 +44,25 @@ def dashboard(
     log_to_stderr(logging.WARNING)
     token = token_for(host, token_file)
     with stopping_on_signals(), ExitStack() as stack:
-        settings = stack.enter_context(connected(url, config))
-        try:
-            page = stack.enter_context(serve(settings, host=host, port=port, token=token))
-        except ListenError as error:
-            raise CommandError(f"{error}\nchoose another with --port or --host") from None
-        if token_file:
-            page = page.partition("?")[0]  # A lasting token does not belong in a service's log.
-        line = f"Dashboard of {server_name(settings)} at {page}  (Ctrl-C stops it)"
-        print(strict_json({"url": page}) if as_json else line, flush=True)
+        settings = stack.enter_context(reading(url, config))
+        page = _serve(stack, settings, host, port, token)
+        # A lasting token does not belong in a service's log.
+        shown = page.partition("?")[0] if token_file else page
+        line = f"Dashboard of {server_name(settings)} at {shown}  (Ctrl-C stops it)"
+        print(strict_json({"url": shown}) if as_json else line, flush=True)
         while True:
-            time.sleep(3600)
+            time.sleep(_LOOK_EVERY_S)
+            if is_local_history(settings) and is_running(settings.data_dir):
+                stack.close()  # Files trail a live run. Open pages connect again by themselves.
+                settings = stack.enter_context(reading(url, config))
+                _serve(stack, settings, host, urlsplit(page).port or port, token)
+
+
+def _serve(stack: ExitStack, settings: Settings, host: str, port: int, token: str | None) -> str:
+    try:
+        return stack.enter_context(serve(settings, host=host, port=port, token=token))
+    except ListenError as error:
+        raise CommandError(f"{error}\nchoose another with --port or --host") from None
 
 
 def token_for(host: str, file: Path | None) -> str | None:

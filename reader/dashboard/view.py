@@ -9,6 +9,7 @@ import numpy as np
 
 from runfold.core.fields import base_key
 from runfold.core.limits import MIB
+from runfold.reader.by_worker import may_be_extremes
 from runfold.reader.dashboard.catalog import Band, Catalog
 from runfold.reader.dashboard.columns import NONFINITE, ColumnCache
 from runfold.reader.dashboard.curves import Axis, curve, resume_marks, within
@@ -99,6 +100,7 @@ class RunView:
             "timed": timed,
             "iterations": [each.iteration for each in recent],
             "sealed": bool(recent) and bool(wanted) and not any(each.values for each in recent),
+            "extremes": any(each.has_only_extremes for each in recent),
             "workers": diagnose(health.workers, recent, timed, key),
         }
 
@@ -145,4 +147,7 @@ class RunView:
             key: {worker: own[key] for worker, own in parts.items() if finite(own.get(key))}
             for key in (keys if parts else ())
         }
-        return Evidence(iteration, result.missing if result is not None else [], nonfinite, values)
+        if result is None:
+            return Evidence(iteration, [], nonfinite, values)
+        is_cut = any(may_be_extremes(key, own, result) for key, own in values.items())
+        return Evidence(iteration, result.missing, nonfinite, values, is_cut)

@@ -21,7 +21,8 @@ class Evidence:
     iteration: int
     missing: Sequence[str]
     nonfinite: Mapping[str, Sequence[str]]  # Key → who sent NaN or ±inf.
-    values: Mapping[str, Mapping[str, float]]  # Key → worker → value. Empty once it is sealed.
+    values: Mapping[str, Mapping[str, float]]  # Key → worker → value. Empty if they are not kept.
+    has_only_extremes: bool = False  # Of some key's `values`.
 
 
 def diagnose(

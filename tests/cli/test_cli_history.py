@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -15,6 +16,7 @@ from support.commands import Command, as_process, in_process, python
 from support.delivery import flush_numbers
 from support.histories import Mount, folder_of
 from support.saved_runs import play_two_attempts
+from support.servers import poll
 from support.watchers import log_items
 
 
@@ -112,8 +114,7 @@ def test_status_warns_of_no_history_and_shows_a_writers_fault(rig, runfold, tmp_
     assert said["runs"][0]["history"]["url"] == mount.history.as_uri()
     with mount.away():
         flush_numbers(producer, [1])
-        while not (said := runfold("status", "--json").json())["problems"]:
-            pass
+        said = poll(lambda: (own := runfold("status", "--json").json())["problems"] and own)
     assert f"behind: {mount.history}" in said["problems"][0]
     assert 0 < said["runs"][0]["history"]["lag_s"] < 100
 
@@ -123,7 +124,8 @@ def test_status_of_files_asks_for_no_aggregator_and_calls_no_live_worker_silent(
 ):
     flush_numbers(rig.producer(0, 1), [0])
     rig.drain(history=history)
-    monkeypatch.setattr("time.time", lambda now=rig.reader().get(0).time: now + 60)
+    later = rig.reader().get(0).time + 60
+    monkeypatch.setattr("time.time", lambda: later)
     said = runfold("status", "--url", history.as_uri())
     assert (said.status, said.row("run")[1]) == (0, "running")
 
@@ -192,6 +194,29 @@ def test_reading_a_finished_local_run_starts_no_server(redis_binary, runfold, st
     assert not runfold("status").status
     assert "did you mean 'run'" in runfold("show", "rum").error()
     assert starts == []
+
+
+def test_tail_and_the_dashboard_start_no_server_and_the_dashboard_joins_one_that_starts(
+    redis_binary, starts, tmp_path
+):
+    def place():
+        with (
+            suppress(httpx.TransportError),
+            httpx.stream("GET", f"{page}api/events", trust_env=False) as events,
+        ):
+            lines = (each[5:] for each in events.iter_lines() if each.startswith("data:"))
+            return json.loads(next(lines, "{}")).get("server")
+
+    folder = tmp_path / "state/runfold/server"
+    with local(folder) as url:
+        finish("run", url)
+    with Command("tail", "run") as tail, Command("dashboard", "--port", 0, "--json") as dashboard:
+        tail.wait_for("iteration 1 complete")
+        page = json.loads(dashboard.wait_for("}\n"))["url"]
+        assert (place(), local_servers.is_running(folder)) == (str(folder / "history"), False)
+        with local(folder) as url:
+            poll(lambda: place() == url, 60)
+            assert dashboard.finish(signal.SIGTERM).status == 0
 
 
 def test_a_local_run_that_history_lacks_is_read_from_the_server(

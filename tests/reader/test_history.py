@@ -264,6 +264,8 @@ def test_by_worker_says_when_it_has_only_the_extremes(simulate, history, caplog)
     assert (len(reader.by_worker(0, "few")), complaints(caplog)) == (20, [])
     assert sorted(reader.by_worker(0, "loss").values()) == [*range(8), *range(62, 70)]
     assert "the 8 lowest, the 8 highest" in complaints(caplog)[0]
+    view = RunView(open_source(load_settings(url=history.as_uri())).run(sim.keys.run))
+    assert [view.workers(key, None)["extremes"] for key in ("few", "loss")] == [False, True]
 
 
 def test_the_dashboard_reads_a_saved_curve_in_one_request(rig, history):

@@ -166,7 +166,8 @@ function showControls(answer) {
       : `iteration ${iterations[0]}`;
   const text = answer?.sealed
     ? `Workers' own values are no longer kept for ${span}.`
-    : `Each worker's median over ${span}`;
+    : `Each worker's median over ${span}` +
+      (answer?.extremes ? ", of which history has only the 8 lowest and the 8 highest values" : "");
   byId("worker-span").textContent = iterations.length ? text : answer ? "No results yet." : "";
   byId("worker-latest").hidden = view.until === null;
 }
