@@ -11,12 +11,12 @@ from urllib.parse import urlsplit
 import typer
 
 from runfold.aggregator.local.server import is_running
-from runfold.config.settings import Settings
 from runfold.cli.connection import is_local_history, reading, server_name
 from runfold.cli.display.format import log_to_stderr
 from runfold.cli.errors import CommandError
 from runfold.cli.options import ConfigOption, JsonOption, UrlOption
 from runfold.cli.signals import stopping_on_signals
+from runfold.config.settings import Settings
 from runfold.core.stored.text import strict_json
 from runfold.reader.dashboard import DEFAULT_PORT, ListenError, serve
 from runfold.reader.dashboard.access import check_access, is_loopback

@@ -8,7 +8,14 @@ from runfold import Producer
 from runfold.aggregator.local.server import local_server
 from runfold.core.stored.records import Presence
 from runfold.reader.findings.checkup import RECENT_S, Report, RunReport, findings
-from runfold.reader.sources.health import DeadLetter, Memory, RunHealth, ServiceHealth, WorkerHealth
+from runfold.reader.sources.health import (
+    DeadLetter,
+    HistoryHealth,
+    Memory,
+    RunHealth,
+    ServiceHealth,
+    WorkerHealth,
+)
 from support.commands import in_process
 from support.servers import poll
 
@@ -17,6 +24,7 @@ LONG_AGO_S = RECENT_S + 1
 SILENT = WorkerHealth("3", False, "silent", 20.0, 5, 0, "")
 LIVE = replace(SILENT, state="live")
 QUIET_RUN = RunHealth("r", NOW, 0, [None], 5, 6, 4, [], None, 0, 0, 0, 0, 0, active_s=1.0)
+SAVED = HistoryHealth("file:///history", 5.0, "")
 
 
 @pytest.fixture
@@ -27,7 +35,7 @@ def runfold(capsys):
 def verdicts(serving=None, age_s=0.0, letters=(), memory=(), **changes):
     """For each finding, whether it is a problem."""
     aggregators = {"a": Presence(NOW + 5, serving)} if serving else {}
-    run = RunReport(replace(QUIET_RUN, **changes), age_s, list(letters))
+    run = RunReport(replace(QUIET_RUN, **{"history": SAVED} | changes), age_s, list(letters))
     return [
         each.is_problem
         for each in findings(Report(ServiceHealth(aggregators, memory, []), [run], {}, []))
@@ -50,6 +58,10 @@ def verdicts(serving=None, age_s=0.0, letters=(), memory=(), **changes):
         ({"workers": [replace(SILENT, guest=True)]}, []),
         ({"refused": 1, "letters": [DeadLetter(NOW - 5, "0", "why")]}, [True]),
         ({"refused": 1, "letters": [DeadLetter(NOW - LONG_AGO_S, "0", "why")]}, [False]),
+        ({"history": None}, [False]),
+        ({"history": None, "iterations": 0}, []),
+        ({"history": replace(SAVED, lag_s=121)}, [True]),
+        ({"history": replace(SAVED, fault="the disk is full")}, [True]),
         ({"lost": 1}, [True]),
         ({"lost": 1, "active_s": LONG_AGO_S}, [False]),
         ({"memory": [Memory(89, 100)]}, []),
