@@ -106,6 +106,7 @@ class Process(Packable):
     config: str | None = None  # The field of `meta` that holds its config.
     settled: list[Any] | None = None  # [attempt, fork point], where layout 1 had decided them.
     from_scratch: bool = False
+    first_keys: bytes = b""  # `keys` as its first iteration left it, if that has grown since.
 
     @property
     def began(self) -> float:

@@ -104,6 +104,29 @@ def test_a_ranked_script_run_again_replaces_its_whole_curve(story, rig):
     assert story.curve("v", attempt=0) == dict.fromkeys(range(6), 1)
 
 
+def test_a_rerun_with_another_flush_interval_keeps_no_point_of_the_last_between_its_own(story):
+    story.job(1, range(10, 60, 10))
+    story.job(1, range(4, 24, 4), v=2)
+    assert story.curve("steps") == {4: 1, 8: 2, 12: 3, 16: 4, 20: 5}
+
+
+def test_a_rerun_that_notes_something_at_iteration_0_first_keeps_what_led_to_its_checkpoint(
+    story, rig
+):
+    story.job(1, range(6))
+    (producer,) = rig.ranks(1)
+    producer.log_value("parameters", 7)
+    producer.flush(0)
+    close(train([producer], (4, 5), v=2))
+    assert story.curve("v") == {0: 1, 1: 1, 2: 1, 3: 1, 4: 2, 5: 2}
+
+
+def test_a_rerun_that_shares_no_iteration_with_the_last_is_warned(story, rig):
+    story.job(1, (9, 19, 29))
+    story.check_warning("among that one's iterations", train(rig.ranks(1), (0, 10), v=2))
+    assert story.curve("v") == {0: 2, 9: 1, 10: 2, 19: 1, 29: 1}
+
+
 def test_two_trainings_in_one_process_of_one_slurm_job_are_two_attempts(story, rig):
     with launched(SLURM_JOB_ID=7, SLURM_PROCID=0, SLURM_NTASKS=1):
         for count in 4, 2:

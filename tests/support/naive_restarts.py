@@ -91,7 +91,7 @@ def attempts_of(starts):
             if parent is not attempts[-2]:
                 attempts[-1].said.add("goes on from attempt")
         elif repeats:  # Rule 2.
-            kept = min(repeats) - 1
+            kept = min(start.cells()) - 1
             shown = {s: min(n, kept) if s.script == start.script else n for s, n in newest.items()}
             attempts.append(TrueAttempt(shown, {"begins a new attempt"}))
         if len({life.resume_from for life in start.lives if not life.came_back}) > 1:

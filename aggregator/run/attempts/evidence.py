@@ -56,6 +56,8 @@ def note(process: Process, header: Header, arrival: Arrival) -> bool:
     if isinstance(snapshot := arrival.decoded, Snapshot) and not process.guest:
         keys = sample_of(snapshot)
         if keys != process.keys and (keys := union(process.keys, keys)) != process.keys:
+            if iteration != process.first and process.advances and not process.first_keys:
+                process.first_keys = process.keys
             process.keys, is_news = keys, True
     return is_news
 

@@ -152,8 +152,10 @@ class _Grower:
         if (kept := work.resumes_from) is not None:
             return Attempt(self._parent(number, kept, said), kept)
         if not (repeated := self._repeated(number)):
+            if self._interleaves(number):
+                said.append(warnings.INTERLEAVED)
             return None
-        kept = min(repeated.values()) - 1
+        kept = min([*repeated.values(), *self._began_like(number, repeated)]) - 1
         said.append(warnings.rerun(kept, current))
         return Attempt(current, kept, self._with_their_like(repeated))
 
@@ -225,6 +227,25 @@ class _Grower:
             if iteration <= view.get(start, -1):
                 repeated[start] = min(iteration, repeated.get(start, iteration))
         return repeated
+
+    def _began_like(self, number: int, starts: Iterable[int]) -> list[int]:
+        """Its first flushes with those starts' keys, which may fall between two of theirs."""
+        keys = union_of(self._works[start].keys for start in starts)
+        return [
+            process.first
+            for process in self._works[number].group.members
+            if process.first is not None
+            and is_mostly_within(process.first_keys or process.keys, keys)
+        ]
+
+    def _interleaves(self, number: int) -> bool:
+        """Whether it goes on logging an earlier start's keys in iterations that that one passed."""
+        work = self._works[number]
+        return work.furthest.advances > 1 and any(
+            first < min(last, self._works[start].furthest.iteration)
+            for start, last in self._views[-1].items()
+            for first in self._began_like(number, [start])
+        )
 
     def _with_their_like(self, repeated: Iterable[int]) -> list[int]:
         """Those starts, and the others that carry their keys on: a job's later legs."""

@@ -9,6 +9,11 @@ BY_CLOCKS = (
     "both as they began. If that is the wrong way round, start again with resume_from"
 )
 
+INTERLEAVED = (
+    "this start logs an earlier one's keys among that one's iterations, so curves and lifetime "
+    "totals have values of both. If it is a rerun, pass resume_from (-1 keeps nothing)"
+)
+
 
 def about_members(group: Group, stated: Collection[int | None], kept: int | None) -> list[str]:
     said = []
