@@ -17,7 +17,7 @@ from runfold.aggregator.run.arrivals import Entry, decode
 from runfold.aggregator.run.attendance import Liveness
 from runfold.aggregator.run.filing import GuestFiler, file_workers
 from runfold.aggregator.run.guests import Front
-from runfold.aggregator.run.repeats import repeats_in
+from runfold.aggregator.run.repeats import overwriters_in, repeats_in
 from runfold.aggregator.run.retention import Retention
 from runfold.aggregator.run.roster import Intake, Revision, Roster
 from runfold.aggregator.run.schedule import Schedule
@@ -125,9 +125,11 @@ class Run:
         self._add(intake.changes)
         self._judge()
         self._add(file_workers(intake, roster, windows))
-        for iteration in sorted(windows.edited()) if len(roster.teams) > 1 else ():
+        edited = sorted(windows.edited()) if len(roster.teams) > 1 else []
+        for iteration in edited:
             self._look_for_repeats(iteration, windows.open[iteration].layers)
         self._judge()
+        self._look_for_overwrites(edited)
         if intake.has_guests or UNNUMBERED in windows.open:
             self._add(self._guest_filer(intake).file(intake.flushes))
         self._schedule.note(windows.edited())
@@ -147,6 +149,11 @@ class Run:
         window = self._windows.open.get(iteration)
         found = repeats_in(iteration, layers, window.fresh.values() if window else (), self._roster)
         self._plan_rewrite(self._roster.note_repeats(found, iteration))
+
+    def _look_for_overwrites(self, iterations: Iterable[int]) -> None:
+        for each in iterations:
+            self._roster.note_overwrites(overwriters_in(each, self._windows, self._roster), each)
+        self._judge()
 
     def _judge(self) -> None:
         roster, windows = self._roster, self._windows
@@ -183,7 +190,7 @@ class Run:
             self._rewrite = None
             for each in found:
                 self._plan_rewrite(each)
-            self._judge()
+            self._look_for_overwrites(self._windows.open.keys() - {UNNUMBERED})
             self._commit()
 
     def _rewrite_page(self, stacks: list[Stack], regroups: bool) -> list[Revision | None]:

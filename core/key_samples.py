@@ -43,6 +43,10 @@ def union_of(samples: Iterable[bytes]) -> bytes:
     return reduce(union, set(samples), b"")
 
 
+def intersection(first: bytes, second: bytes) -> bytes:
+    return _pack({*_unpack(first)} & {*_unpack(second)})
+
+
 @lru_cache(maxsize=4096)
 def overlap(first: bytes, second: bytes) -> Overlap:
     both = _unpack(first), _unpack(second)

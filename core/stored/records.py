@@ -107,6 +107,8 @@ class Process(Packable):
     settled: list[Any] | None = None  # [attempt, fork point], where layout 1 had decided them.
     from_scratch: bool = False
     first_keys: bytes = b""  # `keys` as its first iteration left it, if that has grown since.
+    second: int | None = None  # The second iteration that it flushed.
+    usual_keys: bytes = b""  # A sample of those that it logged in both of its first two.
 
     @property
     def began(self) -> float:

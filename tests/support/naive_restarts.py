@@ -78,7 +78,7 @@ def attempts_of(starts):
     for start in starts:
         newest, kept = attempts[-1].shown, start.fork_point()
         repeats = [
-            iteration
+            (iteration, other)
             for other, last in newest.items()
             for iteration in start.cells().keys() & other.cells().keys()
             if other.script == start.script and iteration <= last
@@ -91,8 +91,11 @@ def attempts_of(starts):
             if parent is not attempts[-2]:
                 attempts[-1].said.add("goes on from attempt")
         elif repeats:  # Rule 2.
-            kept = min(start.cells()) - 1
-            shown = {s: min(n, kept) if s.script == start.script else n for s, n in newest.items()}
+            kept, hidden = min(start.cells()) - 1, {other for _, other in repeats}
+            is_loop = any(len(life.flushes) > 1 for other in hidden for life in other.lives)
+            legs = [s for s in newest if is_loop or s.fork_point() is not None]
+            hidden |= {s for s in legs if s.script == start.script}
+            shown = {s: min(n, kept) if s in hidden else n for s, n in newest.items()}
             attempts.append(TrueAttempt(shown, {"begins a new attempt"}))
         if len({life.resume_from for life in start.lives if not life.came_back}) > 1:
             attempts[-1].said.add("disagree on resume_from")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from runfold.aggregator.run.arrivals import Arrival
-from runfold.core.key_samples import overlap, sample_of, union, union_of
+from runfold.core.key_samples import intersection, overlap, sample_of, union, union_of
 from runfold.core.stored.records import Clock, Process
 from runfold.core.wire.snapshot import Header, Snapshot
 
@@ -55,6 +55,10 @@ def note(process: Process, header: Header, arrival: Arrival) -> bool:
         process.lowest, is_news = iteration, True
     if isinstance(snapshot := arrival.decoded, Snapshot) and not process.guest:
         keys = sample_of(snapshot)
+        if process.second is None and process.advances == 2:
+            # With none in common, the first was something else, such as an opening evaluation.
+            process.usual_keys = intersection(process.keys, keys) or keys
+            process.second, is_news = iteration, True
         if keys != process.keys and (keys := union(process.keys, keys)) != process.keys:
             if iteration != process.first and process.advances and not process.first_keys:
                 process.first_keys = process.keys
@@ -98,6 +102,12 @@ def are_akin(first: bytes, second: bytes) -> bool:
     """Whether two starts may be of one script, of which either may have logged little so far."""
     shared, *counts = overlap(first, second)
     return not (first and second) or 2 * shared > min(counts)
+
+
+def lacks_many_of(keys: bytes, wanted: bytes) -> bool:
+    """Half or more, of those that the samples can tell about."""
+    shared, _, count = overlap(keys, wanted)
+    return 0 < count >= 2 * shared
 
 
 def is_mostly_within(keys: bytes, others: bytes) -> bool:

@@ -8,14 +8,11 @@ from functools import cached_property
 from runfold.aggregator.run.attempts import warnings
 from runfold.aggregator.run.attempts.evidence import are_akin, is_mostly_within
 from runfold.aggregator.run.attempts.starts import Group, flushed_at, starts_of
+from runfold.aggregator.run.attempts.work import Work
 from runfold.core.key_samples import union_of
 from runfold.core.names import worker_order
 from runfold.core.stored.records import Clock, Process
 from runfold.core.stored.tree import Attempt, Start, Tree
-
-# A killed job is unheard until the next one begins, which may be days. What it does in that time
-# goes to its spool, which revises the verdict when it is synced. So only this much is allowed for.
-_LONGEST_UNHEARD_S = 30.0
 
 
 @dataclass(frozen=True)
@@ -28,7 +25,7 @@ class Verdict:
 
 def decide(processes: Iterable[Process]) -> Verdict:
     groups = starts_of(process for process in processes if not process.guest)
-    grower = _Grower([_Work(group) for group in groups])
+    grower = _Grower([Work(group) for group in groups])
     verdict = Verdict(grower.grow(), groups)
     choose_configs(verdict)
     return verdict
@@ -36,9 +33,9 @@ def decide(processes: Iterable[Process]) -> Verdict:
 
 def choose_configs(verdict: Verdict) -> None:
     """An attempt has the config of its own script's lowest worker, else the last attempt's."""
-    own: dict[int, list[_Work]] = {}
+    own: dict[int, list[Work]] = {}
     for start, group in zip(verdict.tree.starts, verdict.groups, strict=True):
-        own.setdefault(start.attempt, []).append(_Work(group))
+        own.setdefault(start.attempt, []).append(Work(group))
     config = None
     for number, (first, *others) in own.items():
         akin = [first, *(work for work in others if are_akin(work.keys, first.keys))]
@@ -47,76 +44,10 @@ def choose_configs(verdict: Verdict) -> None:
         verdict.tree.attempts[number].config = config
 
 
-class _Work:
-    """What one start has done."""
-
-    def __init__(self, group: Group) -> None:
-        self.group = group
-        self.everyone = group.everyone
-
-    @cached_property
-    def keys(self) -> bytes:
-        return union_of(process.keys for process in self.everyone)
-
-    @cached_property
-    def furthest(self) -> Process:
-        return max(self.everyone, key=lambda process: (process.iteration, process.advances))
-
-    @cached_property
-    def lowest(self) -> int | None:
-        return min((p.lowest for p in self.everyone if p.lowest is not None), default=None)
-
-    @cached_property
-    def clock(self) -> int:
-        return max(process.clock for process in self.everyone)
-
-    @cached_property
-    def is_from_scratch(self) -> bool:
-        return any(process.from_scratch for process in self.group.members)
-
-    @cached_property
-    def stated(self) -> set[int | None]:
-        founder = self.group.founder  # A start of layout 1 may hold several launches.
-        return {p.resume_from for p in self.group.members if p is founder or not p.settled}
-
-    @cached_property
-    def resumes_from(self) -> int | None:
-        """Where its ranks disagree, each goes on from the last one before its first flush."""
-        stated = sorted(each for each in self.stated if each is not None)
-        if len(self.stated) == 1:
-            return stated[0] if stated else None
-        firsts = (process.first for process in self.group.members if process.first is not None)
-        points = (max((n for n in stated if n < first), default=first - 1) for first in firsts)
-        return min(points, default=stated[-1])
-
-    def reach(self, next_began: float | None) -> float:
-        """It can have written only checkpoints below this, by its flushes.
-
-        Given when the next start began, it allows too for what a killed job may have done unheard.
-        """
-        process = self.furthest
-        if process.first is None:
-            return process.iteration + 1
-        if process.advances > 1:
-            done = process.iteration - process.first
-            interval, taken_s = (
-                done / (process.advances - 1),
-                process.flushed - process.first_flushed,
-            )
-        else:
-            origin = process.first - 1 if process.resume_from is None else process.resume_from
-            done = interval = max(process.first - origin, 1)
-            taken_s = process.first_flushed - process.started
-        if next_began is None or process.left is not None or taken_s <= 0:
-            return process.iteration + interval
-        unheard_s = min(max(next_began - flushed_at(process), 0.0), _LONGEST_UNHEARD_S)
-        return process.iteration + max(interval, unheard_s * done / taken_s)
-
-
 class _Grower:
     """Grows the tree, a start at a time."""
 
-    def __init__(self, works: list[_Work]) -> None:
+    def __init__(self, works: list[Work]) -> None:
         self._works = works
         self._tree = Tree()
         self._views: list[dict[int, float]] = [{}]
@@ -215,6 +146,9 @@ class _Grower:
                 is_removed = any(lowest <= p.removed_through for p in earlier.everyone)
                 if is_removed and is_mostly_within(work.keys, earlier.keys or work.keys):
                     found.append((start, max(lowest, earlier.lowest or 0)))
+        found = [each for each in found if work.can_replace(self._works[each[0]])]
+        if opening := work.opening:
+            found += [(start, opening[0]) for start in view if work.retraces(self._works[start])]
         # A training from step 0 repeats all of an earlier one, wherever either of them flushed.
         if work.is_from_scratch and work.keys:
             for start in view:
@@ -248,11 +182,21 @@ class _Grower:
         )
 
     def _with_their_like(self, repeated: Iterable[int]) -> list[int]:
-        """Those starts, and the others that carry their keys on: a job's later legs."""
+        """Those starts, and the others that carry their keys on: a job's later legs.
+
+        A start of one iteration, such as the scoring of a checkpoint, has none but its resumes.
+        """
         hidden = set(repeated)
-        keys = union_of(self._works[start].keys for start in hidden)
+        models = [self._works[start] for start in hidden]
+        is_loop = any(each.opening for each in models)
+        keys = union_of(each.keys for each in models)
         for start in sorted(self._views[-1]):
-            is_like = is_mostly_within(self._works[start].keys, keys)
+            work = self._works[start]
+            is_like = (
+                (is_loop or work.resumes_from is not None)
+                and is_mostly_within(work.keys, keys)
+                and any(map(work.is_same_script, models))
+            )
             if is_like or self._continues.get(start) in hidden:
                 hidden.add(start)
         return sorted(hidden)
@@ -271,7 +215,7 @@ class _Grower:
                 starts[number].warnings.append(warnings.superseded(last, starts[number].attempt))
 
 
-def _are_ordered_by_clocks(earlier: _Work, later: _Work) -> bool:
+def _are_ordered_by_clocks(earlier: Work, later: Work) -> bool:
     if earlier.lowest is None or later.lowest is None:
         return False
     is_named = later.clock == Clock.FOLDER_AFTER_OTHERS and earlier.clock > Clock.OWN

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterable
 from itertools import islice
 
+from runfold.aggregator.run.attempts.evidence import are_akin
 from runfold.core.stored.records import Process
 
 _RESTART_COUNTS = re.compile(r"/\d+/\d+$")  # Each of a job's agents counts restarts for itself.
@@ -65,7 +66,7 @@ def starts_of(workers: Iterable[Process]) -> list[Group]:
     groups = _first_groups(ordered)
     groups = rules.join_concurrent(groups, _say_the_same)
     groups = rules.join_concurrent(groups, lambda earlier, later: True)
-    groups = rules.join_latecomers(groups, _say_the_same, within_job=True)
+    groups = rules.join_latecomers(groups, _is_lacked, within_job=True)
     groups = rules.join_latecomers(groups, lambda earlier, later: bool(earlier.size), False)
     return rules.join_comebacks(groups)
 
@@ -229,6 +230,16 @@ def _share_an_id(earlier: Group, later: Group) -> bool:
 
 def _say_the_same(earlier: Group, later: Group) -> bool:
     return earlier.founder.resume_from == later.founder.resume_from and _are_one_job(earlier, later)
+
+
+def _is_lacked(earlier: Group, later: Group) -> bool:
+    """With no world size or checkpoint to go by, a start lacks only scripts like its own."""
+    founder = later.founder
+    if not _say_the_same(earlier, later):
+        return False
+    if earlier.size or later.size or founder.resume_from is not None:
+        return True
+    return any(are_akin(founder.keys, each.keys) for each in earlier.members)
 
 
 def _are_one_job(earlier: Group, later: Group) -> bool:

@@ -1,0 +1,99 @@
+"""Starts with no resume_from: which are the same script again, and which are another."""
+
+import pytest
+
+
+def run(worker, value, keys, iterations):
+    """`keys` may give the keys for an iteration."""
+    for iteration in iterations:
+        names = keys(iteration) if callable(keys) else keys
+        worker.flush(iteration, **dict.fromkeys(names.split(), value))
+    worker.close()
+
+
+def evaluating(iteration):
+    return "v acc f1 recall" if iteration % 3 == 0 else "v"
+
+
+def curve(value, iterations):
+    return dict.fromkeys(iterations, value)
+
+
+@pytest.fixture(params=["lone", "ranked", "named"])
+def script(request, sim):
+    """Runs a script to its end, under an aggregator that keeps up."""
+
+    def script(name, *arguments, **header):
+        kinds = {"ranked": (0, 1), "named": (name,)}
+        kind = kinds.get(request.param)
+        worker = sim.join(*kind, **header) if kind else sim.lone(**header)
+        sim.step()
+        run(worker, *arguments)
+        sim.wait(5)
+
+    return script
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [("v", "v a"), ("v", "v a b c"), ("v a b", "v"), (evaluating, "v")]
+)
+def test_a_rerun_with_more_or_fewer_keys_leaves_nothing_of_the_last(sim, script, before, after):
+    script("train", 1, before, range(6))
+    script("train", 2, after, range(3))
+    assert [dict(each) for each in sim.reader().history()] == [curve(2, after.split())] * 3
+    assert sim.column("v", attempt=0) == curve(1, range(6))
+
+
+@pytest.mark.parametrize("scored", [[3], [0, 3], [3, 6]])
+@pytest.mark.parametrize("training", [evaluating, "v lr norm acc f1 recall"])
+def test_scoring_checkpoints_with_trainings_keys_hides_no_training(sim, script, training, scored):
+    script("train", 1, training, range(8), resume_from=-1)
+    for value in (2, 3):
+        script("eval", value, "acc f1 recall", scored)
+        assert sim.column("v") == curve(1, range(8))
+        assert {n: sim.column("acc")[n] for n in (0, 3, 6)} == (
+            curve(1, (0, 3, 6)) | curve(value, scored)
+        )
+
+
+@pytest.mark.parametrize("scored", [[3], [3, 5]])
+def test_an_evaluation_that_has_all_of_trainings_keys_is_not_taken_for_it(sim, script, scored):
+    script("train", 1, "v", range(8), resume_from=-1)
+    script("eval", 2, "v acc f1", scored)
+    script("eval", 3, "v acc f1", scored)
+    assert sim.column("v") == curve(1, range(8)) | curve(3, scored)
+
+
+def test_scoring_one_checkpoint_again_keeps_the_scores_of_the_others(sim, script):
+    script("train", 1, "v", range(0, 8, 2))
+    for value, checkpoint in enumerate((1, 3, 5, 1)):
+        script("eval", value, "acc", [checkpoint])
+    assert sim.column("acc") == {1: 3, 3: 1, 5: 2}
+    assert sim.column("v") == curve(1, range(0, 8, 2))
+
+
+def test_a_script_that_shares_a_key_with_a_live_training_does_not_supersede_it(sim):
+    training, monitor = sim.join(0, 1), sim.lone()
+    for iteration in range(4):
+        training.flush(iteration, v=1, lr=1, norm=1)
+        monitor.flush(iteration, lr=2)
+        sim.step()
+    sim.drain()
+    assert (sim.column("v"), sim.column("lr")) == (curve(1, range(4)), curve(2, range(4)))
+
+
+def test_named_workers_that_do_the_same_work_one_after_another_merge(sim):
+    for shard in "abc":
+        run(sim.join(shard), 1, "rows", [0])
+        sim.wait(600)
+    assert (sim.column("rows"), sim.get(0).workers) == ({0: 3}, 3)
+
+
+def test_a_short_script_hears_of_an_overwrite_before_its_result_is_published(sim):
+    run(sim.lone(), 1, "v lr", range(4))
+    sim.wait(5)
+    late = sim.lone()
+    run(late, 2, "v acc f1", [2])
+    sim.step()
+    assert sim.get(2)["v"] == 1
+    assert "the later values stand" in late.record().warning
