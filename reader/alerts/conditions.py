@@ -8,6 +8,7 @@ from runfold.config.alerts import Nonfinite, Rule, Silent, Stalled, Straggler, T
 from runfold.core.result import Result
 from runfold.reader.alerts.alarm import WHOLE
 from runfold.reader.fields import is_derived, nonfinite
+from runfold.reader.following.turns import Turns
 from runfold.reader.patterns import Patterns
 from runfold.reader.sources.health import RunHealth
 from runfold.reader.wording import workers_named
@@ -87,7 +88,7 @@ class _OverResults(Condition):
 
     def __init__(self, iterations: int) -> None:
         self._iterations = iterations
-        self._attempt = 0
+        self._turns = Turns()
         self._streaks: dict[str, _Streak] = {}
         self._standing: dict[str, tuple[str, str]] = {}  # By field: its subject and text.
         self._since_last_call: dict[str, str] = {}
@@ -98,8 +99,7 @@ class _OverResults(Condition):
         raise NotImplementedError
 
     def observe(self, result: Result) -> None:
-        if result.attempt > self._attempt:
-            self._attempt = result.attempt
+        if self._turns.is_turn(result.iteration, result.attempt):
             self._streaks, self._standing, self._reported = {}, {}, OrderedDict()
         iteration = result.iteration
         for field, breach in self.judge(result):

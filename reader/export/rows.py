@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from runfold.reader.export.settling import Digests, Settling
 from runfold.reader.export.sink import Row, as_row
+from runfold.reader.following.turns import Turns
 from runfold.reader.following.watcher import ChangeWatcher
 from runfold.reader.patterns import Patterns
 from runfold.reader.sources.interface import StoredRun
@@ -32,7 +33,7 @@ class Follower:
         self._keys = keys
         self._settling = Settling(settle_s)
         self._digests = Digests()
-        self._attempt = 0
+        self._turns = Turns()
         self._next_iteration = 0
 
     def rows(self, is_stopped: Callable[[], bool]) -> Iterator[Row | None]:
@@ -44,7 +45,8 @@ class Follower:
             yield None
             time.sleep(_TICK_S)
         self._note_changes()
-        yield from self._read(self._settling.take(math.inf, self._next_iteration))
+        while spans := self._settling.take(math.inf, self._next_iteration):
+            yield from self._read(spans)
 
     def _note_changes(self) -> None:
         spans = self._watcher.changed(waits=False)
@@ -59,8 +61,12 @@ class Follower:
                 if not self._digests.update(result.iteration, hash(repr(row))):
                     continue
                 self.late += result.iteration < self._next_iteration
-                if result.attempt > self._attempt:
-                    self._attempt, self._next_iteration = result.attempt, 0
-                self._next_iteration = max(self._next_iteration, result.iteration + 1)
+                after = result.iteration + 1
+                is_turn = self._turns.is_turn(result.iteration, result.attempt)
+                self._next_iteration = after if is_turn else max(self._next_iteration, after)
                 yield row
+                if is_turn and self._digests.forget_from(after):
+                    # A sink drops its later points here, those that still stand too.
+                    self._settling.note([(after, _end(self._run))], time.monotonic())
+                    return
             done = max(done, stop)

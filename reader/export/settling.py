@@ -61,3 +61,9 @@ class Digests:
         self._iterations.insert(at, iteration)
         self._digests.insert(at, digest)
         return True
+
+    def forget_from(self, iteration: int) -> bool:
+        """Returns whether there were any."""
+        at, count = bisect_left(self._iterations, iteration), len(self._iterations)
+        del self._iterations[at:], self._digests[at:]
+        return at < count

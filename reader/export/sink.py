@@ -7,6 +7,7 @@ from typing import Any
 
 from runfold.core.result import ABOUT, Result
 from runfold.core.stored.text import strict_json
+from runfold.reader.following.turns import Turns
 
 Row = dict[str, Any]  # The fields about the iteration, such as `:status`, and then the metrics.
 
@@ -83,16 +84,15 @@ class Curves(Sink):
 
     def __init__(self) -> None:
         super().__init__()
-        self._attempt = 0
+        self._turns = Turns()
         self._ends: dict[str, int] = {}  # The last iteration on each curve.
 
     def write(self, row: Row) -> None:
         iteration = row[":iteration"]
-        if row[":attempt"] > self._attempt:
-            self._attempt = row[":attempt"]
-            if any(end >= iteration for end in self._ends.values()):
-                self._ends = {key: min(end, iteration - 1) for key, end in self._ends.items()}
-                self.rewind(iteration, row[":time"])
+        is_turn = self._turns.is_turn(iteration, row[":attempt"])
+        if is_turn and any(end >= iteration for end in self._ends.values()):
+            self._ends = {key: min(end, iteration - 1) for key, end in self._ends.items()}
+            self.rewind(iteration, row[":time"])
         if points := dict(self._new_points(row)):
             self.add(iteration, row[":time"], points)
 

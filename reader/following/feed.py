@@ -1,6 +1,7 @@
 """A run's results from now on, for those who must not read its whole history or block on it."""
 
 from collections.abc import Iterator
+from itertools import dropwhile, zip_longest
 
 from runfold.core.result import Result
 from runfold.reader.sources.interface import StoredRun
@@ -22,7 +23,7 @@ class ResultFeed:
         if back is not None:
             newest = run.newest(back + 1)
             self._floor = newest[0] + 1 if len(newest) > back else 0
-        self._attempt = run.outline().last_attempt
+        self._resumed_from = run.outline().resumed_from
         self._seen: dict[int, tuple[int, int, float]] = {}
         self._version: str | None = None
         self._unread: list[Span] = []
@@ -42,9 +43,11 @@ class ResultFeed:
     def _rewind(self) -> None:
         """Goes back to where a resume, `rm` or a loss of data has left the run."""
         outline = self._run.outline()
-        resumes = [each or 0 for each in outline.resumed_from[self._attempt + 1 :]]
+        pairs = zip_longest(self._resumed_from[1:], outline.resumed_from[1:])
+        changed = dropwhile(lambda pair: pair[0] == pair[1], pairs)  # A fork may be taken back.
+        resumes = [kept for pair in changed for kept in pair if kept is not None]
         self._floor = min(self._floor, min([outline.highest, *resumes]) + 1)
-        self._attempt = outline.last_attempt
+        self._resumed_from = outline.resumed_from
 
     def _is_news(self, result: Result) -> bool:
         # A correction of lifetime totals changes none of these, and is no news.

@@ -64,6 +64,12 @@ def test_a_resume_forgets_the_iterations_that_it_drops():
     assert problems(Nonfinite(), result(9, NAN), result(5, {"loss": 1}, attempt=1))[1] is None
 
 
+def test_a_resume_is_noticed_after_a_fork_of_the_same_number_was_taken_back():
+    fine = {"loss": 1}
+    results = result(2, fine, attempt=1), result(9, NAN), result(5, fine, attempt=1)
+    assert list(map(bool, problems(Nonfinite(), *results))) == [False, True, False]
+
+
 def test_keys_narrow_a_rule():
     assert holds(Nonfinite(keys="eval/*"), [NAN, {"eval/x": math.nan}]) == [False, True]
 
