@@ -95,6 +95,11 @@ class Ledger:
         if is_due and not self._has_news and self._tiers.liveness() != self.mark.liveness:
             self._has_news = self.mark.is_behind = True
 
+    def note_beating(self, count: int) -> None:
+        if self.has_history and count != self.mark.beating:
+            self.mark.beating = count
+            self._has_news = self.mark.is_behind = True
+
     def touch(self, iterations: Iterable[int]) -> None:
         if self.has_history:
             self._touched.update(iterations)

@@ -21,6 +21,7 @@ class OwnParts:
     iteration: int
     missing: Sequence[str]
     values: Mapping[str, Mapping[str, float]]  # Key → worker → value. Empty where none are kept.
+    has_only_extremes: bool = False  # History keeps only those, of many workers.
 
 
 def tiles(

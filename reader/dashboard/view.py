@@ -9,6 +9,7 @@ import numpy as np
 
 from runfold.core.fields import base_key
 from runfold.core.limits import MIB
+from runfold.reader.by_worker import may_be_extremes
 from runfold.reader.dashboard.catalog import Band, Catalog
 from runfold.reader.dashboard.columns import NONFINITE, ColumnCache
 from runfold.reader.dashboard.curves import Axis, curve, resume_marks, within
@@ -111,6 +112,7 @@ class RunView:
             "timed": timed,
             "iterations": [each.iteration for each in recent],
             "sealed": bool(recent) and bool(wanted) and not any(each.values for each in recent),
+            "extremes": any(each.has_only_extremes for each in recent),
             "workers": tiles(health.workers, recent, key, found),
         }
 
@@ -155,4 +157,7 @@ class RunView:
             key: {worker: own[key] for worker, own in parts.items() if finite(own.get(key))}
             for key in (keys if parts else ())
         }
-        return OwnParts(iteration, result.missing if result is not None else [], values)
+        if result is None:
+            return OwnParts(iteration, [], values)
+        is_cut = any(may_be_extremes(key, own, result) for key, own in values.items())
+        return OwnParts(iteration, result.missing, values, is_cut)
