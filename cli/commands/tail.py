@@ -11,7 +11,8 @@ import typer
 from rich.console import Console
 from rich.live import Live
 
-from runfold.cli.connection import connected, expect_run
+from runfold.cli.connection import expect_run, following
+from runfold.cli.display.announcer import Announcer
 from runfold.cli.display.board import board
 from runfold.cli.display.format import WARNING, console, literal, log_to_stderr, print_json, tell
 from runfold.cli.display.keys import shown_fields, tell_unmatched
@@ -20,6 +21,7 @@ from runfold.cli.options import ConfigOption, JsonOption, KeysOption, RunArgumen
 from runfold.cli.signals import stopping_on_signals
 from runfold.core.result import Result
 from runfold.reader.export.sink import as_row
+from runfold.reader.findings.lookout import Lookout
 from runfold.reader.following.feed import NewestResults, ResultFeed
 from runfold.reader.following.outages import Outages
 from runfold.reader.patterns import Patterns
@@ -57,7 +59,7 @@ def tail(
     log_to_stderr(logging.ERROR if is_table else logging.WARNING, "%(message)s")
     with (
         stopping_on_signals(),
-        connected(url, config) as settings,
+        following(url, config, run) as settings,
         closing(open_source(settings)) as source,
     ):
         expect_run(settings, run)
@@ -75,21 +77,24 @@ def tail(
 
 def _draw(out: Console, run: StoredRun, keys: Patterns) -> NoReturn:
     recent, outages = NewestResults(run, _TREND), Outages(run.source)
-    health = run.health()
+    health, lookout, found = run.health(), Lookout(run), []
     with Live(console=out, auto_refresh=False, vertical_overflow="crop") as live:
         while True:
             with outages.tolerated():
                 recent.refresh()
                 health = run.health()
-            live.update(board(recent, health, outages.fault, keys, out.size), refresh=True)
+                found = lookout.findings(health)
+            live.update(board(recent, health, outages.fault, keys, out.size, found), refresh=True)
             time.sleep(_REDRAW_EVERY_S)
 
 
 def _results(run: StoredRun, back: int) -> Iterator[Result]:
     feed, outages = ResultFeed(run, back), Outages(run.source)
+    announcer = Announcer(run)
     while True:
         with outages.tolerated():
             yield from feed.poll()
+        announcer.update()
         time.sleep(_POLL_EVERY_S)
 
 

@@ -7,16 +7,25 @@ import pytest
 from runfold import Producer
 from runfold.aggregator.local.server import local_server
 from runfold.core.stored.records import Presence
-from runfold.reader.findings.checkup import RECENT_S, Report, RunReport, findings
-from runfold.reader.sources.health import DeadLetter, Memory, RunHealth, ServiceHealth, WorkerHealth
+from runfold.reader.findings.checkup import RECENT_S, Report, RunReport, remarks
+from runfold.reader.findings.finding import Finding
+from runfold.reader.sources.health import (
+    DeadLetter,
+    HistoryHealth,
+    Memory,
+    RunHealth,
+    ServiceHealth,
+    WorkerHealth,
+)
 from support.commands import in_process
 from support.servers import poll
 
 NOW = 10_000.0
 LONG_AGO_S = RECENT_S + 1
-SILENT = WorkerHealth("3", False, "silent", 20.0, 5, 0, "")
-LIVE = replace(SILENT, state="live")
+LIVE = WorkerHealth("3", False, "live", 1.0, 5, 0, "")
+SILENT = Finding("silent", ["3"], [], 6, None, "rank 3")
 QUIET_RUN = RunHealth("r", NOW, 0, [None], 5, 6, 4, [], None, 0, 0, 0, 0, 0, active_s=1.0)
+SAVED = HistoryHealth("file:///history", 5.0, "")
 
 
 @pytest.fixture
@@ -24,13 +33,13 @@ def runfold(capsys):
     return in_process(capsys)
 
 
-def verdicts(serving=None, age_s=0.0, letters=(), memory=(), **changes):
+def verdicts(serving=None, age_s=0.0, letters=(), memory=(), found=(), **changes):
     """For each finding, whether it is a problem."""
     aggregators = {"a": Presence(NOW + 5, serving)} if serving else {}
-    run = RunReport(replace(QUIET_RUN, **changes), age_s, list(letters))
+    run = RunReport(replace(QUIET_RUN, **{"history": SAVED} | changes), age_s, list(letters), found)
     return [
         each.is_problem
-        for each in findings(Report(ServiceHealth(aggregators, memory, []), [run], {}, []))
+        for each in remarks(Report(ServiceHealth(aggregators, memory, []), [run], {}, []))
     ]
 
 
@@ -44,12 +53,16 @@ def verdicts(serving=None, age_s=0.0, letters=(), memory=(), **changes):
         ({"backlog": 1, "serving": "r"}, []),
         ({"backlog": 1, "serving": "another"}, [True]),
         ({"backlog": 1, "serving": "r", "age_s": 61}, [True]),
-        ({"workers": [SILENT]}, [True]),
-        ({"workers": [SILENT], "backlog": 1}, [True]),  # Its close may be in the backlog.
-        ({"workers": [SILENT], "active_s": LONG_AGO_S}, []),
-        ({"workers": [replace(SILENT, guest=True)]}, []),
+        ({"found": [SILENT]}, [True]),
+        ({"found": [SILENT], "active_s": LONG_AGO_S}, [False]),
+        ({"found": [replace(SILENT, kind="slow")]}, [False]),
+        ({"found": [SILENT] * 9}, [True] * 5 + [False]),
         ({"refused": 1, "letters": [DeadLetter(NOW - 5, "0", "why")]}, [True]),
         ({"refused": 1, "letters": [DeadLetter(NOW - LONG_AGO_S, "0", "why")]}, [False]),
+        ({"history": None}, [False]),
+        ({"history": None, "iterations": 0}, []),
+        ({"history": replace(SAVED, lag_s=121)}, [True]),
+        ({"history": replace(SAVED, fault="the disk is full")}, [True]),
         ({"lost": 1}, [True]),
         ({"lost": 1, "active_s": LONG_AGO_S}, [False]),
         ({"memory": [Memory(89, 100)]}, []),
@@ -94,7 +107,7 @@ def test_a_worker_that_stops_beating_is_named(rig, runfold, monkeypatch):
     rig.producer(7).flush(0)
     rig.drain()
     monkeypatch.setenv("RUNFOLD_SILENCE_S", "0.01")
-    poll(lambda: "worker 7 went silent" in runfold("status").out)
+    poll(lambda: "problem: run 'run': silent: rank 7" in runfold("status").out)
     assert runfold("runs").row("run")[1] == "stopped"
 
 

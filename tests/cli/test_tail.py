@@ -12,19 +12,20 @@ from rich.console import Console
 
 from runfold.cli.commands.tail import line
 from runfold.cli.display.board import board, sparkline
+from runfold.reader.findings.finding import Finding
 from runfold.reader.following.feed import NewestResults, ResultFeed
 from runfold.reader.patterns import Patterns
 from runfold.reader.sources.opening import open_source
 from support.long_history import command_counts
-from support.watchers import Running, health, log_items, result, worker
+from support.watchers import Running, health, log_items, result
 
 NAN = {"loss": 2, "loss:nan": 1, "loss:nonfinite_workers": ["3"]}
 
 
-def screen(results, run=None, keys=(), size=(80, 24), fault=None, latest=None):
+def screen(results, run=None, keys=(), size=(80, 24), fault=None, latest=None, found=()):
     recent = SimpleNamespace(results=results, latest=latest or (results or [None])[-1])
     out = Console(file=io.StringIO(), width=size[0], color_system=None)
-    out.print(board(recent, run or health(), fault, Patterns(keys), size))
+    out.print(board(recent, run or health(), fault, Patterns(keys), size, found))
     return out.file.getvalue()
 
 
@@ -44,9 +45,10 @@ def test_a_sparkline_has_a_bar_a_gap_or_a_mark_for_each_iteration(values, bars):
 
 def test_nans_and_missing_and_silent_workers_stand_out():
     last = result(1, NAN, status="partial", workers=1, missing=["1"])
-    text = screen([result(0, {"loss": 1}), last], health(worker("1", "silent", 40)))
+    silent = Finding("silent", ["1"], [], 1, None, "rank 1, for 40 s\nand more")
+    text = screen([result(0, {"loss": 1}), last], found=[silent])
     assert "iteration 1, partial, 1 of 2 workers" in text
-    assert "missing worker 1" in text and "worker 1 silent for 40 s" in text
+    assert "missing worker 1" in text and "silent: rank 1, for 40 s\n" in text
     assert text.splitlines()[-1].split() == ["loss", "2", "▁!", "1", "NaN", "from", "worker", "3"]
 
 

@@ -21,8 +21,8 @@ from runfold.reader.sources.results import BaseRun, Results
 from runfold.reader.sources.values import WHOLE_RUN, Changes, Span, joined
 
 _POLL_DISK_S, _POLL_STORE_S = 0.1, 1.0
-# A run is saved when its results change, so files can't tell a long iteration from a dead job.
-# For this long its workers count as what they were at the last save.
+# Heartbeats alone cause no save, so files can't tell a long iteration from an aggregator that died
+# with its job. For this long, workers count as what they were at the last save.
 _TRUSTED_S = 600.0
 
 
@@ -72,7 +72,8 @@ class FileRun(BaseRun):
 
     def health(self) -> RunHealth:
         meta, manifest, now = self.meta(), self.files.manifest, time.time()
-        records = self.name, meta, self._hash("processes"), self._hash("beats")
+        processes, beats, endings = map(self._hash, ("processes", "beats", "endings"))
+        records = self.name, meta, processes, beats, endings
         health = recorded_health(*records, now, self._silence_s)
         if now < manifest.saved_at + _TRUSTED_S:
             then = recorded_health(*records, min(now, manifest.saved_at), self._silence_s)
