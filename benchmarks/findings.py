@@ -28,6 +28,7 @@ from live import daemon
 
 from runfold import Producer, Reader
 from runfold.config.settings import load_settings
+from runfold.core.stored.keys import runs_key
 from runfold.core.stored.reports import stamped
 from runfold.reader.findings.finding import Finding
 from runfold.reader.findings.gathering import gather
@@ -215,6 +216,7 @@ def scale(url: str, workers: int = 10_000) -> None:
         for sender in senders:
             sender.flush(13, loss=1.0)
         sim.drain()
+        sim.client.zadd(runs_key(sim.keys.prefix), {sim.keys.run: 0})
         reports = {}
         for rank, sender in enumerate(senders):
             frames = situations.LOADER if rank == 1371 else situations.BACKWARD

@@ -9,6 +9,7 @@ import pytest
 
 from runfold import Producer
 from runfold.aggregator.service.daemon import Aggregator
+from runfold.core.stored.keys import runs_key
 from runfold.core.stored.reports import stamped
 from runfold.reader.findings import hung
 from support.commands import in_process
@@ -198,6 +199,7 @@ def test_many_workers_in_many_places_fit_one_screen(sim, runfold):
         sim.client.hset(sim.keys.reports, rank, stamped(time.time(), report.pack()))
     sim.client.hset(sim.keys.reports, mapping={"junk": b"\xc1", "3": stamped(0, b"\x90")})
     sim.drain()
+    sim.client.zadd(runs_key(sim.keys.prefix), {sim.keys.run: 0})
     lines = runfold("why", sim.keys.run).out.splitlines()
     assert len(lines) <= 24 and max(map(len, lines)) <= 120
     assert lines[0].startswith("hung  rank 0 on node0") and lines[-1].endswith("see --all")
