@@ -64,7 +64,9 @@ def _is_unserved(health: RunHealth) -> bool:
 
 
 def _told(finding: Finding) -> str:
-    return "; ".join(finding.detail.split("\n")[:_LINES])
+    """Without the heading of a traceback that does not follow."""
+    first, *rest = finding.detail.split("\n")[:_LINES]
+    return "; ".join([first, *(line for line in rest if not line.endswith(":"))])
 
 
 class _Found(Condition):

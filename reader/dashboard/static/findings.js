@@ -48,6 +48,7 @@ function verdict({ kind, lines: [first, ...rest], groups, more_groups }) {
 function group({ who, workers, role, where, stack, timers }) {
   const facts = [role === "waiting" && "held up", workers > 2 && counted(workers, "worker")];
   const frames = stack.length ? stack : [where];
+  const spot = where.match(/\(.+?:\d+\)/)?.[0]; // The user's own file and line.
   return h(
     `section.stack.${role}`,
     { dataset: { role } },
@@ -57,7 +58,7 @@ function group({ who, workers, role, where, stack, timers }) {
     h(
       "ol.text",
       { tabIndex: 0, ariaLabel: `The stack of ${who}, innermost first` },
-      frames.toReversed().map((frame) => h(frame === where ? "li.own" : "li", null, frame)),
+      frames.toReversed().map((frame) => h(spot && frame.endsWith(spot) ? "li.own" : "li", null, frame)),
     ),
   );
 }

@@ -34,9 +34,10 @@ const fetchSystem = job("system", async () => {
 function amount(value, unit) {
   if (value == null) return "–";
   if (unit[0] !== "B") return `${number(Math.round(value))}${unit === "%" ? "" : " "}${unit}`;
-  const power = Math.min(4, Math.floor(Math.log2(Math.max(value, 1)) / 10));
-  const prefix = ["", "Ki", "Mi", "Gi", "Ti"][power];
-  return `${(value / 1024 ** power).toFixed(power ? 1 : 0)} ${prefix}${unit}`;
+  // In powers of 1,000, as plotly.js labels the axes.
+  const power = Math.min(4, Math.floor(Math.log10(Math.max(value, 1)) / 3));
+  const prefix = ["", "k", "M", "G", "T"][power];
+  return `${(value / 1000 ** power).toFixed(power ? 1 : 0)} ${prefix}${unit}`;
 }
 
 const row = (cells) =>
