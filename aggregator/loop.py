@@ -216,7 +216,7 @@ class Run:
                 self._add([change.DropTotals(first)])  # Those that have just come back.
                 found += self._rewrite_page(stacks, revision.regroups)
                 first = stacks[-1].iteration + 1
-                self._commit_if_large()
+                self._commit()
                 self._make_room()
             kind = "attempt" if revision.opens_attempt else "rewritten"
             self._add([self._results.notice(kind, self._roster.attempt, revision.first - 1)])

@@ -1,8 +1,8 @@
 """The fault harness: `python tests/chaos --faults 200 --seed 1`.
 
 Each round starts servers and a job, and deals its faults in a seeded order. After every fault, all
-results so far must come to equal the workers' ledgers. The seed fixes the faults and the values;
-the timing of the processes is the machine's.
+results so far must come to equal the workers' ledgers, and at the end of a round with a history so
+must what DuckDB finds there. The seed fixes the faults and the values; the timing is the machine's.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from chaos import faults, restarts
+from chaos import faults, restarts, saves
 from chaos.job import Job
 from support.topologies import Cluster, Sentinel
 
@@ -41,15 +41,29 @@ ROUNDS = {
         restarts.resume_before_the_spools_are_synced,
         restarts.rerun,
     ],
+    saves.Tiered: [
+        saves.kill_aggregator_in_a_save,
+        saves.pause_aggregator_in_a_save,
+        saves.take_the_store_away,
+        saves.wipe_redis,
+        saves.restart_redis_empty,
+        faults.kill_worker,
+        faults.swallow_replies,
+        faults.fill_memory,
+        restarts.resume_from_an_old_checkpoint,
+        restarts.resume_wrongly_and_then_rightly,
+        restarts.resume_before_the_spools_are_synced,
+        restarts.rerun,
+    ],
     Sentinel: [faults.fail_over, faults.kill_aggregator, restarts.resume_from_an_old_checkpoint],
     Cluster: [faults.fail_over, faults.move_slot, faults.kill_worker, restarts.rerun],
 }
 
 
-def deal(count, draw):
-    """Rounds, of which the first three hold every fault once and the later ones twice."""
-    for number, (topology, kinds) in enumerate(itertools.cycle(ROUNDS.items())):
-        deck = kinds * (1 if number < len(ROUNDS) else 2)
+def deal(count, draw, rounds):
+    """Rounds, of which the first four hold every fault once and the later ones twice."""
+    for number, (topology, kinds) in enumerate(itertools.cycle(rounds.items())):
+        deck = kinds * (1 if number < len(rounds) else 2)
         yield topology, draw.sample(deck, len(deck))[:count]
         count -= len(deck)
         if count <= 0:
@@ -58,12 +72,14 @@ def deal(count, draw):
 
 def play(options, folder):
     dealt, snapshots, began = Counter(), Counter(), time.monotonic()
-    for number, (topology, deck) in enumerate(deal(options.faults, random.Random(options.seed))):
+    rounds = {t: kinds for t, kinds in ROUNDS.items() if options.only in (None, t.__name__)}
+    decks = deal(options.faults, random.Random(options.seed), rounds)
+    for number, (topology, deck) in enumerate(decks):
         run, here = f"chaos-{options.seed}-{number}", folder / f"round-{number}"
-        draw = random.Random(run)
+        draw, has_history = random.Random(run), topology is not faults.Single
         with (
             topology(here / "servers", options.server) as servers,
-            Job(servers.url, run, here, options.patience, draw) as job,
+            Job(servers.url, run, here, options.patience, draw, has_history) as job,
         ):
             job.restore()
             job.settle()
@@ -81,7 +97,7 @@ def play(options, folder):
         print(f"{count:6} {name}")
     print("Snapshots at the ends of the rounds:")
     print(f"{snapshots['exact']:6} in their result exactly once")
-    print(f"{snapshots['refused']:6} too late for an iteration that a full server had sealed")
+    print(f"{snapshots['refused']:6} too late for an iteration that was sealed early")
     print(f"{snapshots['lost']:6} of killed workers, not promised, and counted as lost")
     print(f"{snapshots['with_worker']:6} of killed workers, not promised, and shown by no gap")
 
@@ -90,6 +106,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python tests/chaos", description=__doc__)
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--only", choices=[each.__name__ for each in ROUNDS], help="these rounds")
     parser.add_argument("--server", help="a redis-server or valkey-server; default: from PATH")
     parser.add_argument("--patience", type=float, default=60, help="seconds allowed for recovery")
     options = parser.parse_args()

@@ -23,7 +23,8 @@ class Ledger:
     closes: bool  # On SIGTERM, before it exits.
     has_ended: bool = False
     killed: bool = False
-    killed_while_full: bool = False
+    may_be_refused: bool = False  # A full server seals early, and a run from history is sealed.
+    saved_through: float = -1  # History had this much before Redis was wiped.
     forfeits_through: float = -1  # Redis lost what it had acknowledged, and the worker is dead.
     flushes: dict[int, list[int]] = field(default_factory=dict)
     drained: int = -1
@@ -40,7 +41,8 @@ class Ledger:
 
     def is_promised(self, iteration):
         """All that a worker logged is. A killed one's is once it was sent or spooled."""
-        return self.forfeits_through < iteration <= (self.drained if self.killed else math.inf)
+        is_forfeit = self.saved_through < iteration <= self.forfeits_through
+        return not is_forfeit and iteration <= (self.drained if self.killed else math.inf)
 
 
 @dataclass(eq=False)
@@ -74,7 +76,7 @@ class Tally:
     with_worker: int = 0  # Not promised, and nothing later came from that process to show a gap.
 
 
-def audit(starts, attempts, refusals, state, through, added_twice):
+def audit(starts, attempts, refusals, state, through, added_twice, has_history):
     """Raises AssertionError unless each attempt is as promised, the last one up to `through`."""
     if state.duplicates > added_twice:
         raise CountedTwiceError(f"{state.duplicates - added_twice} snapshots were appended twice")
@@ -83,7 +85,7 @@ def audit(starts, attempts, refusals, state, through, added_twice):
     parts = {}  # By start and iteration: the values of each rank that counts there.
     for number, (start, results) in enumerate(zip(starts, attempts, strict=True)):
         last = through if start is starts[-1] else math.inf
-        counted = {n: _ranks_in(result) for n, result in results.items()}
+        counted = {n: ranks_in(result) for n, result in results.items()}
         for ledger in start.ledgers:
             lost_before = tally.lost
             for iteration in _account_for(ledger, counted, refusals, last, tally):
@@ -100,10 +102,13 @@ def audit(starts, attempts, refusals, state, through, added_twice):
             total += sum(map(sum, own.values()))
             _compare(results[iteration], own, total)
 
-    may_be_late = {each.rank for s in starts for each in s.ledgers if each.killed_while_full}
+    may_be_late = {each.rank for s in starts for each in s.ledgers if each.may_be_refused}
     assert {rank for rank, _, _ in refusals} <= may_be_late, f"needless refusals: {refusals}"
     assert all(reason.startswith("sealed") for _, _, reason in refusals), refusals
     assert state.refused == len(refusals), f"{state.refused} refusals counted: {refusals}"
+    assert len(refusals) <= tally.refused, f"some were refused, and count too: {refusals}"
+    # History knows which snapshots had come and were not merged yet, so those need no later one.
+    gapped += tally.with_worker * has_history
     # A gap can take in the process's join, which has a sequence number too.
     assert 0 <= state.lost - tally.lost <= gapped, f"{tally.lost} lost; {state.lost} counted"
     return tally
@@ -111,7 +116,7 @@ def audit(starts, attempts, refusals, state, through, added_twice):
 
 def _account_for(ledger, counted, refusals, last, tally):
     """The iterations in which a ledger's values count. The rest must be refused, or unpromised."""
-    refused = {n for rank, n, _ in refusals if rank == ledger.rank and ledger.killed_while_full}
+    refused = {n for rank, n, _ in refusals if rank == ledger.rank and ledger.may_be_refused}
     found, absent = [], 0
     for iteration in ledger.flushes:
         if iteration > last and not ledger.has_ended:
@@ -131,7 +136,7 @@ def _account_for(ledger, counted, refusals, last, tally):
     return found
 
 
-def _ranks_in(result):
+def ranks_in(result):
     times = {rank: int(result["who"]) // 10**rank % 10 for rank in range(RANKS)}
     if max(times.values()) > 1:
         raise CountedTwiceError(f"iteration {result.iteration} counts its ranks {times} times")

@@ -84,14 +84,14 @@ def add_an_entry_twice(job, servers, draw):
 
 def restart_redis(job, servers, draw):
     servers.server.kill()
-    _outage(job, draw)
+    outage(job, draw)
     servers.server.start()
 
 
 def restart_redis_empty(job, servers, draw):
     servers.server.kill()
     job.forget_the_dead()
-    _outage(job, draw, loses_writes=True)
+    outage(job, draw, loses_writes=True)
     for file in servers.server.folder.glob("appendonlydir/*"):
         file.unlink()
     servers.server.start()
@@ -99,24 +99,25 @@ def restart_redis_empty(job, servers, draw):
 
 def fill_memory(job, servers, draw):
     servers.server.client.setrange("ballast", _MAXMEMORY_BYTES, "x")
-    if ledger := _outage(job, draw):
-        ledger.killed_while_full = True
+    if ledger := outage(job, draw):
+        ledger.may_be_refused = True
     servers.server.client.delete("ballast")
 
 
 def fail_over(job, servers, draw):
     """The primary dies with about half a second of writes that its replica never saw."""
+    job.expect_a_replay()  # If a save is among those writes, the run goes on from that.
     primary, replica = servers.cut_replica(job.keys.snapshots)
     time.sleep(draw.uniform(0.3, 0.7))
     with servers.failing_over(primary, replica):
-        _outage(job, draw, loses_writes=True)
+        outage(job, draw, loses_writes=True)
 
 
 def move_slot(job, servers, draw):
     servers.move_slot(job.keys.snapshots)
 
 
-def _outage(job, draw, loses_writes=False):
+def outage(job, draw, loses_writes=False):
     """Lasts a while. Half the time a worker is killed in it, once it has spooled something."""
     began = job.iteration
     rank, kills = draw.randrange(RANKS), draw.random() < 0.5

@@ -1,6 +1,7 @@
 """One run under load: three workers, two aggregators, and their ledgers."""
 
 import itertools
+import json
 import math
 import multiprocessing
 import os
@@ -9,14 +10,17 @@ from contextlib import closing
 
 from chaos import roles
 from chaos.audit import CountedTwiceError, Ledger, Start, audit
+from chaos.files import check_own_values, queried_attempts
 from runfold.aggregator.service.runner import drain_run
 from runfold.config.redis.client import Server
 from runfold.config.redis.faults import FAULTS
 from runfold.config.settings import load_settings
 from runfold.core.stored.keys import RunKeys
 from runfold.core.stored.records import stored_state
+from runfold.core.stored.tiers import MARK_FIELD, HistoryMark
 from runfold.producer.delivery.sync import sync
 from runfold.reader.sources.opening import open_source
+from support.histories import Mount
 from support.servers import poll
 
 _SETTINGS = {"lease_s": 1, "heartbeat_s": 0.25, "deadline_s": 1, "silence_s": 10, "timeout_s": 3}
@@ -24,13 +28,20 @@ _SETTINGS = {"lease_s": 1, "heartbeat_s": 0.25, "deadline_s": 1, "silence_s": 10
 # Real processes, without the second that each would spend on imports.
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(
-    ["runfold.producer.producer", "runfold.aggregator.service.daemon"]
+    [
+        "runfold.producer.producer",
+        "runfold.aggregator.service.daemon",
+        "runfold.aggregator.tiers.saver",
+        "pandas",
+    ]
 )
 
 
 class Job:
-    def __init__(self, url, run, folder, patience_s, draw):
+    def __init__(self, url, run, folder, patience_s, draw, has_history):
         given = {**_SETTINGS, "url": url, "run": run, "spool_dir": folder / "spool"}
+        self.mount = Mount(folder / "disk") if has_history else None
+        given |= {"history": self.mount.history, "redis_iterations": 10} if has_history else {}
         self._environment = {f"RUNFOLD_{name.upper()}": str(given[name]) for name in given}
         self._folder = folder
         self._draw = draw
@@ -41,6 +52,8 @@ class Job:
         self.settings = load_settings(**given)
         self.keys = RunKeys(self.settings.prefix, run)
         self.added_twice = 0
+        self._settled_through = -1
+        self._wiped_refusals = []
         self.starts = [Start()]
         self.workers = {}  # Rank → its process and ledger.
         self.aggregators = []
@@ -70,7 +83,8 @@ class Job:
     def restore(self):
         """Starts whatever is not running, as a scheduler would, and sends what was left behind."""
         while len(self.aggregators) < 2:
-            self.aggregators.append(self._start(roles.aggregate, "aggregators.log"))
+            trap = self._folder / "trap"
+            self.aggregators.append(self._start(roles.aggregate, "aggregators.log", trap))
         for rank in sorted(set(range(roles.RANKS)) - self.workers.keys()):
             last = self.starts[-1].last(rank)
             self._start_worker(rank, last + 1, self._draw.choice([None, last]))
@@ -114,6 +128,43 @@ class Job:
             if ledger.has_ended:
                 ledger.forfeits_through = math.inf
 
+    def expect_a_replay(self):
+        """It repeats what history has, and can add nothing to an iteration that was partial."""
+        self.added_twice = math.inf
+        for _, ledger in self.workers.values():
+            ledger.may_be_refused = True
+
+    def expect_a_wipe(self):
+        """All that is settled is promised to outlast it, even of workers that are dead."""
+        self.wait_for_a_save()
+        self.expect_a_replay()
+        self._wiped_refusals = self._patiently(self._refusals)
+        for _, ledger in self.workers.values():
+            ledger.saved_through = self._settled_through
+
+    def wait_for_a_save(self):
+        """Until history has all that is published now."""
+
+        def mark():
+            with Server(self.settings) as server:
+                return HistoryMark.unpack(server.client.hget(self.keys.meta, MARK_FIELD))
+
+        begun = self._patiently(mark).cuts
+        self.until(lambda: self._patiently(mark).saved_cut > begun)
+
+    def signal_in_a_save(self, number, steps):
+        """Returns the aggregator that got the signal, so many file operations into a save."""
+        (self._folder / "draft").write_text(json.dumps([number, steps]))
+        (self._folder / "draft").rename(self._folder / "trap")
+        [sprung] = self.until(lambda: list(self._folder.glob("sprung.*")))
+        sprung.unlink()
+        return next(each for each in self.aggregators if sprung.suffix == f".{each.pid}")
+
+    def wait_until_published(self, iteration):
+        with Server(self.settings) as server:
+            latest = self.keys.current.latest
+            self.until(lambda: int(server.client.hget(latest, ":iteration") or 0) >= iteration)
+
     def owner(self):
         """The aggregator that holds the run, once one does."""
 
@@ -140,25 +191,43 @@ class Job:
         self.wait_until_flushed(through)
         assert all(each.is_alive() for each in self.aggregators), "an aggregator has exited"
         self._patiently(lambda: self._audit(through))
+        self._settled_through = through
 
     def finish(self):
         """Ends the workers, and audits everything."""
         self.terminate_workers(range(roles.RANKS))
-        return self._patiently(lambda: self._audit(math.inf))
+        tally = self._patiently(lambda: self._audit(math.inf))
+        if self.mount:
+            for process in self.aggregators:
+                process.kill()
+                process.join()
+            self._drain(self.settings.prefix, self.keys.run)
+            attempts = queried_attempts(self.settings, self.keys.run, self.starts)
+            assert self._audit(math.inf, attempts) == tally
+            check_own_values(self.settings, self.keys.run, self.starts, attempts)
+        return tally
 
-    def _audit(self, through):
-        with closing(open_source(self.settings)) as source, Server(self.settings) as server:
+    def _audit(self, through, attempts=None):
+        attempts = attempts or self._read_attempts()
+        with Server(self.settings) as server:
+            state = stored_state(*server.client.hmget(self.keys.meta, "layout", "state"))
+        known = self._refusals(), state, through, self.added_twice, bool(self.mount)
+        return audit(self.starts, attempts, *known)
+
+    def _read_attempts(self):
+        with closing(open_source(self.settings)) as source:
             earlier = range(source.run(self.keys.run).health().attempt)
-            attempts = [
+            return [
                 {result.iteration: result for result in source.run(self.keys.run, n).results()}
                 for n in (*earlier, None)
             ]
-            refusals = [
+
+    def _refusals(self):
+        with Server(self.settings) as server:
+            return self._wiped_refusals + [
                 (int(letter[b"worker"]), int(letter[b"iteration"]), letter[b"reason"].decode())
                 for _, letter in server.client.xrange(self.keys.dead)
             ]
-            state = stored_state(*server.client.hmget(self.keys.meta, "layout", "state"))
-        return audit(self.starts, attempts, refusals, state, through, self.added_twice)
 
     def _patiently(self, action):
         give_up_at = time.monotonic() + self.patience_s

@@ -9,11 +9,12 @@ import signal
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from runfold import Producer
 from runfold.aggregator.service.daemon import Aggregator
 from runfold.config.settings import load_settings
+from runfold.history.store import Store
 
 RANKS = 3
 ITERATION_S = 0.1
@@ -78,8 +79,29 @@ def work(environment, log_file, ledger_file, closes, arguments, iteration, began
         iteration += 1
 
 
-def aggregate(environment, log_file):
+def _spring_traps(trap):
+    """The file `trap` names a signal, and after how many more file operations it is to come."""
+    armed, taken = [], trap.with_name(f"armed.{os.getpid()}")
+
+    def trapped(operation):
+        def operate(*arguments):
+            operation(*arguments)
+            with suppress(FileNotFoundError):
+                number, steps = json.loads(trap.rename(taken).read_text())
+                armed[:] = [number] + [None] * steps
+            if armed and (number := armed.pop()):
+                taken.rename(trap.with_name(f"sprung.{os.getpid()}"))
+                os.kill(os.getpid(), number)
+
+        return operate
+
+    for name in ("write", "move", "delete"):
+        setattr(Store, name, trapped(getattr(Store, name)))
+
+
+def aggregate(environment, log_file, trap):
     _begin(environment, log_file)
+    _spring_traps(trap)
     with Aggregator(load_settings()):
         while _is_wanted_after(0.1):
             pass
