@@ -7,11 +7,13 @@ import math
 import os
 from collections import Counter
 
+import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from support import naive_run
+from support.histories import in_turn
 from support.naive_run import Flush
 from support.simulation import Simulation
 
@@ -41,9 +43,9 @@ def rounded(fields):
 
 
 class RandomRun(RuleBasedStateMachine):
-    def __init__(self, url):
+    def __init__(self, url, history):
         super().__init__()
-        self.sim = Simulation(url)
+        self.sim = Simulation(url, history=history, redis_iterations=1)
         self.senders = []  # Those that have not ended, newest first.
         self.absent = []  # The header of each rank that has yet to join.
         self.flushes = []
@@ -126,6 +128,10 @@ class RandomRun(RuleBasedStateMachine):
     @rule(commits=st.integers(0, 4))
     def aggregator_crashes(self, commits):
         self.sim.crash_after(commits)
+
+    @rule()
+    def saved_iterations_leave_redis(self):
+        assert self.sim.save() is None
 
     @rule()
     def everything_is_sealed(self):
@@ -213,9 +219,13 @@ class RandomRun(RuleBasedStateMachine):
         assert (state.held_entries, state.held_bytes) == (len(held), sum(map(len, held)))
 
 
-def test_drained_results_equal_a_naive_models_whatever_happened_on_the_way(shared_server):
-    examples = int(os.environ.get("MODEL_EXAMPLES", 30))
+@pytest.mark.parametrize("history", [None, "history"])
+def test_drained_results_equal_a_naive_models_whatever_happened_on_the_way(
+    shared_server, monkeypatch, history
+):
+    in_turn(monkeypatch)
+    examples = int(os.environ.get("MODEL_EXAMPLES", 10 if history else 30))
     run_state_machine_as_test(
-        lambda: RandomRun(shared_server.url),
+        lambda: RandomRun(shared_server.url, history),
         settings=settings(max_examples=examples, stateful_step_count=30, phases=[Phase.generate]),
     )

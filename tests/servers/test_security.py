@@ -16,7 +16,7 @@ from runfold.aggregator.service.daemon import Aggregator
 from runfold.config.settings import load_settings
 from runfold.core.stored.keys import RunKeys
 from runfold.reader.dashboard.app import Dashboard
-from support.delivery import close_at_once, complaints, fill, flush_numbers
+from support.delivery import close_at_once, complaints, fill, flush_numbers, numbers
 from support.jobs import check_whole_job
 from support.needs import need
 from support.servers import RedisServer, free_port, poll
@@ -57,6 +57,19 @@ def denials(node):
 def test_the_three_users_can_do_a_whole_job(guarded):
     url = guarded.url.replace("/0", "/3?client_name=x")
     check_whole_job(*(as_user(url, user) for user in ("worker", "aggregator", "reader")))
+    assert denials(guarded) == []
+
+
+def test_the_aggregators_rights_are_enough_for_a_history(guarded, tmp_path, monkeypatch):
+    monkeypatch.setenv("RUNFOLD_HISTORY", str(tmp_path / "history"))
+    monkeypatch.setenv("RUNFOLD_REDIS_ITERATIONS", "1")
+    aggregator = Aggregator(load_settings(url=as_user(guarded.url, "aggregator")))
+    for resume_from in (None, 1):
+        guarded.client.flushall()
+        with Producer("run", url=as_user(guarded.url, "worker"), resume_from=resume_from) as worker:
+            flush_numbers(worker, range(2 if resume_from else 0, 4))
+        aggregator.drain()
+    assert numbers(Reader("run", url=as_user(guarded.url, "reader"))) == [1, 2, 3, 4]
     assert denials(guarded) == []
 
 

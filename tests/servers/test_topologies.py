@@ -6,10 +6,12 @@ from contextlib import suppress
 
 import pytest
 
+from runfold import Producer
 from runfold.config.redis.client import Server
 from runfold.config.redis.faults import FAULTS
 from runfold.config.settings import load_settings
 from runfold.core.stored.keys import RunKeys
+from support.commands import in_process
 from support.delivery import flush_numbers, numbers
 from support.jobs import check_whole_job
 from support.servers import poll
@@ -115,3 +117,16 @@ def test_a_planned_failover_whose_old_primary_goes_on_taking_writes(redis_binary
         rig.reader().wait(5, PATIENCE_S)
         assert numbers(rig.reader()) == list(range(1, 7))
         aggregator.stop()
+
+
+def test_a_run_is_saved_renamed_to_another_slot_and_resumed(servers, rig_at, tmp_path, capsys):
+    rig, given = rig_at(servers.url, run="old"), {"history": tmp_path, "redis_iterations": 2}
+    with Producer("old", worker=0, world_size=1) as producer:
+        flush_numbers(producer, range(6))
+    eventually(lambda: rig.drain(**given))
+    assert in_process(capsys)("mv", "old", "new").status == 0
+    rig.run = "new"
+    with Producer("new", worker=0, world_size=1, resume_from=1) as producer:
+        flush_numbers(producer, range(2, 4))
+    assert numbers(rig.drain(**given)) == [1, 2, 3, 4]
+    assert numbers(rig.reader(attempt=0)) == [1, 2, 3, 4, 5, 6]

@@ -1,0 +1,98 @@
+"""When real aggregators save a run, and let its results leave Redis."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import runfold
+from runfold.core.stored.keys import RunKeys
+from runfold.history.errors import HistoryError
+from support.delivery import flush_numbers, numbers
+from support.histories import queried
+from support.servers import poll
+from support.stored import restore
+
+V1_RUN = Path(__file__).parents[1] / "fixtures" / "v1" / "run.json"
+
+
+def test_history_trails_a_live_run_and_is_whole_when_its_aggregator_stops(rig, tmp_path):
+    given = {"history": tmp_path / "history", "lease_s": 0.5}
+    aggregator, producer, reader = rig.serve(**given), rig.producer(0, 1), rig.reader()
+    settings = rig.settings(**given)
+    for iteration in range(2):
+        flush_numbers(producer, [iteration])
+        poll(lambda n=iteration: patiently(lambda: n in queried(settings, "run")))
+    flush_numbers(producer, [2])
+    reader.wait(2, 30)
+    aggregator.stop()
+    assert sorted(queried(settings, "run")) == [0, 1, 2]
+
+
+def patiently(query):
+    try:
+        return query()
+    except Exception:  # Another tool may miss a file that is being replaced.
+        return False
+
+
+def test_a_drain_publishes_all_and_then_says_that_history_cant_be_written(rig, tmp_path):
+    (tmp_path / "file").touch()
+    flush_numbers(rig.producer(0, 1), range(3))
+    with pytest.raises(HistoryError, match=r"file/history.*Not a directory"):
+        rig.drain(history=tmp_path / "file" / "history", redis_iterations=1)
+    assert numbers(rig.reader()) == [1, 2, 3]
+
+
+def test_an_idle_run_of_the_first_release_gains_history(own_server, own_rig, monkeypatch, tmp_path):
+    own_server.start()
+    monkeypatch.setenv("RUNFOLD_PREFIX", "runfold")
+    own_rig.run, own_rig.keys = "golden", RunKeys("runfold", "golden")
+    stored, client = json.loads(V1_RUN.read_text()), own_rig.client
+    restore(client, "runfold", stored)
+    # As if all that it had been sent were published long ago.
+    client.delete(own_rig.keys.waiting)
+    client.xtrim(own_rig.keys.snapshots, 0, approximate=False)
+    client.xgroup_destroy(own_rig.keys.snapshots, "aggregators")
+    client.hset(own_rig.keys.meta, "due", "inf")
+    before = [list(own_rig.reader(attempt=n).history()) for n in (0, 1)]
+    given = {"history": tmp_path / "history", "redis_iterations": 1}
+    own_rig.serve(**given)
+    poll(lambda: client.zcard(own_rig.keys.current.iterations) == 1, 60)
+    files = own_rig.settings(**given).history_address.url
+    after = [list(runfold.Reader("golden", url=files, attempt=n).history()) for n in (0, 1)]
+    assert after == before
+
+
+def test_old_results_of_an_idle_run_leave_as_the_server_nears_its_limit(
+    own_server, own_rig, tmp_path
+):
+    client, given = own_server.start().client, {"history": tmp_path / "history"}
+    producer = own_rig.producer(0, 1)
+    for iteration in range(80):
+        producer.log_value("text", "x" * 20_000, reduce="item")
+        producer.flush(iteration)
+    own_rig.drain(seal_bytes=1, **given)
+    assert client.zcard(own_rig.keys.current.iterations) == 80
+    producer.close()
+    own_rig.drain(**given)
+    client.config_set("maxmemory", int(client.info("memory")["used_memory"] / 0.9))
+    reader = own_rig.drain(**given)
+    assert 10 <= client.zcard(own_rig.keys.current.iterations) <= 40
+    assert [each.iteration for each in reader.history()] == list(range(80))
+
+
+@pytest.mark.parametrize("has_redis", [True, False])
+def test_a_local_run_resumes_with_its_totals(redis_binary, monkeypatch, tmp_path, has_redis):
+    if not has_redis:
+        monkeypatch.setenv("PATH", str(tmp_path))
+    for resume_from, iterations in ((None, range(4)), (2, range(3, 5))):
+        with (
+            runfold.local(tmp_path / "data") as url,
+            runfold.Producer("run", url=url, resume_from=resume_from) as metrics,
+        ):
+            for iteration in iterations:
+                metrics.log_value("steps", 10 if resume_from else 1, reduce="lifetime_sum")
+                metrics.flush(iteration)
+    saved = runfold.Reader("run", url=(tmp_path / "data" / "history").as_uri())
+    assert [each["steps"] for each in saved.history()] == [1, 2, 3, 13, 23]
