@@ -74,7 +74,9 @@ def _room_for(rows: int) -> Floats:
     )
 
 
-def frame_of(pandas: Any, blocks: Iterable[Block], expected_rows: int) -> Any:
+def frame_of(
+    pandas: Any, blocks: Iterable[Block], expected_rows: int, has_conflicts: bool = True
+) -> Any:
     """Columns stand in the order in which results first have them."""
     fields: dict[str, _Field] = {}
     listed, rows = [], 0
@@ -90,7 +92,10 @@ def frame_of(pandas: Any, blocks: Iterable[Block], expected_rows: int) -> Any:
         return pandas.DataFrame([], index=pandas.Index([], name="iteration"))
     index = pandas.Index(np.concatenate(listed), name="iteration")
     del fields[":iteration"], columns, column
-    fields.setdefault(":conflicts", _Field(":conflicts", 0, rows))
+    if has_conflicts:  # A hash has it only where there are some.
+        fields.setdefault(":conflicts", _Field(":conflicts", 0, rows))
+    if not fields:
+        return pandas.DataFrame(index=index)
     lists: dict[str, list[Any]] = {}
     arrays = {}
     for name in sorted(fields, key=lambda name: fields[name].place):

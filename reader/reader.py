@@ -12,7 +12,7 @@ from runfold.core.epochs.stats import EpochStats, epoch_from
 from runfold.core.fields import base_key
 from runfold.core.names import Key, metric_key, run_name
 from runfold.core.own_values import AT_EACH_END
-from runfold.core.result import Result
+from runfold.core.result import ABOUT, Result
 from runfold.reader.by_worker import ONLY_EXTREMES, may_be_extremes, values_of
 from runfold.reader.following.watcher import ChangeWatcher
 from runfold.reader.frames import frame_of
@@ -146,10 +146,15 @@ class Reader:
         return config
 
     def to_pandas(self, keys: Iterable[Key] | None = None) -> "pandas.DataFrame":
-        """A row for each iteration, a column for each field. A key brings its derived fields."""
+        """A row for each iteration, and a column for each field.
+
+        Args:
+            keys: Only these, with their derived fields. Such as `:time` may be among them.
+        """
         pandas = import_extra("pandas", extra="pandas")
-        selects = None if keys is None else FieldsOf(frozenset(_names(keys)))
-        frame = frame_of(pandas, self._run.blocks(selects=selects), self._run.count())
+        selects = None if keys is None else _fields_of([keys] if isinstance(keys, str) else [*keys])
+        blocks, rows = self._run.blocks(selects=selects), self._run.count()
+        frame = frame_of(pandas, blocks, rows, selects is None or selects(":conflicts"))
         if not len(frame):
             self._typos.check_run()
         self._typos.check_keys(selects.keys.difference(frame.columns) if selects else ())
@@ -181,3 +186,8 @@ class Reader:
 
 def _names(keys: Iterable[Key]) -> set[str]:
     return {metric_key(key) for key in ([keys] if isinstance(keys, str) else keys)}
+
+
+def _fields_of(names: list[Key]) -> FieldsOf:
+    about = {":iteration", *(name for name in ABOUT if name in names)}
+    return FieldsOf(frozenset(_names(n for n in names if n not in ABOUT)), frozenset(about))

@@ -19,7 +19,7 @@ class Mean(Columnar):
         return add_up(states, starts)
 
     def own_values(self, states: Floats) -> Floats:
-        return np.divide(states[1], states[0], dtype=np.float64)
+        return np.asarray(states[1] / states[0], np.float64)
 
     def fields(self, states: Floats, starts: Indexes) -> dict[str, list[Any]]:
         count, total = self.pool(states, starts)

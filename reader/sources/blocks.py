@@ -8,15 +8,24 @@ import numpy as np
 
 from runfold.core.stored.text import parse
 from runfold.history.rows import Curve, Rows
-from runfold.reader.sources.values import Block, Column, Flags, Floats, Iterations, Selects
+from runfold.reader.sources.values import (
+    Block,
+    Column,
+    FieldsOf,
+    Flags,
+    Floats,
+    Iterations,
+    Selects,
+)
 
 
 def block_of(groups: Iterable[Rows], selects: Selects | None = None) -> Block:
     """From rows that are in a file's order, and that hold whole results."""
     pieces: dict[str, list[Curve]] = defaultdict(list)
+    has_all_about = not isinstance(selects, FieldsOf)
     for rows in groups:
         for field, curve in rows.curves():
-            if field[0] == ":" or selects is None or selects(field):
+            if selects is None or selects(field) or (field[0] == ":" and has_all_about):
                 pieces[field].append(curve)
     listed = [curve.iterations for curve in pieces.get(":iteration", ())]
     iterations = np.concatenate([np.empty(0, np.int64), *listed])

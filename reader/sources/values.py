@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runfold.core.fields import base_key
+from runfold.core.result import ABOUT
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
@@ -46,9 +47,10 @@ class FieldsOf:
     """Selects some keys and their derived fields, for which files need not read the others."""
 
     keys: frozenset[str]
+    about: frozenset[str] = frozenset(ABOUT)  # Blocks may do with fewer, but need `:iteration`.
 
     def __call__(self, field: str) -> bool:
-        return field in self.keys or base_key(field) in self.keys
+        return field in self.keys or field in self.about or base_key(field) in self.keys
 
 
 class Column(NamedTuple):

@@ -282,7 +282,9 @@ def test_a_frame_of_some_keys_has_their_fields_and_no_others(rig, history, caplo
         reader = Reader("run", url=url)
         wanted = frame_row_by_row(reader.history(["loss", "big"]))
         assert "loss:count" in wanted and "steps" not in wanted
-        pandas.testing.assert_frame_equal(reader.to_pandas(["loss", "big", "los"]), wanted)
+        wanted = wanted[[name for name in wanted if name[0] != ":" or name == ":time"]]
+        pandas.testing.assert_frame_equal(reader.to_pandas(["loss", "big", ":time", "los"]), wanted)
+        assert reader.to_pandas("los").shape == (9, 0)
     assert "no key 'los'" in complaints(caplog)[-1]
 
 

@@ -66,4 +66,4 @@ class SavedResults:
 
 
 def _stems(selects: FieldsOf) -> set[str]:
-    return {":", *selects.keys, *(f"{key}:" for key in selects.keys)}
+    return {*selects.about, *selects.keys, *(f"{key}:" for key in selects.keys)}
