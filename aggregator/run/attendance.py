@@ -56,6 +56,11 @@ class Team:
     def has_live_worker(self, now: float) -> bool:
         return any(self._liveness.is_live(process, now) for process in self.workers.values())
 
+    def lives_on_from(self, time: float, now: float) -> bool:
+        """Whether a worker is live that had not fallen silent by an earlier time."""
+        heard = (p for p in self.workers.values() if time < p.seen + self._settings.silence_s)
+        return any(self._liveness.is_live(process, now) for process in heard)
+
     def expected(self, now: float) -> float:
         """How many workers make an iteration complete; infinite while more may be joining."""
         if self.size:

@@ -161,7 +161,7 @@ class Front:
             if view.get(start) == math.inf
             and (
                 self._worked_until(start) > teams[newest].began
-                or teams[start].has_live_worker(self._now)
+                or teams[start].lives_on_from(teams[newest].began, self._now)
             )
         ]
 

@@ -67,6 +67,7 @@ class RandomHistory:
                 said = rng.choice([None, -1, iterations[0]])
                 other_job = rng.choice([job, None, "elsewhere"])
                 team[odd_rank] = self._join(start, odd_rank, other_job, said, came_back=True)
+                self.sim.skip(0.1)  # A clock's error is known only to within a snapshot's delay.
             if step == odd_step and oddity == "late":
                 team[odd_rank] = self._join(start, odd_rank, job, resume_from)
             if step == odd_step and oddity in ("comeback", "late"):

@@ -104,7 +104,8 @@ class _Grower:
         akin = [n for n in able if are_akin(work.keys, works[n].keys)]
         found = self._newest_showing(akin, kept) or self._newest_showing(able, kept)
         parent, writer = found or self._nearest(flushed, kept)
-        self._continues[number] = writer
+        if are_akin(work.keys, works[writer].keys):
+            self._continues[number] = writer
         last = min(works[writer].furthest.iteration, self._views[parent][writer])
         if not found or kept >= works[writer].reach(None):
             said.append(warnings.gap(kept, int(last)))

@@ -6,8 +6,8 @@ on the strongest evidence first, so that a weak reason never takes a rank from i
 
 import math
 import re
-from collections.abc import Callable, Iterable
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
 
 from runfold.aggregator.run.attempts.evidence import are_akin
 from runfold.core.stored.records import Process
@@ -123,12 +123,14 @@ class _Rules:
     def join_latecomers(self, groups: list[Group], belongs: _Test, within_job: bool) -> list[Group]:
         """Joins groups to one that lacks them, if their ids have had no process since.
 
-        Scripts with no id can't be lacked.
+        Scripts with no id can't be lacked, and only its own job's ranks join a start that a resume
+        has since replaced.
         """
         kept: list[Group] = []
         for group in groups:
             home = None
-            for earlier in () if group.founder.lone else islice(reversed(kept), _LOOK_BACK):
+            candidates = islice(reversed(kept), _LOOK_BACK) if within_job else _not_replaced(kept)
+            for earlier in () if group.founder.lone else candidates:
                 if earlier.founder.lone or (within_job and not _are_one_job(earlier, group)):
                     continue
                 if belongs(earlier, group) and self._fits(earlier, group):
@@ -146,10 +148,12 @@ class _Rules:
         kept: list[Group] = []
         for group in groups:
             is_part = not group.founder.lone and len(group.workers) < (group.size or math.inf)
-            for earlier in islice(reversed(kept), _LOOK_BACK if is_part else 0):
-                if _are_alike(earlier, group) and self._goes_on_beside(earlier, group):
-                    earlier.absorb(group, came_back=True)
-                    break
+            homes = chain(
+                (e for e in islice(reversed(kept), _LOOK_BACK) if _goes_on_beside(e, group)),
+                (e for e in _not_replaced(kept) if _fills_in(e, group)),
+            )
+            if home := is_part and next(homes, None):
+                home.absorb(group, came_back=True)
             else:
                 kept.append(group)
         return kept
@@ -179,22 +183,38 @@ class _Rules:
             earlier.first_flushed < math.inf and earlier.until <= later.began and not is_new_launch
         )
 
-    def _goes_on_beside(self, earlier: Group, part: Group) -> bool:
-        others = [p for worker, p in earlier.workers.items() if worker not in part.workers]
-        if not (earlier.size or len(others) < len(earlier.workers)):
-            return False
-        first_flushed = part.first_flushed
-        if any(_until(other) > first_flushed for other in others):
-            return True
-        if len(part.workers) > 1:  # A last flush by an old rank is too little to outweigh several.
-            return False
-        if any(flushed_at(other) > part.began for other in others):
-            return True
-        # The others may have finished by now. It then only fills in what they did without it.
-        process, before = part.founder, earlier.workers.get(part.founder.worker)
-        if process.resume_from is not None or process.first is None or before is None:
-            return False
-        return any(before.iteration < process.first <= other.iteration for other in others)
+
+def _not_replaced(groups: list[Group]) -> Iterator[Group]:
+    """Newest first, back to the last one that resumed."""
+    for group in islice(reversed(groups), _LOOK_BACK):
+        yield group
+        if group.founder.resume_from is not None:
+            return
+
+
+def _others(earlier: Group, part: Group) -> list[Process]:
+    """The workers of a start that a part leaves in place, if it could be a part of that one."""
+    others = [p for worker, p in earlier.workers.items() if worker not in part.workers]
+    has_place = earlier.size or len(others) < len(earlier.workers)
+    return others if has_place and _are_alike(earlier, part) else []
+
+
+def _goes_on_beside(earlier: Group, part: Group) -> bool:
+    others, first_flushed = _others(earlier, part), part.first_flushed
+    if any(_until(other) > first_flushed for other in others):
+        return True
+    # A last flush by an old rank is too little to outweigh several new ones.
+    return len(part.workers) == 1 and any(flushed_at(other) > part.began for other in others)
+
+
+def _fills_in(earlier: Group, part: Group) -> bool:
+    """Whether one worker sends what the others, who may have finished, did without it."""
+    process, before = part.founder, earlier.workers.get(part.founder.worker)
+    if len(part.workers) > 1 or process.resume_from is not None:
+        return False
+    if process.first is None or before is None:
+        return False
+    return any(before.iteration < process.first <= p.iteration for p in _others(earlier, part))
 
 
 def _until(process: Process) -> float:
