@@ -97,3 +97,49 @@ def test_a_short_script_hears_of_an_overwrite_before_its_result_is_published(sim
     sim.step()
     assert sim.get(2)["v"] == 1
     assert "the later values stand" in late.record().warning
+
+
+def test_scoring_a_checkpoint_again_beside_a_live_training_blends_nothing(sim):
+    training = sim.lone()
+    for iteration in range(1, 5):
+        training.flush(iteration, v=1)
+        sim.wait(5)
+        run(sim.lone(), iteration, "acc", [1])
+        training.flush(iteration, lr=1)
+        sim.wait(5)
+        assert sim.column("acc") == {1: iteration}
+    assert sim.column("v") == curve(1, range(1, 5))
+
+
+def test_a_rerun_replaces_a_training_that_had_an_evaluator_beside_it(sim):
+    training, evaluator = sim.lone(), sim.lone()
+    for iteration in range(9):
+        training.flush(iteration, v=1)
+        if iteration % 3 == 2:
+            evaluator.flush(iteration, acc=1)
+    training.close()
+    evaluator.close()
+    run(sim.lone(), 2, "v", range(3))
+    sim.drain()
+    assert sim.column("v") == curve(2, range(3))
+
+
+def test_a_resume_does_not_take_an_evaluation_with_trainings_keys_for_its_writer(sim, script):
+    script("train", 1, evaluating, range(8))
+    script("eval", 9, "acc f1 recall", [6])
+    script("train", 2, evaluating, range(3))
+    script("train", 3, evaluating, range(5, 8), resume_from=4)
+    assert sim.column("v") == curve(1, range(5)) | curve(3, range(5, 8))
+
+
+def test_a_resume_under_other_names_is_not_blended_with_the_job_that_still_runs(sim):
+    old = [sim.join(name, launch="first") for name in "ab"]
+    for iteration in range(6):
+        if iteration == 3:
+            new = [sim.join(name, launch="second", resume_from=1) for name in "cd"]
+        for worker in old:
+            worker.flush(iteration, v=1)
+        for worker in new if iteration >= 3 else ():
+            worker.flush(iteration - 1, v=10)
+    sim.drain()
+    assert sim.column("v") == {0: 2, 1: 2, 2: 20, 3: 20, 4: 20}

@@ -102,7 +102,9 @@ class _Grower:
         able = [n for n in flushed if kept < works[n].reach(work.group.began)]
         # An evaluation script may have flushed that far, but writes no checkpoints.
         akin = [n for n in able if are_akin(work.keys, works[n].keys)]
-        found = self._newest_showing(akin, kept) or self._newest_showing(able, kept)
+        same = [n for n in akin if works[n].can_replace(work)]
+        showing = (self._newest_showing(starts, kept) for starts in (same, akin, able))
+        found = next(filter(None, showing), None)
         parent, writer = found or self._nearest(flushed, kept)
         if are_akin(work.keys, works[writer].keys):
             self._continues[number] = writer

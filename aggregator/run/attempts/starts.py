@@ -65,7 +65,7 @@ def starts_of(workers: Iterable[Process]) -> list[Group]:
     rules = _Rules(ordered)
     groups = _first_groups(ordered)
     groups = rules.join_concurrent(groups, _say_the_same)
-    groups = rules.join_concurrent(groups, lambda earlier, later: True)
+    groups = rules.join_concurrent(groups, _may_disagree)
     groups = rules.join_latecomers(groups, _is_lacked, within_job=True)
     groups = rules.join_latecomers(groups, lambda earlier, later: bool(earlier.size), False)
     return rules.join_comebacks(groups)
@@ -164,6 +164,8 @@ class _Rules:
             return False
         if not _are_alike(earlier, later) or _share_an_id(earlier, later):
             return False
+        if later.founder.lone and _has_had_its_like(earlier, later.founder):
+            return False
         return not (self._predecessors and self._came_back_in_turn(earlier, later))
 
     def _came_back_in_turn(self, earlier: Group, later: Group) -> bool:
@@ -244,12 +246,29 @@ def _are_alike(earlier: Group, later: Group) -> bool:
     return earlier.size == later.size or not (earlier.size and later.size)
 
 
+def _has_had_its_like(group: Group, process: Process) -> bool:
+    """Keys stand in for the id that a script lacks: whether all with its keys had left by then."""
+    has_had = False
+    for each in reversed(group.members) if process.keys else ():
+        if each.keys and are_akin(each.keys, process.keys):
+            if each.left is None or each.left > process.began:
+                return False
+            has_had = True
+    return has_had
+
+
 def _share_an_id(earlier: Group, later: Group) -> bool:
     return not earlier.workers.keys().isdisjoint(later.workers.keys())
 
 
 def _say_the_same(earlier: Group, later: Group) -> bool:
     return earlier.founder.resume_from == later.founder.resume_from and _are_one_job(earlier, later)
+
+
+def _may_disagree(earlier: Group, later: Group) -> bool:
+    """With no world size to vouch for them, on their job or their checkpoint but not on both."""
+    is_same_checkpoint = earlier.founder.resume_from == later.founder.resume_from
+    return bool(earlier.size or later.size) or is_same_checkpoint or _are_one_job(earlier, later)
 
 
 def _is_lacked(earlier: Group, later: Group) -> bool:

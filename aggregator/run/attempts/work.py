@@ -25,8 +25,9 @@ class Work:
 
     @cached_property
     def usual_keys(self) -> set[bytes]:
-        """Those of each of its scripts. A world size says that there is one."""
-        samples = {process.usual_keys for process in self.everyone} - {b""}
+        """Those of each of its main loops. A world size says that there is one."""
+        most = 0 if self.group.size else max(process.advances for process in self.everyone)
+        samples = {p.usual_keys for p in self.everyone if 2 * p.advances > most} - {b""}
         samples = samples or {process.keys for process in self.everyone} - {b""}
         return {union_of(samples)} if samples and self.group.size else samples
 
