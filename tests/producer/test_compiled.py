@@ -134,15 +134,17 @@ def test_torch_may_be_imported_after_the_producer_is_made(rig):
         import torch
 
         @torch.compile(backend="eager")
-        def step(x):
+        def step(key, x):
             for _ in range(2):
                 print(end="")  # A break in a loop, so the compiler meets our call on its own.
-                metrics.log_value("n", x.sum())
+                metrics.log_value(key, x.sum())
 
-        step(torch.ones(3))
+        step("n", torch.ones(3))
         with torch.compiler.set_stance("fail_on_recompile"):
             for _ in range(29):
-                step(torch.ones(3))
+                step("n", torch.ones(3))
+            step("new", torch.ones(3))
         metrics.flush(0)
     """)
-    assert rig.drain().get(0) == {"n": 180}
+    result = rig.drain().get(0)
+    assert (result["n"], result["new"]) == (180, 3)
