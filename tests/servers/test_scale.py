@@ -154,6 +154,7 @@ def test_a_producers_memory_is_flat_over_ten_million_means_with_no_flush(big, tr
         for _ in range(1000):
             for value in [0.5, 1.5] * 500:
                 producer.log_value("x", value)
+        producer.peek("x")  # The packer answers, so no batch is still on its way to it.
         held.append(traced())
     assert held[-1][0] - held[1][0] < 100 * KIB  # One byte for each value would be 8 MB.
     assert max(peak for _, peak in held[2:]) - held[1][0] < 4 * MIB
