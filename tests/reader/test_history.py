@@ -264,6 +264,8 @@ def test_by_worker_says_when_it_has_only_the_extremes(simulate, history, caplog)
     assert (len(reader.by_worker(0, "few")), complaints(caplog)) == (20, [])
     assert sorted(reader.by_worker(0, "loss").values()) == [*range(8), *range(62, 70)]
     assert "the 8 lowest, the 8 highest" in complaints(caplog)[0]
+    view = RunView(open_source(load_settings(url=history.as_uri())).run(sim.keys.run))
+    assert [view.workers(key, None)["extremes"] for key in ("few", "loss")] == [False, True]
 
 
 def test_the_dashboard_reads_a_saved_curve_in_one_request(rig, history):
@@ -280,7 +282,9 @@ def test_a_frame_of_some_keys_has_their_fields_and_no_others(rig, history, caplo
         reader = Reader("run", url=url)
         wanted = frame_row_by_row(reader.history(["loss", "big"]))
         assert "loss:count" in wanted and "steps" not in wanted
-        pandas.testing.assert_frame_equal(reader.to_pandas(["loss", "big", "los"]), wanted)
+        wanted = wanted[[name for name in wanted if name[0] != ":" or name == ":time"]]
+        pandas.testing.assert_frame_equal(reader.to_pandas(["loss", "big", ":time", "los"]), wanted)
+        assert reader.to_pandas("los").shape == (9, 0)
     assert "no key 'los'" in complaints(caplog)[-1]
 
 
