@@ -1,10 +1,12 @@
 """Tells workers of the exceptions that end their threads and their process."""
 
+import multiprocessing
 import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from runfold.producer.watching.endings import uncaught, with_causes
@@ -23,6 +25,7 @@ class _Suspect(NamedTuple):
     closed_at: float
 
 
+_UNRESERVED_TOOLS = (4, 3)  # Of the ids of `sys.monitoring`.
 _SUSPECTS: deque[_Suspect] = deque(maxlen=16)
 
 
@@ -32,7 +35,7 @@ def note_close(worker: Worker) -> None:
 
 
 def note_exit(open_workers: Iterable[Worker]) -> None:
-    # multiprocessing prints a child's exception itself, after it has run the exit handlers.
+    # multiprocessing catches a child's exception itself, so there it is still in flight.
     if (error := sys.exception() or uncaught()) is None:
         return
     for worker in open_workers:
@@ -44,6 +47,29 @@ def note_exit(open_workers: Iterable[Worker]) -> None:
             suspect.worker.watch.note_end(error, suspect.closed_at)
             suspect.worker.watch.report_if_due()
             suspect.worker.delivery.post_after_close()
+
+
+def watch_child(open_workers: Callable[[], Iterable[Worker]]) -> None:
+    """From Python 3.12, multiprocessing is done with a child's exception before its exit handlers.
+
+    So this has Python call us for each line of the function that catches it, and of no other.
+    """
+    if sys.version_info < (3, 12) or multiprocessing.parent_process() is None:
+        return
+    monitoring = sys.monitoring
+    names = {tool: monitoring.get_tool(tool) for tool in _UNRESERVED_TOOLS}
+    if "runfold" in names.values() or not (free := [n for n in names if names[n] is None]):
+        return
+
+    def on_line(*_: object) -> None:
+        if sys.exception() is not None:
+            note_exit(open_workers())
+
+    catcher = multiprocessing.process.BaseProcess._bootstrap.__code__
+    with suppress(ValueError):  # Another thread has just taken the id.
+        monitoring.use_tool_id(free[0], "runfold")
+        monitoring.register_callback(free[0], monitoring.events.LINE, on_line)
+        monitoring.set_local_events(free[0], catcher, monitoring.events.LINE)
 
 
 def forget_parent() -> None:

@@ -27,6 +27,7 @@ def open_worker(plan: Plan, producer: object) -> Worker:
     worker = Worker(plan, Predecessors(open_workers).wait, _forget)
     _OPEN[worker] = None
     weakref.finalize(producer, _drop, worker).atexit = False
+    failures.watch_child(open_workers)
     worker.join()
     return worker
 

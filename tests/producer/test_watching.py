@@ -52,6 +52,16 @@ ENDS = {
         "def main(): m = new(); fail()\nthreading.Thread(target=main).start()",
         "failed",
     ),
+    "in a multiprocessing child": (
+        "import multiprocessing as mp\ndef main(): m = new(); fail()\n"
+        "mp.get_context('fork').Process(target=main).start()",
+        "failed",
+    ),
+    "in a child that prints it and exits, as torch's do": (
+        "import multiprocessing as mp\ndef main():\n m = new()\n try: fail()\n"
+        " except Exception: sys.exit(1)\nmp.get_context('fork').Process(target=main).start()",
+        "failed",
+    ),
     "in another thread": ("m = new(); threading.Thread(target=fail).start()", "closed"),
     "in a forked child": ("m = new()\nif not os.fork(): m.flush(); fail()\nos.wait()", "closed"),
     "exit(0)": ("with new(): sys.exit(0)", "closed"),

@@ -50,6 +50,7 @@ def check_whole_job(url, aggregator_url=None, reader_url=None, run="run"):
                 lone.flush()
         with Reader(f"{run} alone", url=reader_url or url) as reader:
             reader.wait(2, 60)
+            assert reader.findings() == []
             poll(lambda: [each["steps"] for each in reader.history()] == [2, 3])
             poll(lambda: not reader.by_worker(2, "steps"))
         with Producer(f"{run} alone", url=url, guest=True) as too_late:
@@ -57,3 +58,4 @@ def check_whole_job(url, aggregator_url=None, reader_url=None, run="run"):
             too_late.flush(0)
         with closing(open_source(settings)) as source:
             poll(lambda: source.run(f"{run} alone").health().refused == 1)
+            assert source.run(run).reports()["1"].ending.how == "closed"
