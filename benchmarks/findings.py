@@ -43,14 +43,14 @@ _FIRST_SEED = 1000  # The verdicts were worked out on seeds below this one.
 _GIVE_UP_AFTER_S = 40
 _HEALTHY_S = 60
 _HEALTHY = {
-    "uneven steps: a tenth take over 2.8 times the median": Job("", 4, unevenness=0.8, step_s=0.1),
-    "the same with timers, on 2 ranks": Job("", 2, unevenness=0.8, step_s=0.1, has_timers=True),
-    "8 ranks with timers": Job("", 8, unevenness=0.4, step_s=0.15, has_timers=True),
+    "uneven steps: a tenth take over 2.8 times the median": Job("", 4, unevenness=0.8),
+    "the same with timers, on 2 ranks": Job("", 2, unevenness=0.8, has_timers=True),
+    "8 ranks with timers": Job("", 8, unevenness=0.4, step_s=0.3, has_timers=True),
     "a warm-up of 8 to 25 s": Job("", 3, warm_up_s=25),
-    "rank 0 evaluates for 20 s": Job("", 3, chores=(("evaluate", 60, 20),), has_timers=True),
-    "the same, under another name": Job("", 2, chores=(("score_samples", 60, 20),)),
+    "rank 0 evaluates for 20 s": Job("", 3, chores=(("evaluate", 30, 20),), has_timers=True),
+    "the same, under another name": Job("", 2, chores=(("score_samples", 30, 20),)),
     "rank 0 saves for 1 s every 10 steps": Job("", 3, chores=(("save_checkpoint", 10, 1),)),
-    "rank 0 pauses for 8 s, then for 20 s": Job("", 2, chores=(("upload", 50, 8),)),
+    "rank 0 pauses for 8 s, then for 20 s": Job("", 2, chores=(("upload", 30, 8),)),
     "a backlog: no aggregator at all": Job("backlog", 3, has_timers=True),
     "Redis is killed for 20 s": Job("outage", 3, has_timers=True),
 }
@@ -117,7 +117,7 @@ def faults(
 
 
 def _try_healthy(shared_url: str, name: str) -> tuple[int, int, list[str]]:
-    """Looks twice a second. Returns the number of looks, the iterations, and what was found."""
+    """Looks every second. Returns the number of looks, the iterations, and what was found."""
     trouble, looks, found = _HEALTHY[name].run, 0, set()
     job = Job(**vars(_HEALTHY[name]) | {"run": name})
     with tempfile.TemporaryDirectory() as folder:
@@ -133,10 +133,10 @@ def _try_healthy(shared_url: str, name: str) -> tuple[int, int, list[str]]:
                         own.kill()
                         time.sleep(20)
                         trouble = own.start() and ""
-                    with suppress(redis.ConnectionError):  # The first look after an outage.
+                    with suppress(redis.ConnectionError):  # The first look after the outage.
                         found |= {f"{f.kind}: {f.detail}" for f in reader.findings()}
                         looks += 1
-                    time.sleep(0.5)
+                    time.sleep(1)
             with closing(open_source(load_settings(url=url))) as source:
                 reports = source.run(job.run).reports().values()
             return looks, max(each.iteration or 0 for each in reports), sorted(found)

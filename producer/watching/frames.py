@@ -59,8 +59,10 @@ class Stacks:
             self._stacks.clear()
         known, keys = self._frames, list[tuple[int, int]]()
         while frame is not None and len(keys) < _DEEPEST:
-            code, offset, line = frame.f_code, frame.f_lasti, frame.f_lineno
+            code, offset = frame.f_code, frame.f_lasti
             if (key := (id(code), offset)) not in known:
+                # Not the frame's own line, since it may have run on by now.
+                line = next((n for start, end, n in code.co_lines() if start <= offset < end), 0)
                 known[key] = _describe(frame, line), _blocking_call(code, offset), code
             keys.append(key)
             frame = frame.f_back

@@ -11,7 +11,7 @@ from runfold.core.stacks import one_field
 from runfold.producer.recording.timer import open_timers
 from runfold.producer.watching.frames import NO_STACK, Stack, Stacks, current_frames
 
-_INTERVAL_S = 0.1
+_INTERVAL_S = 0.125  # Waking costs more than looking does, so this sets the cost.
 _MOST_TIMERS = 8
 
 

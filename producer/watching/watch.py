@@ -24,7 +24,7 @@ from runfold.producer.watching.pace import Pace
 from runfold.producer.watching.profiler import Profiler
 from runfold.producer.watching.sampler import keep_looking_at
 
-_TRACKS_AT_EACH_END = 32  # Those that are looked at for new values, however many keys there are.
+_TRACKS_AT_EACH_END = 16  # Those that are looked at for new values, however many keys there are.
 # It reports with each heartbeat while it is young, and around the time that a pause becomes a hang.
 _YOUNG_S, _STALLED_FROM_S, _STALLED_UNTIL_S, _OFTEN_S = 5.0, 3.0, 20.0, 0.9
 
@@ -51,6 +51,7 @@ class Watch:
         self._pace = Pace(self._began)
         self._profiler = Profiler()
         self._tracks: list[Track] = []
+        self._keys = 0
         self._entries = 0  # In those tracks, at the last look.
         resumed = plan.identity.resume_from
         self._iteration = resumed if resumed is not None and resumed >= 0 else None
@@ -118,8 +119,6 @@ class Watch:
         if now < due_at and end == self._reported_end:
             return
         self._reported_at, self._reported_end = now, end
-        self._tracks = self._recorder.tracks
-        del self._tracks[_TRACKS_AT_EACH_END:-_TRACKS_AT_EACH_END]
         identity = self._plan.identity
         if not identity.guest:
             self._bulletins.post("reports", identity.worker, self._report(now).pack())
@@ -146,8 +145,9 @@ class Watch:
                 has_flushed = True
                 if self._end and at > self._end[1] and not self.is_over:
                     self._end = None  # A thread has died, and another trains on.
-        if len(self._recorder.by_spelling) <= 2 * _TRACKS_AT_EACH_END:
-            self._tracks = self._recorder.tracks
+        if self._keys != (keys := len(self._recorder.by_spelling)):
+            self._keys, self._tracks = keys, self._recorder.tracks
+            del self._tracks[_TRACKS_AT_EACH_END:-_TRACKS_AT_EACH_END]
         before, self._entries = self._entries, sum([len(track.entries) for track in self._tracks])
         if self._entries and self._entries != before and not has_flushed:
             self._pace.note_progress(now)

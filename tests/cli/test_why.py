@@ -190,7 +190,7 @@ def test_workers_are_not_silent_just_after_redis_returns(own_rig, own_server, mo
     assert own_rig.reader().findings() == []
 
 
-def test_many_workers_in_many_places_fit_one_screen(sim, runfold):
+def test_many_workers_in_many_places_fit_one_screen(sim, rig, runfold):
     sim.skip(time.time() - sim.now)
     for rank, sender in enumerate(sim.ranks(300)):
         sender.flush(13, loss=1.0)

@@ -53,7 +53,7 @@ class Job:
     run: str
     ranks: int
     faults: tuple[Fault, ...] = ()
-    step_s: float = 0.05
+    step_s: float = 0.15
     drag_s: float = 0.1
     unevenness: float = 0.15  # The standard deviation of a step's logarithm.
     has_timers: bool = False
