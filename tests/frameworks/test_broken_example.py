@@ -8,7 +8,7 @@ import pytest
 
 from runfold import Reader
 from support.commands import Command
-from support.examples import EXAMPLES, TORCHRUN
+from support.examples import EXAMPLES, ROOT, TORCHRUN
 from support.servers import poll
 
 SCRIPT = EXAMPLES / "broken.py"
@@ -57,6 +57,12 @@ def test_each_fault_is_named_first_with_its_rank(rig, history, fault, where):
         assert (first.kind, first.workers, first.hosts) == (fault, ["1"], [socket.gethostname()])
         assert where in (first.where or "")
         assert first.since == pytest.approx(100, abs=30 if fault in ("slow", "silent") else 0)
+
+
+def test_the_docs_show_the_lines_that_the_example_has():
+    page = (ROOT / "docs" / "why.md").read_text()
+    for code in ("raise OSError", "sleep(3600)", "sleep(0.1)", "loss.backward"):
+        assert f"({place_of(code)})" in page
 
 
 def test_the_job_with_no_fault_has_no_finding(rig, history):
