@@ -26,7 +26,7 @@ def daemon(url: str) -> Iterator[psutil.Process]:
     command = [sys.executable, "-m", "runfold.cli", "aggregate", "--url", url]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         try:
-            poll(lambda: redis.Redis.from_url(url).hlen("runfold:aggregators"))
+            poll(lambda: redis.Redis.from_url(url).hlen("runfold:aggregators"), 90)
             yield psutil.Process(process.pid)
         finally:
             process.terminate()
