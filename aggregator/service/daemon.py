@@ -72,6 +72,7 @@ class Aggregator:
         self._peers: dict[str, Presence] = {}
         self._server_now = 0.0
         self._present_at: float | None = None
+        self._lost = 0.0
         self._returned: float | None = 0.0  # None during a fault.
         self._counts: Counter[str] = Counter()
         self._lock = threading.Lock()
@@ -153,7 +154,7 @@ class Aggregator:
                     if problem != (problem := fault_of(error)):
                         log.error("%s; trying again", server.explain(error))
                     server.close()
-                    self._returned = None
+                    self._lost, self._returned = self._server_now, None
                     self._assign(set())
                     pause_s = backoff.next_s()
                 self._stopping.wait(pause_s)
@@ -181,7 +182,8 @@ class Aggregator:
         if is_due or (self.id in self._peers and self._peers[self.id].more_runs != self._more_runs):
             expired = [name for name, peer in self._peers.items() if peer.until < now - lease_s]
             own = Presence(now + lease_s, self._only_run, self._more_runs, self._launch)
-            own.returned = self._returned = now if self._returned is None else self._returned
+            self._returned = now if self._returned is None else self._returned
+            own.lost, own.returned = self._lost, self._returned
             registry.enter(self.id, own, expired)
             self._present_at = time.monotonic()
         self._peers = registry.aggregators()

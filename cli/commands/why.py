@@ -1,6 +1,8 @@
 """`runfold why`."""
 
-from contextlib import closing
+import gc
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import Annotated
 
 import typer
@@ -29,7 +31,8 @@ def why(
     """
     with reading(url, config, run) as settings, closing(open_source(settings)) as source:
         require_run(settings, run)
-        found = findings_of(source.run(run))
+        with _collector_off():
+            found = findings_of(source.run(run))
     if as_json:
         print_json({"run": run, "findings": [finding_json(each) for each in found]})
     else:
@@ -39,3 +42,13 @@ def why(
         if not found:
             out.print(cell(f"Nothing is found wrong with run {run!r}.", GOOD), soft_wrap=True)
     raise typer.Exit(1 if found else 0)
+
+
+@contextmanager
+def _collector_off() -> Iterator[None]:
+    """It would take a third of the time, walking 10,000 workers' records again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

@@ -223,7 +223,9 @@ class Presence(Packable):
     only_run: str | None = None
     more_runs: list[str] = field(default_factory=list)  # That it serves beside `only_run`.
     launch: str | None = None  # Any run of this launch is soon among `more_runs`.
-    returned: float = 0.0  # When it last reached the server again, after a fault.
+    # Of its last fault: when it had last reached the server before, and first did again.
+    lost: float = 0.0
+    returned: float = 0.0
 
     def serves(self, run: str, now: float, launch: str | None = None) -> bool:
         """Given a worker's `launch`, also whether it is about to."""

@@ -1,6 +1,8 @@
 """Reads a run's situation from its source. All else in this folder is pure."""
 
+import math
 import time
+from dataclasses import replace
 
 from runfold.core.names import worker_order
 from runfold.core.stored.reports import GUESTS, REPORT_EVERY_S, WorkerReport
@@ -15,6 +17,7 @@ from runfold.reader.sources.values import WHOLE_RUN, Span
 
 _OVERDUE_S = 4 * REPORT_EVERY_S
 _RECONNECTING_S = 4.0  # A worker's longest back-off, and time to spare.
+_EXCUSED_S = 15.0
 
 
 def findings_of(
@@ -46,13 +49,25 @@ def gather(run: StoredRun, span: Span = WHOLE_RUN, health: RunHealth | None = No
 
 
 def _once_all_could_be_heard(run: StoredRun, health: RunHealth) -> RunHealth:
-    """Right after an outage of Redis, silence proves nothing. So it waits, and looks again."""
-    if any(each.state == "silent" and not each.guest for each in health.workers):
-        left_s = _RECONNECTING_S - run.source.service_health().back_s
-        if left_s > 0:
-            time.sleep(min(left_s, _RECONNECTING_S))
-            return run.health()
-    return health
+    """Right after an outage of Redis, silence proves nothing."""
+    if not any(each.state == "silent" and not each.guest for each in health.workers):
+        return health
+    service = run.source.service_health()
+    # A server that has just started may be back from an outage, or be opened for a dead job.
+    if (left_s := _RECONNECTING_S - service.back_s) > 0:
+        time.sleep(min(left_s, _RECONNECTING_S))
+        health, service = run.health(), run.source.service_health()
+    # An aggregator that saw the outage knows. Those whom it cut off then get longer.
+    outages = (p for p in service.aggregators.values() if health.now < p.returned + _EXCUSED_S)
+    began = min((each.lost for each in outages if each.lost), default=math.inf)
+    excused_s = health.now - began + _RECONNECTING_S
+    workers = [
+        replace(each, state="live")
+        if each.state == "silent" and each.silent_s < excused_s
+        else each
+        for each in health.workers
+    ]
+    return replace(health, workers=workers)
 
 
 def _members(health: RunHealth, reports: dict[str, WorkerReport]) -> list[Member]:

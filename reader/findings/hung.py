@@ -4,7 +4,8 @@ It goes by the last reports, however old they are. So a hang is still named once
 killed, and an outage of Redis makes none.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from statistics import median_low
 from typing import NamedTuple
 
@@ -49,7 +50,7 @@ class _Stall(NamedTuple):
 
 def find_hung(situation: Situation) -> list[Finding]:
     present = _present(situation.members)
-    pauses = _pauses(situation.members)
+    pauses = cache(partial(_longest_pause_s, situation.members))
     left_behind = _left_behind(situation, present, pauses)
     found = _findings(situation, left_behind, waiting=[])
     known = set(ids(left_behind))
@@ -77,12 +78,12 @@ def _report(member: Member) -> WorkerReport:
 
 
 def _progressed_at(member: Member) -> float:
-    report = _report(member)
-    return report.at - report.idle_s - (report.ending.ago_s if report.ending else 0.0)
+    return _seen_until(member) - _report(member).idle_s
 
 
 def _seen_until(member: Member) -> float:
-    return _progressed_at(member) + _report(member).idle_s
+    report = _report(member)
+    return report.at - report.ending.ago_s if report.ending else report.at
 
 
 def _has_vanished(member: Member) -> bool:
@@ -102,23 +103,19 @@ def _present(members: Sequence[Member]) -> list[Member]:
     return [
         each
         for each in open_ones
-        if _seen_until(each) > latest - REPORT_EVERY_S - 3 * _report(each).heartbeat_s
-        or _report(each).idle_s >= SHORTEST_HANG_S
+        if _report(each).idle_s >= SHORTEST_HANG_S
+        or _seen_until(each) > latest - REPORT_EVERY_S - 3 * _report(each).heartbeat_s
         or has_lost_a_peer(each)
     ]
 
 
-def _pauses(members: Sequence[Member]) -> dict[str, float]:
-    """By line, the longest pause that any worker has come back from."""
-    longest: dict[str, float] = {}
-    for member in members:
-        for spot, seconds in member.report.pauses.items() if member.report else ():
-            longest[spot] = max(seconds, longest.get(spot, 0.0))
-    return longest
+def _longest_pause_s(members: Sequence[Member], spot: str) -> float:
+    """That any worker has come back from at a line."""
+    return max((each.report.pauses.get(spot, 0.0) for each in members if each.report), default=0.0)
 
 
 def _left_behind(
-    situation: Situation, present: Sequence[Member], pauses: dict[str, float]
+    situation: Situation, present: Sequence[Member], pauses: Callable[[str], float]
 ) -> list[Member]:
     """Those who are stuck while the run goes on without them."""
     if not present:
@@ -168,14 +165,14 @@ def _culprits(members: list[Member], is_explained: bool) -> list[Member]:
     return []
 
 
-def _patience_s(stall: _Stall, pauses: dict[str, float]) -> float:
+def _patience_s(stall: _Stall, pauses: Callable[[str], float]) -> float:
     reports = [_report(each) for each in stall.members]
     rhythms = [each.rhythm_s for each in reports if each.rhythm_s is not None]
     limits = [SHORTEST_HANG_S, _RHYTHMS * median_low(rhythms) if rhythms else _WARMING_UP_S]
     if stall.idle_s and stall.idle_s < max(limits):
         return max(limits)
     for found in set(map(place, stall.culprits or stall.members)):
-        limits.append(_TIMES_AN_EARLIER_PAUSE * pauses.get(found.spot if found else "", 0.0))
+        limits.append(_TIMES_AN_EARLIER_PAUSE * pauses(found.spot if found else ""))
     chores = set(map(_chore, stall.members))
     is_everyones_work = len(chores) == 1 and 0 < len(stall.culprits) < len(stall.members)
     is_blind = not any(each.stack or each.timers for each in reports)

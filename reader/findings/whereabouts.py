@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from runfold.core.stacks import Place, frames_of, place_of
 from runfold.reader.findings.finding import Group
@@ -22,47 +22,50 @@ _HELD_UP_S = 2.0
 _IN_FLIGHT_S, _MOST_IN_FLIGHT = 0.5, 50  # What a worker has flushed but not yet sent.
 
 
+class _Position(NamedTuple):
+    """What follows from a stack and its timers. Thousands of workers share a few of these."""
+
+    stack: str
+    timers: tuple[str, ...]
+    place: Place | None
+    words: str
+    waits: bool
+
+
 @lru_cache(1024)
-def _place(stack: str, timers: tuple[str, ...]) -> Place | None:
-    return place_of(frames_of(stack), timers)
+def _position_at(stack: str = "", *timers: str) -> _Position:
+    found = place_of(frames_of(stack), timers)
+    words = ", inside ".join([str(found), *timers[-1:]] if found else timers[-1:])
+    return _Position(stack, timers, found, words, bool(found and found.waits_in))
 
 
-def stack_of(member: Member) -> str:
-    """That of its exception, if it has failed."""
-    if member.ending and member.ending.how == "failed":
-        return member.ending.traceback
-    return member.report.stack if member.report else ""
-
-
-def timers_of(member: Member) -> tuple[str, ...]:
-    # A failure may come between two looks, so the timers last seen say nothing about it.
-    has_failed = member.ending and member.ending.how == "failed"
-    return tuple(member.report.timers) if member.report and not has_failed else ()
+def _position(member: Member) -> _Position:
+    if (report := member.report) is None:
+        return _position_at()
+    if report.ending and report.ending.how == "failed":
+        # It may have come between two looks, so the timers last seen say nothing about it.
+        return _position_at(report.ending.traceback)
+    return _position_at(report.stack, *report.timers)
 
 
 def place(member: Member) -> Place | None:
-    return _place(stack_of(member), timers_of(member))
+    return _position(member).place
 
 
 def where(member: Member) -> str:
     """Such as "read_shard (data.py:41), inside time/data". Empty if nothing is known."""
-    found, timers = place(member), timers_of(member)
-    if found and timers:
-        return f"{found}, inside {timers[-1]}"
-    return str(found) if found else timers[-1] if timers else ""
+    return _position(member).words
 
 
 def is_waiting(member: Member) -> bool:
-    return bool((found := place(member)) and found.waits_in) or has_lost_a_peer(member)
+    return _position(member).waits or has_lost_a_peer(member)
 
 
 def has_lost_a_peer(member: Member) -> bool:
     """Whether it failed only because a collective did."""
     if not (ending := member.ending) or ending.how != "failed":
         return False
-    in_collective = ((found := place(member)) and found.waits_in) or _BACKENDS.search(
-        ending.message
-    )
+    in_collective = _position(member).waits or _BACKENDS.search(ending.message)
     return bool(in_collective and LOST_PEER.search(f"{ending.error} {ending.message}"))
 
 
@@ -108,12 +111,11 @@ def groups(members: Iterable[Member], role: Literal["culprit", "waiting", "other
     """Those with equal stacks together, the most first."""
     alike = defaultdict(list)
     for member in members:
-        alike[stack_of(member), timers_of(member)].append(member)
+        alike[_position(member)].append(member)
+    largest = sorted(alike.items(), key=lambda item: -len(item[1]))[:_MOST_GROUPS]
     return [
-        Group(ids(each), role, where(each[0]), list(map(str, frames_of(stack))), list(timers))
-        for (stack, timers), each in sorted(alike.items(), key=lambda item: -len(item[1]))[
-            :_MOST_GROUPS
-        ]
+        Group(ids(each), role, at.words, list(map(str, frames_of(at.stack))), list(at.timers))
+        for at, each in largest
     ]
 
 

@@ -9,7 +9,8 @@ import pytest
 
 from runfold import Producer
 from runfold.aggregator.service.daemon import Aggregator
-from runfold.core.stored.keys import runs_key
+from runfold.core.stored.keys import aggregators_key, runs_key
+from runfold.core.stored.records import Presence
 from runfold.core.stored.reports import stamped
 from runfold.reader.findings import hung
 from support.commands import in_process
@@ -188,6 +189,19 @@ def test_workers_are_not_silent_just_after_redis_returns(own_rig, own_server, mo
     time.sleep(2)  # The outage itself.
     own_server.start()
     assert own_rig.reader().findings() == []
+
+
+def test_an_outage_that_an_aggregator_saw_excuses_only_those_whom_it_cut_off(sim):
+    sim.skip(time.time() - 100 - sim.now)
+    early, cut_off = sim.ranks(2)
+    early.die()
+    sim.wait(60)
+    cut_off.flush(50, loss=1.0)
+    sim.drain()
+    for returned_s, expected in ((5, [["0"]]), (20, [["0"], ["1"]])):
+        presence = Presence(time.time() + 60, lost=sim.now, returned=time.time() - returned_s)
+        sim.client.hset(aggregators_key(sim.keys.prefix), "aggregator", presence.pack())
+        assert [each.workers for each in sim.reader().findings()] == expected
 
 
 def test_many_workers_in_many_places_fit_one_screen(sim, rig, runfold):
