@@ -217,7 +217,7 @@ def _drain(
         # Workers that crashed would otherwise count as live until their silence was noticed.
         for name in runs.found.names:
             report_deaths(settings, name)
-        if (last := runs.last_begun()) is not None:
+        if outcome.how != "finished" and (last := runs.last_begun()) is not None:
             report_command(settings, last, launch, *outcome)
         aggregator.drain()
         return [runs.source.run(name).health() for name in runs.found.names]

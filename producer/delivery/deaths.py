@@ -14,7 +14,7 @@ def report_deaths(settings: Settings, run: str) -> None:
 
 
 def report_command(settings: Settings, run: str, launch: str, how: str, status: int) -> None:
-    """Tells the server that the command behind a run has "failed", "stopped" or "finished"."""
+    """Tells the server that the command behind a run has "failed", or was "stopped"."""
     with Server(settings) as server:
         link = Link(settings, RunKeys(settings.prefix, run), "", server)
         link.post("endings", COMMAND, end_bytes(how, launch, status))

@@ -34,15 +34,20 @@ _GRACE_S = 5.0
 _FORK_WAITS_S = 2.0
 
 # A fork in the middle of an import would leave the child waiting on that module's lock for ever.
-_setting_up = threading.Lock()
+_importing = threading.Lock()
 
 
-def _wait_until_set_up() -> None:
-    if _setting_up.acquire(timeout=_FORK_WAITS_S):
-        _setting_up.release()
+def _wait_for_import() -> None:
+    if _importing.acquire(timeout=_FORK_WAITS_S):
+        _importing.release()
 
 
-os.register_at_fork(before=_wait_until_set_up)
+def _forget_import() -> None:
+    global _importing
+    _importing = threading.Lock()
+
+
+os.register_at_fork(before=_wait_for_import, after_in_child=_forget_import)
 
 
 class HostDuty:
@@ -86,10 +91,9 @@ class HostDuty:
     def _read(self) -> None:
         try:
             if self._sensors is None:
-                with _setting_up:
+                with _importing:
                     from runfold.producer.system.sensors import Sensors
-
-                    self._sensors = Sensors()
+                self._sensors = Sensors()
                 time.sleep(_FIRST_INTERVAL_S)
             self._series = thinned([*(self._series or ()), self._sensors.read()], self._length)
             self._bulletins.post("hosts", self._host, pack_series(self._series))

@@ -97,7 +97,10 @@ def _first_end(ends: Mapping[str, End], members: Sequence[Process]) -> tuple[End
     if first := min(own, default=None):
         return first, False
     command = ends.get(COMMAND)
-    is_theirs = command and any(is_launch_of(command.owner, each.launch) for each in members)
+    # A launch id may be used again, by workers that then join after the command's end.
+    is_theirs = command and any(
+        is_launch_of(command.owner, each.launch) and each.joined <= command.at for each in members
+    )
     return command if is_theirs else None, True
 
 

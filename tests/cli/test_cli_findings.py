@@ -94,6 +94,18 @@ def test_a_command_that_is_told_to_stop_has_not_failed(rig, runfold, number):
     assert state(runfold) == "stopped"
 
 
+def test_a_failed_command_does_not_count_against_a_rerun_with_its_launch_id(
+    rig, runfold, monkeypatch
+):
+    monkeypatch.setenv("RUNFOLD_LAUNCH", "job")
+    as_process("run", "--run", "run", "--", *python(f"{LOGS}    sys.exit(3)"))
+    assert state(runfold) == "failed"
+    with rig.producer(0, 1, resume_from=0) as producer:
+        producer.flush(1)
+    rig.drain()
+    assert state(runfold) == "finished"
+
+
 def test_run_says_nothing_of_an_earlier_starts_failure(rig):
     fail(rig, ValueError("of yesterday"))
     rig.drain()
