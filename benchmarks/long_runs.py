@@ -11,7 +11,7 @@ import sys
 import tarfile
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ from runfold.config.history import HistoryAddress
 from runfold.config.settings import load_settings
 from runfold.core.options import Options
 from runfold.core.stored.keys import RunKeys
+from runfold.core.stored.tiers import MARK_FIELD, HistoryMark
 from runfold.core.wire.snapshot import Body
 from runfold.history.folder import History
 from runfold.history.names import RECORDS, RESULTS, WORKERS
@@ -41,7 +42,7 @@ _BURST = 200  # Iterations that are sent at once.
 
 # Prints its seconds, how far its peak memory rose, and the frame's memory.
 _MEASURED = """
-import json, sys, time, pandas, pyarrow.parquet, psutil
+import json, os, sys, time, pandas, pyarrow.parquet, psutil
 from runfold import Reader
 from runfold.cli.app import dispatch
 url, run, work = sys.argv[1:]
@@ -52,7 +53,9 @@ else:
     assert not dispatch(["export", run, "--url", url, "--to", "parquet", "--out", work])
 seconds = time.perf_counter() - start
 peak = next(int(l.split()[1]) for l in open("/proc/self/status") if "VmHWM" in l) * 1024
-frame = frame if work == "to_pandas" else pandas.read_parquet(work)
+if work != "to_pandas":
+    frame = pandas.read_parquet(work)
+    os.remove(work)
 print(json.dumps([seconds, peak - before, int(frame.memory_usage().sum()), frame["key_7"].sum()]))
 """
 
@@ -66,6 +69,7 @@ class _LongRun:
         self.process = process
         self.sent = 0
         self._workers = workers
+        self._started = time.time()
         self._names = [f"key_{number}" for number in range(keys)]
         self._random = np.random.default_rng(0)
 
@@ -81,11 +85,22 @@ class _LongRun:
             self._wait_for(start - 1)
         self._wait_for(iterations - 1)
 
-    def stop(self) -> float:
-        """Ends the aggregator, which saves what is left. Returns its CPU seconds."""
-        self.process.terminate()
-        usage = os.wait4(self.process.pid, 0)[2]
-        return usage.ru_utime + usage.ru_stime
+    def finish(self) -> None:
+        """Closes the workers, and returns when history has all, if there is one."""
+        for worker in range(self._workers):
+            header = self._header(worker, self.sent) | {"kind": "close"}
+            self.client.xadd(self.keys.snapshots, {"data": Body().encode(header)})
+        self.wait_for_mark(lambda mark: not mark.is_behind)
+
+    def wait_for_mark(self, condition: Callable[[HistoryMark], bool]) -> None:
+        def is_met() -> bool:
+            packed = self.client.hget(self.keys.meta, MARK_FIELD)
+            return packed is None or condition(HistoryMark.unpack(packed))
+
+        poll(is_met, 120)
+
+    def cpu_s(self) -> float:
+        return float(sum(self.process.cpu_times()[:2]))
 
     def _wait_for(self, iteration: int) -> None:
         latest = self.keys.current.latest
@@ -96,9 +111,11 @@ class _LongRun:
         states[1] = self._random.normal(size=len(self._names))
         body = Body()
         body.add_columns(self._names, Options("mean").resolve(), states)
-        header = {"worker": str(worker), "process": f"process-{worker}", "started": 1.8e9}
-        header |= {"world_size": self._workers, "seq": iteration + 1, "iteration": iteration}
-        return body.encode(header | {"time": time.time()})
+        return body.encode(self._header(worker, iteration) | {"iteration": iteration})
+
+    def _header(self, worker: int, sent: int) -> dict[str, Any]:
+        header = {"worker": str(worker), "process": f"process-{worker}", "started": self._started}
+        return header | {"world_size": self._workers, "seq": sent + 1, "time": time.time()}
 
 
 @contextmanager
@@ -123,7 +140,7 @@ def reading(url: str) -> None:
         history = folder / "history"
         with _long_run(url, 1, 100, history=history, seal_bytes="16 MiB") as long:
             long.send_until(iterations)
-            long.stop()
+            long.finish()
         run, client = long.keys.run, long.client
         in_redis = client.memory_usage(long.keys.current.result(0), samples=0) / 100
         for table, beside in ((RESULTS, f"{figure(in_redis)} B in Redis"), ("", "")):
@@ -132,8 +149,7 @@ def reading(url: str) -> None:
             what = "Results" if table else "The whole folder"
             row(f"{what}, for a key and iteration", f"{figure(each)} B, {len(files)} files", beside)
         _one_curve(history, run, iterations)
-        client.delete(long.keys.meta)  # The first release reads the same hashes, but not this.
-        _whole_run(folder, history.as_uri(), url, run)
+        _whole_run(folder, history.as_uri(), url, long)
         _slow_run(folder / "slow")
 
 
@@ -153,29 +169,34 @@ def _one_curve(history: Path, run: str, iterations: int) -> None:
     row("One key's whole curve", duration(seconds["ours"]), f"{against} the time of pyarrow alone")
 
 
-def _whole_run(folder: Path, files_url: str, redis_url: str, run: str) -> None:
-    """Each in a fresh process: this release from the files, and the first from Redis."""
+def _whole_run(folder: Path, files_url: str, redis_url: str, long: _LongRun) -> None:
+    """Each in a fresh process: this release from the files and through Redis, then the first."""
     command = ["git", "archive", "--prefix=runfold/", _FIRST_RELEASE]
     archive = subprocess.check_output(command, cwd=Path(__file__).parent.parent)
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder / "first", filter="data")
 
     def measure(url: str, work: str, cwd: Path) -> list[float]:
-        command = [sys.executable, "-c", _MEASURED, url, run, work]
+        command = [sys.executable, "-c", _MEASURED, url, long.keys.run, work]
         done = subprocess.run(command, cwd=cwd, capture_output=True, check=True)
         return list(json.loads(done.stdout.splitlines()[-1]))
 
-    for what, work in (("`to_pandas()`", "to_pandas"), ("A Parquet export", "run.parquet")):
-        seconds, rise, frame_bytes, total = measure(files_url, work, folder)
-        first_s, _, _, first_total = measure(redis_url, work, folder / "first")
+    works = {"`to_pandas()`": "to_pandas", "A Parquet export": "run.parquet"}
+    urls = {"from files": files_url, "through Redis": redis_url}
+    ours = {(w, how): measure(urls[how], works[w], folder) for w in works for how in urls}
+    long.client.delete(long.keys.meta)  # The first release reads the same hashes, but not this.
+    first = {what: measure(redis_url, work, folder / "first") for what, work in works.items()}
+    for (what, how), (seconds, rise, frame_bytes, total) in ours.items():
+        first_s, _, _, first_total = first[what]
         assert total == first_total
         faster = f"{figure(first_s / seconds)}× as fast as the first release"
-        row(what, duration(seconds), f"{faster}, in {rise / frame_bytes:.2f}× the frame's memory")
+        memory = f"{rise / frame_bytes:.2f}× the frame's memory"
+        row(f"{what}, {how}", duration(seconds), f"{faster}, in {memory}")
 
 
 def _slow_run(folder: Path) -> None:
-    """Each iteration is saved by itself, as it is when they come minutes apart."""
-    saves = int(1_000 * _SHARE)
+    """Each iteration is saved by itself, as it is when they come a minute apart for two days."""
+    saves = int(2 * 24 * 60 * _SHARE)
     writer = History(HistoryAddress.parse(str(folder)), "runfold").writer("slow")
     random = np.random.default_rng(0)
     for n in range(saves):
@@ -192,7 +213,7 @@ def _slow_run(folder: Path) -> None:
 
 
 def cpu(url: str) -> None:
-    iterations = int(5_000 * max(_SHARE, 0.2))
+    iterations = int(8_000 * _SHARE)
     columns = "Workers", "Without", "With", "More by (quartiles)"
     heading(f"The aggregator's CPU for each of {iterations:,} iterations of 100 means", *columns)
 
@@ -201,9 +222,11 @@ def cpu(url: str) -> None:
             settings = {"history": folder} if has_history else {}
             with _long_run(url, workers, 100, **settings) as long:
                 long.send_until(_BURST)
-                before = sum(long.process.cpu_times()[:2])
+                long.wait_for_mark(lambda mark: mark.serial > 0)  # Past the imports.
+                before = long.cpu_s()
                 long.send_until(_BURST + iterations)
-                return (long.stop() - before) / iterations
+                long.finish()
+                return (long.cpu_s() - before) / iterations
 
     for workers in (1, 8):
         pairs = [(serve(workers, False), serve(workers, True)) for _ in range(3)]
@@ -220,7 +243,7 @@ def memory(url: str) -> None:
         tempfile.TemporaryDirectory() as folder,
         _long_run(url, 1, 20, history=folder, **settings) as long,
     ):
-        step = int(40_000 * _SHARE)
+        step = max(40, int(40_000 * _SHARE))
         for start in range(0, 5 * step, step):
             used = []
             for stop in range(start + step // 40, start + step + 1, step // 40):

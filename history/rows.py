@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain, pairwise
 from typing import Any, NamedTuple, Self
 
@@ -12,12 +13,13 @@ from numpy.typing import NDArray
 
 from runfold.core.own_values import OwnValues
 from runfold.core.stored.text import render
-from runfold.core.stored.tiers import SavedRecords
+from runfold.core.stored.tiers import Lines, SavedRecords
 
 Integers = NDArray[np.int64]
 Texts = Mapping[str, str] | Mapping[bytes, bytes]  # A result hash: field → value, as in Redis.
 
 _STATUS = ":status"  # The one field whose text in a hash is not JSON.
+_NO_CODES = np.empty(0, np.int32)
 _EXACT_BELOW = 2.0**53
 _STARTS_NUMBER = np.isin(np.arange(256), list(b"-0123456789i"))
 
@@ -53,6 +55,20 @@ class Rows:
         """Rows of results, from each iteration's hash."""
         in_order = sorted(hashes)
         return cls._of_texts(in_order, [hashes[iteration] for iteration in in_order])
+
+    @classmethod
+    def of_lines(cls, hashes: Mapping[int, Lines]) -> Self:
+        """The same, with no Python object for a field."""
+        in_order, fields = sorted(hashes), _Codes()
+        coded = cache(lambda names: fields.of(names.split("\n")))
+        codes, last = [], ""
+        for iteration in in_order:
+            names = hashes[iteration].names
+            codes.append(codes[-1] if names == last else coded(names))  # Hashing costs more.
+            last = names
+        iterations = np.repeat(np.array(in_order, np.int64), list(map(len, codes)))
+        texts = _lines_of("\n".join([*(hashes[each].values for each in in_order), ""]))
+        return cls._of_cells(fields.names(), np.concatenate([_NO_CODES, *codes]), iterations, texts)
 
     @classmethod
     def of_workers(cls, workers: Mapping[int, Mapping[str, Texts]]) -> Self:
@@ -100,8 +116,12 @@ class Rows:
     @classmethod
     def _of_texts(cls, iterations: Sequence[int], hashes: Sequence[Texts]) -> Self:
         fields, codes, repeated, texts = _flattened(iterations, hashes)
+        return cls._of_cells(fields, codes, repeated, texts.cast(pa.string()))
+
+    @classmethod
+    def _of_cells(cls, fields: list[str], codes: Any, iterations: Integers, texts: Any) -> Self:
         is_status = codes == (fields.index(_STATUS) if _STATUS in fields else -1)
-        return cls(fields, codes, repeated, _cells(texts.cast(pa.string()), is_status))
+        return cls(fields, codes, iterations, _cells(texts, is_status))
 
     @classmethod
     def joined(cls, pieces: Sequence["Rows"]) -> Self:
@@ -224,6 +244,15 @@ def _flattened(
         np.repeat(np.array(iterations, np.int64), list(map(len, hashes))),
         pa.array(list(chain.from_iterable(stored.values() for stored in hashes)), pa.binary()),
     )
+
+
+def _lines_of(text: str) -> Any:
+    """Each line of a text in which all end in a line break."""
+    data = text.encode()
+    ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
+    offsets = np.concatenate(([0], ends - np.arange(len(ends)))).astype(np.int32)
+    buffers = pa.py_buffer(offsets), pa.py_buffer(data.translate(None, b"\n"))
+    return pa.StringArray.from_buffers(len(ends), *buffers)
 
 
 def _cells(texts: Any, is_status: NDArray[np.bool_]) -> Any:

@@ -1,7 +1,7 @@
 """What Redis holds for a run's history: what is unsaved, and what may leave."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -11,15 +11,16 @@ from redis.exceptions import ResponseError
 from runfold.aggregator.store.run_store import Store
 from runfold.core.stored.keys import LAYOUT_VERSION
 from runfold.core.stored.records import Place, Stack, Totals
-from runfold.core.stored.tiers import LAYERS, MARK_FIELD, SHELF, TOTALS, HistoryMark
+from runfold.core.stored.tiers import LAYERS, MARK_FIELD, SHELF, TOTALS, HistoryMark, Lines
 
 NEAR_FULL = 0.75  # Of `maxmemory`.
 FEWEST_KEPT = 10  # Of a run's results, when they leave to make room.
-PAGE_FIELDS = 400_000  # What is in memory at once, on its way to history or back.
+PAGE_FIELDS = 400_000  # How many are read back from history at once.
+SAVE_FIELDS = 1_200_000  # So many are saved without delay. They make a file that is not rewritten.
 
 _PAGE = 2_000
 _FIRST_READ, _LARGEST_READ = 4, 256  # Iterations.
-_BYTES_PER_FIELD = 100  # In Python, so as to count large values as several fields.
+_BYTES_PER_FIELD = 24  # Of a row in memory, so as to count large values as several fields.
 _FIELDS_PER_ITERATION = 10  # The same, for its records.
 
 
@@ -31,7 +32,7 @@ class Page:
     is_last: bool = False  # No change is left over.
     weight: int = 0  # In fields.
     stacks: dict[int, Stack] = field(default_factory=dict)  # Of every iteration in it.
-    results: dict[int, dict[bytes, bytes]] = field(default_factory=dict)
+    results: dict[int, Lines] = field(default_factory=dict)
     records: dict[int, dict[str, bytes]] = field(default_factory=dict)
     own: dict[int, bytes] = field(default_factory=dict)  # Packed pieces.
 
@@ -93,31 +94,35 @@ class TierStore:
     def stacks_from(self, first: int) -> list[Stack]:
         return self._stacks(first, math.inf)
 
-    def page_after(self, stamp: int) -> Page:
+    def page_after(self, stamp: int, known: Mapping[int, Lines]) -> Page:
+        """`known` has results as they stand, which saves reading them."""
         page, count, client = Page(stamp), _FIRST_READ, self._server.client
-        while page.weight < PAGE_FIELDS and not page.is_last:
+        while page.weight < 1.5 * SAVE_FIELDS and not page.is_last:
             key, after = self._keys.unsaved, page.stamp + 1
             listed = client.zrangebyscore(key, after, "+inf", 0, count, withscores=True)
             page.is_last = len(listed) < count
             if listed:
                 page.stamp = int(listed[-1][1])
-                self._read(sorted(int(iteration) for iteration, _ in listed), page)
-                fitting = PAGE_FIELDS * len(page.stacks) // page.weight // 4
+                self._read(sorted(int(iteration) for iteration, _ in listed), known, page)
+                fitting = SAVE_FIELDS * len(page.stacks) // page.weight // 10
                 count = max(1, min(fitting, 4 * count, _LARGEST_READ))
         return page
 
-    def _read(self, iterations: Sequence[int], page: Page) -> None:
+    def _read(self, iterations: Sequence[int], known: Mapping[int, Lines], page: Page) -> None:
         keys, pipe = self._keys, self._server.client.pipeline(transaction=False)
-        for iteration in iterations:
+        results = {iteration: known[iteration] for iteration in iterations if iteration in known}
+        for iteration in (unknown := [each for each in iterations if each not in results]):
             pipe.hgetall(keys.current.result(iteration))
-        results = pipe.execute()
+        stored = zip(unknown, pipe.execute(), strict=True)
+        results |= {iteration: Lines.of_bytes(fields) for iteration, fields in stored if fields}
+        page.results |= results
         own = self._server.client.mget(list(map(keys.own, iterations)))
         stacks, totals = (
             self._scored(keys.layers, iterations),
             self._scored(keys.totals, iterations),
         )
         shelved: list[tuple[int, int]] = []
-        for iteration, result, pieces in zip(iterations, results, own, strict=True):
+        for iteration, pieces in zip(iterations, own, strict=True):
             records = page.records[iteration] = {}
             stack = page.stacks[iteration] = Stack(iteration, [])
             if iteration in stacks:
@@ -125,8 +130,6 @@ class TierStore:
                 stack = page.stacks[iteration] = Stack.unpack(stacks[iteration])
             if iteration in totals:
                 records[TOTALS] = totals[iteration]
-            if result:
-                page.results[iteration] = result
             if pieces:
                 page.own[iteration] = pieces
             shelved += [(iteration, e.number) for e in stack.layers if e.place == Place.SHELF]
@@ -136,9 +139,11 @@ class TierStore:
             if body:
                 page.records[iteration][f"{SHELF}{number}"] = body
         size = sum(map(len, filter(None, [*own, *bodies])))
-        size += len(iterations) * sum(map(len, results[0].values()))
-        page.weight += sum(map(len, results)) + size // _BYTES_PER_FIELD
-        page.weight += _FIELDS_PER_ITERATION * len(iterations)
+        size += sum(len(lines.values) for lines in results.values())
+        fields = len(results) * next((each.names.count("\n") for each in results.values()), 0)
+        page.weight += max(fields, size // _BYTES_PER_FIELD) + _FIELDS_PER_ITERATION * len(
+            iterations
+        )
 
     def _scored(self, key: str, iterations: Sequence[int]) -> dict[int, bytes]:
         """With one command, unless many others lie between them."""

@@ -67,8 +67,11 @@ class Files:
             self._iterations = {p: own for p, own in self._iterations.items() if p in parts}
 
     def forget_unused(self) -> None:
-        if self._rows and time.monotonic() > self._used + _KEPT_S:
+        """Also the fault of a read that nobody has asked for again."""
+        if time.monotonic() > self._used + _KEPT_S:
             self._rows.clear()
+            self.fault = None
+            self._job = None if self._job and self._job.done() else self._job
 
     def rows(self, table: str, first: int, last: int) -> "Rows | None":
         """Those from `first` to `last` that the file with `first` has."""
@@ -123,7 +126,7 @@ class Files:
         return kept[part]
 
     def _fetch(self, table: str, part: Part | None) -> None:
-        now = time.monotonic()
+        now = self._used = time.monotonic()
         if self._job is None:
             if self.fault and now < self._began + _RETRY_S:
                 raise self.fault.with_traceback(None)

@@ -15,7 +15,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from runfold.aggregator.store.run_store import FencedError, Store
-from runfold.aggregator.store.tiers import PAGE_FIELDS, TierStore
+from runfold.aggregator.store.tiers import SAVE_FIELDS, TierStore
 from runfold.aggregator.tiers import job
 from runfold.aggregator.tiers.files import Files
 from runfold.aggregator.tiers.ledger import Ledger
@@ -31,7 +31,7 @@ from runfold.history.manifest import Manifest
 if TYPE_CHECKING:
     from runfold.aggregator.tiers.saver import Saver
 
-_SAVE_EVERY_S = 10.0  # Or two leases, if that is less.
+_SAVE_EVERY_S = 15.0  # Or three leases, if that is less.
 _FIRST_ANSWER_S = 2.0  # How long a run that is new to Redis waits to hear if history has it.
 _RETRY_S = 2.0
 
@@ -55,7 +55,7 @@ class Keeper:
         self._store, self._tiers = store, TierStore(store)
         self._address = settings.history_address
         self._highest, self._unmerged = highest, unmerged
-        self._every_s = min(_SAVE_EVERY_S, 2 * settings.lease_s)
+        self._every_s = min(_SAVE_EVERY_S, 3 * settings.lease_s)
         self.ledger = Ledger(store, self._address)
         self._mark = mark = self.ledger.mark
         self._files = None
@@ -89,7 +89,7 @@ class Keeper:
     @property
     def is_crowded(self) -> bool:
         """Whether so much has come back that it should be saved, and leave, before more does."""
-        return self.results.fields_back > 4 * PAGE_FIELDS and self.is_busy
+        return self.results.fields_back > SAVE_FIELDS and self.is_busy
 
     def reopen(self, iterations: Sequence[int]) -> None:
         """These are about to be written anew."""
@@ -148,7 +148,7 @@ class Keeper:
             self._open()
         elif self._mark.is_behind:
             unsaved = self.ledger.stamps_since_cut * self._fields_each
-            is_due = time.monotonic() >= self._saved_at + every_s or 2 * unsaved > PAGE_FIELDS
+            is_due = time.monotonic() >= self._saved_at + every_s or unsaved > SAVE_FIELDS
             if is_due or self._staged is not None:
                 self._write(self._saver)
 
@@ -187,7 +187,7 @@ class Keeper:
     def _write(self, saver: "Saver") -> None:
         mark = self._mark
         self.ledger.list_more()
-        page = self._tiers.page_after(self._staged or 0)
+        page = self._tiers.page_after(self._staged or 0, self.ledger.results)
         page.is_last &= mark.unlisted_from is None
         if page.stacks:
             self._fields_each = page.weight // len(page.stacks)

@@ -1,7 +1,7 @@
 """What a run's commits record for its history: the mark, and the iterations that are unsaved."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from runfold.aggregator import changes as change
@@ -10,10 +10,12 @@ from runfold.aggregator.store.commit import Commit
 from runfold.aggregator.store.run_store import Store
 from runfold.aggregator.store.tiers import TierStore
 from runfold.config.history import HistoryAddress
-from runfold.core.stored.tiers import HistoryMark
+from runfold.core.limits import MIB
+from runfold.core.stored.tiers import HistoryMark, Lines
 from runfold.history.errors import HistoryError
 
 _MOST_SPARED = 10_000
+_REMEMBERED_BYTES, _OVERHEAD_BYTES = 48 * MIB, 250
 
 _OF_THE_RUN = {
     change.SaveProcesses,
@@ -48,6 +50,9 @@ class Ledger:
         self._stamp = self._tiers.last_stamp() if self.has_history else 0
         self._spares = address is not None
         self._spared = len(self._tiers.spared()) if address else 0
+        # Those published since the last cut, as far as they fit. Reading them back costs more.
+        self.results: dict[int, Lines] = {}
+        self._room = _REMEMBERED_BYTES if address else 0
         self._touched: set[int] = set()
         self._withdrawn: set[int] = set()
         self._has_news = False  # Since the last cut.
@@ -66,8 +71,12 @@ class Ledger:
             return each
         mark = self.mark
         match each:
-            case change.SaveResult() | change.PatchResult() | change.AddOwnValues():
+            case change.SaveResult(iteration, fields):
+                self._touched.add(iteration)
+                self._remember(iteration, fields)
+            case change.PatchResult() | change.AddOwnValues():
                 self._touched.add(each.iteration)
+                self.results.pop(each.iteration, None)
             case change.SaveStack(stack):
                 self._touched.add(stack.iteration)
             case change.SaveTotals(totals):
@@ -79,6 +88,7 @@ class Ledger:
             case change.RemoveResult(iteration):
                 self._touched.add(iteration)
                 self._withdrawn.add(iteration)
+                self.results.pop(iteration, None)
             case change.Discard(entry_ids) if self._spares:
                 self._spared += len(entry_ids)
                 return change.Spare(entry_ids)
@@ -90,6 +100,12 @@ class Ledger:
         if self.has_history and count != self.mark.beating:
             self.mark.beating = count
             self._has_news = self.mark.is_behind = True
+
+    def _remember(self, iteration: int, fields: Mapping[str, str]) -> None:
+        self.results.pop(iteration, None)
+        if self._room > 0:
+            lines = self.results[iteration] = Lines.of(fields)
+            self._room -= len(lines.names) + len(lines.values) + _OVERHEAD_BYTES
 
     def touch(self, iterations: Iterable[int]) -> None:
         if self.has_history:
@@ -131,6 +147,7 @@ class Ledger:
     def cut(self) -> None:
         """A save begins, with all that has changed so far."""
         self.commit()
+        self.results, self._room = {}, _REMEMBERED_BYTES
         self._has_news, self.stamps_since_cut, self._cut_at = False, 0, time.time()
 
     def note_saved(self, stamp: int) -> None:

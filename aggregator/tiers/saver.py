@@ -77,11 +77,11 @@ class Saver:
             workers[iteration] = overlaid(parts) if parts and iteration in page.results else None
         listed = [(iteration, own) for iteration, own in workers.items() if own]
         edits = {
-            RESULTS: Edit(list(page.stacks), Rows.of_hashes(page.results)),
+            RESULTS: Edit(list(page.stacks), Rows.of_lines(page.results)),
             WORKERS: Edit(list(workers), Rows.of_own_values(listed)),
             RECORDS: Edit(list(page.stacks), Rows.of_records(page.records)),
         }
-        page.results.clear()  # As Python's objects they take many times the room of their rows.
+        page.results.clear()
         return edits
 
 

@@ -50,6 +50,21 @@ class HistoryMark(Packable):
         return 0 <= iteration <= self.left_through
 
 
+class Lines(NamedTuple):
+    """A result hash as two texts, which is far cheaper to hold and to take apart than a mapping."""
+
+    names: str  # A line each. Neither a name nor a value has a line break.
+    values: str
+
+    @classmethod
+    def of(cls, fields: Mapping[str, str]) -> "Lines":
+        return cls("\n".join(fields), "\n".join(fields.values()))
+
+    @classmethod
+    def of_bytes(cls, fields: Mapping[bytes, bytes]) -> "Lines":
+        return cls(b"\n".join(fields).decode(), b"\n".join(fields.values()).decode())
+
+
 class SavedRecords(NamedTuple):
     """What is stored about one iteration beside its result, packed."""
 

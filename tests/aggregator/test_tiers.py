@@ -35,8 +35,10 @@ def sim(simulate, mount):
 @pytest.fixture
 def small_pages(monkeypatch):
     """So that a run of a few hundred iterations has many pages and files."""
-    for module in (tiers, keeper, results, attempts):
+    for module in (results, attempts):
         monkeypatch.setattr(module, "PAGE_FIELDS", 400)
+    monkeypatch.setattr(tiers, "SAVE_FIELDS", 300)
+    monkeypatch.setattr(keeper, "SAVE_FIELDS", 1_500)
     monkeypatch.setattr(tiers, "_PAGE", 30)
     monkeypatch.setattr(room, "_HIDDEN_KEPT", 5)
     monkeypatch.setattr(compaction, "FULL_BYTES", 8_000)
