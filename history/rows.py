@@ -61,7 +61,8 @@ class Rows:
         """The same, with no Python object for a field."""
         in_order, fields = sorted(hashes), _Codes()
         coded = cache(lambda names: fields.of(names.split("\n")))
-        codes, last = [], ""
+        codes: list[NDArray[np.int32]] = []
+        last = ""
         for iteration in in_order:
             names = hashes[iteration].names
             codes.append(codes[-1] if names == last else coded(names))  # Hashing costs more.
