@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from runfold.cli.main import execute
-from runfold.reader.export.formats import tables
+from runfold.reader.export.formats.parquet import Parquet
 from runfold.reader.export.formats.tensorboard import TensorBoard
 from runfold.reader.export.sink import as_row
 from support.needs import need
@@ -89,8 +89,8 @@ def test_parquet_has_one_exact_type_for_each_column(rig, capsys):
 
 def test_parquet_is_written_a_group_at_a_time_with_a_key_that_only_the_last_has(monkeypatch):
     parquet = library("pyarrow.parquet")
-    monkeypatch.setattr(tables, "_GROUP_CELLS", 100)
-    sink = tables.Parquet("out")
+    monkeypatch.setattr("runfold.reader.export.formats.parquet._GROUP_CELLS", 90)
+    sink = Parquet("out")
     for iteration in range(100):
         sink.write(as_row(result(iteration, {"late": 1} if iteration == 99 else {}), bool))
     sink.close()

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from runfold.core.limits import MIB
 from runfold.core.result import ABOUT
 from runfold.core.stored.text import parse, render, strict_json
 from runfold.reader.export.formats.tables import open_output
@@ -18,6 +19,8 @@ from runfold.reader.sources.blocks import are_ints, values_of
 from runfold.reader.sources.values import Block, Column
 
 _GROUP_CELLS = 500_000
+_GROUP_BYTES = 16 * MIB
+_BLOCK_ROWS = 500  # Of those that come one by one, which may hold large items.
 _NAMES = pa.list_(pa.string())
 _ABOUT_KINDS = {":status": "string", ":time": "double", ":missing": "names", ":conflicts": "names"}
 _TYPES = {"json": pa.string(), "names": _NAMES}
@@ -40,7 +43,7 @@ class Parquet(Sink):
 
     def write(self, row: Row) -> None:
         self._rows.append(row)
-        if len(self._rows) * len(row) >= _GROUP_CELLS:
+        if len(self._rows) >= _BLOCK_ROWS or len(self._rows) * len(row) >= _GROUP_CELLS:
             self._hold_rows()
 
     def write_block(self, block: Block) -> None:
@@ -75,7 +78,7 @@ class Parquet(Sink):
 
     def _groups(self, kinds: dict[str, str], schema: Any) -> Iterator[list[Any]]:
         """Small blocks share a row group."""
-        end, group = self._held.tell(), list[Any]()
+        start, end, group = 0, self._held.tell(), list[Any]()
         self._held.seek(0)
         while self._held.tell() < end:
             iterations, columns = pickle.load(self._held)
@@ -83,9 +86,10 @@ class Parquet(Sink):
             lacking = Column(np.full(rows, np.nan), np.zeros(rows, bool), {})
             arrays = [_array(name, columns.get(name, lacking), kinds[name]) for name in kinds]
             group.append(pa.table(arrays, schema=schema))
-            if sum(map(len, group)) * len(kinds) >= _GROUP_CELLS:
+            is_large = self._held.tell() - start >= _GROUP_BYTES
+            if is_large or sum(map(len, group)) * len(kinds) >= _GROUP_CELLS:
                 yield group
-                group = []
+                start, group = self._held.tell(), []
         if group:
             yield group
 
