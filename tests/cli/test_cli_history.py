@@ -233,7 +233,7 @@ def test_a_local_run_that_history_lacks_is_read_from_the_server(
     assert (listed, len(starts)) == ({"saved": "finished", "waiting": "waiting"}, 1)
 
 
-@pytest.mark.parametrize(("ending", "state"), [("", "finished"), ("os._exit(3)", "stopped")])
+@pytest.mark.parametrize(("ending", "state"), [("", "finished"), ("os._exit(3)", "failed")])
 def test_with_no_redis_installed_a_run_is_there_afterwards(
     runfold, starts, monkeypatch, ending, state
 ):
