@@ -32,6 +32,7 @@ def local(data_dir: str | os.PathLike[str] | None = None) -> Iterator[str]:
         if server.in_memory:
             log.warning("runfold: %s", IN_MEMORY)
         aggregator = Aggregator(server.put_in(settings))
+        aggregator.announce()  # A Reader learns from it where the earlier runs are.
         stack.callback(aggregator.drain)
         stack.enter_context(aggregator)
         yield server.url

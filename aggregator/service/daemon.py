@@ -82,6 +82,11 @@ class Aggregator:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
+    def announce(self) -> None:
+        """Enters the list of aggregators now, where `start` would do so in a moment."""
+        with Server(self._settings) as server:
+            self._renew_presence(Registry(server, self._settings.prefix))
+
     def start(self) -> None:
         for thread in reversed(self._threads):  # Once the supervisor logs, `is_running` is true.
             thread.start()
@@ -178,7 +183,8 @@ class Aggregator:
         is_due = self._present_at is None or time.monotonic() - self._present_at > lease_s / 5
         if is_due or (self.id in self._peers and self._peers[self.id].more_runs != self._more_runs):
             expired = [name for name, peer in self._peers.items() if peer.until < now - lease_s]
-            own = Presence(now + lease_s, self._only_run, self._more_runs, self._launch)
+            url = history.url if (history := self._settings.history_address) else ""
+            own = Presence(now + lease_s, self._only_run, self._more_runs, self._launch, url)
             registry.enter(self.id, own, expired)
             self._present_at = time.monotonic()
         self._peers = registry.aggregators()

@@ -9,6 +9,7 @@ from runfold.aggregator.store.tiers import TierStore
 from runfold.aggregator.store.whole_run import copy_keys, delete_keys, fence
 from runfold.aggregator.tiers.standing import saved_mark, standing
 from runfold.config.history import HistoryAddress
+from runfold.config.redis.announced import announced_history
 from runfold.config.redis.client import Server
 from runfold.config.redis.faults import FAULTS
 from runfold.config.settings import Settings
@@ -96,6 +97,7 @@ def _history_of(store: Store, settings: Settings) -> tuple["History | None", His
     tiers = TierStore(store)
     mark = tiers.mark()
     address = settings.history_address or (HistoryAddress.parse(mark.url) if mark else None)
+    address = address or announced_history(store.server, settings.prefix)
     if mark is None and tiers.has_state():
         mark = HistoryMark("", is_apart=True)
     return _opened(address, settings) if address else None, mark

@@ -223,6 +223,7 @@ class Presence(Packable):
     only_run: str | None = None
     more_runs: list[str] = field(default_factory=list)  # That it serves beside `only_run`.
     launch: str | None = None  # Any run of this launch is soon among `more_runs`.
+    history: str = ""  # The URL of the one that it writes, with no credentials.
 
     def serves(self, run: str, now: float, launch: str | None = None) -> bool:
         """Given a worker's `launch`, also whether it is about to."""

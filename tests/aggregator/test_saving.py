@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 import runfold
+from runfold.aggregator.service.housekeeping import remove_run
 from runfold.core.stored.keys import RunKeys
 from runfold.history.errors import HistoryError
+from runfold.reader.sources.opening import open_source
 from support.delivery import flush_numbers, numbers
 from support.histories import queried
 from support.servers import poll
@@ -96,3 +98,26 @@ def test_a_local_run_resumes_with_its_totals(redis_binary, monkeypatch, tmp_path
                 metrics.flush(iteration)
     saved = runfold.Reader("run", url=(tmp_path / "data" / "history").as_uri())
     assert [each["steps"] for each in saved.history()] == [1, 2, 3, 13, 23]
+
+
+def test_a_reader_of_the_stand_in_finds_the_runs_of_earlier_days(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with runfold.local(tmp_path / "data") as url, runfold.Producer("run", url=url) as metrics:
+        flush_numbers(metrics, range(3))
+    with runfold.local(tmp_path / "data") as url:
+        assert numbers(runfold.Reader("run", url=url)) == [1, 2, 3]
+
+
+def test_an_aggregator_names_its_history_for_runs_that_redis_has_lost(
+    own_server, own_rig, tmp_path
+):
+    client, given = own_server.start().client, {"history": tmp_path / "history"}
+    with own_rig.producer(0, 1) as producer:
+        flush_numbers(producer, range(3))
+    own_rig.drain(**given)
+    client.flushall()
+    poll(own_rig.serve(**given).is_connected)
+    assert numbers(own_rig.reader()) == [1, 2, 3]
+    assert open_source(own_rig.settings()).run_names() == [own_rig.run]
+    remove_run(own_rig.settings(), own_rig.run)
+    assert not list(given["history"].rglob("run.json"))

@@ -1,6 +1,8 @@
 """A Redis server, and the histories of its runs, as one source."""
 
 import logging
+import math
+import time
 from dataclasses import replace
 
 from runfold.config.history import HistoryAddress
@@ -12,11 +14,13 @@ from runfold.reader.sources.joined.run import JoinedRun
 from runfold.reader.sources.joined.tiers import Tiers
 from runfold.reader.sources.redis.source import RedisSource
 
+_ASK_EVERY_S = 1.0
+
 log = logging.getLogger("runfold")
 
 
 class JoinedSource:
-    """A `RunSource`. It knows of runs that Redis has lost only through the setting `history`."""
+    """A `RunSource`. Runs that Redis has lost are in the reader's `history`, or an aggregator's."""
 
     faults = RedisSource.faults  # A HistoryError is an OSError, and so among them.
 
@@ -24,7 +28,8 @@ class JoinedSource:
         self.place = settings.place
         self._settings = settings
         self._live = RedisSource(settings)
-        self._own = settings.history_address
+        self._own = self._home = settings.history_address
+        self._ask_at = -math.inf
         self._histories: dict[HistoryAddress, FileSource] = {}
         self._listing_fault = ""
 
@@ -43,11 +48,13 @@ class JoinedSource:
         return names if within_s is not None else list(dict.fromkeys(names + self._saved_names()))
 
     def has_run(self, name: str) -> bool:
-        return self._live.has_run(name) or bool(self._own and self._at(self._own).has_run(name))
+        if self._live.has_run(name):
+            return True
+        return bool((home := self._find_home()) and self._at(home).has_run(name))
 
     def run(self, name: str, attempt: int | None = None) -> JoinedRun:
         live = self._live.run(name)
-        tiers = Tiers(live, lambda address: self._at(address).run(name), self._own)
+        tiers = Tiers(live, lambda address: self._at(address).run(name), self._own, self._find_home)
         return JoinedRun(self, live, tiers, attempt)
 
     def service_health(self) -> ServiceHealth:
@@ -59,7 +66,7 @@ class JoinedSource:
 
     def _saved_names(self) -> list[str]:
         try:
-            names = self._at(self._own).run_names() if self._own else []
+            names = self._at(home).run_names() if (home := self._find_home()) else []
         except HistoryError as error:
             if str(error) != self._listing_fault:
                 log.warning("runfold: %s; runs that Redis lacks are not listed", error)
@@ -67,6 +74,13 @@ class JoinedSource:
             return []
         self._listing_fault = ""
         return names
+
+    def _find_home(self) -> HistoryAddress | None:
+        """Where to look for a run that Redis lacks."""
+        if self._home is None and time.monotonic() >= self._ask_at:
+            self._home = self._live.announced_history()
+            self._ask_at = time.monotonic() + _ASK_EVERY_S
+        return self._home
 
     def _at(self, address: HistoryAddress) -> FileSource:
         if address not in self._histories:

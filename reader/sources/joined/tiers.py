@@ -22,17 +22,19 @@ class Tiers:
         live: RedisRun,
         open_run: Callable[[HistoryAddress], FileRun],
         own: HistoryAddress | None,
+        find_home: Callable[[], HistoryAddress | None],
     ) -> None:
-        """`own` is the reader's setting `history`."""
+        """`own` is the reader's setting `history`. `find_home` is for a run that names none."""
         self._live = live
         self._open_run = open_run
         self._own = self._address = own
+        self._find_home = find_home
         self._opened: tuple[HistoryAddress, FileRun] | None = None
         self._warned = ""
 
     @property
     def is_history_known(self) -> bool:
-        return self._address is not None
+        return bool(self._address or self._find_home())
 
     def split(self, span: Span, with_unsaved: bool = False) -> Split:
         """Read it after Redis's results, and before the history's."""
@@ -43,7 +45,8 @@ class Tiers:
 
     def whole(self) -> FileRun | None:
         """A run that Redis lacks, if a history that is known has it."""
-        run = self._at(self._address) if self._address else None
+        address = self._address or self._find_home()
+        run = self._at(address) if address else None
         return run if run and run.refresh().serial else None
 
     def files(self, split: Split) -> RunHistory | None:

@@ -1,5 +1,7 @@
 """A Redis server as a source of runs."""
 
+from runfold.config.history import HistoryAddress
+from runfold.config.redis.announced import announced_history
 from runfold.config.redis.client import Server
 from runfold.config.redis.faults import FAULTS, Fault, fault_of
 from runfold.config.settings import Settings
@@ -42,6 +44,9 @@ class RedisSource:
     def run(self, name: str) -> RedisRun:
         keys = RunKeys(self._settings.prefix, name)
         return RedisRun(self._server, self._patient_server, keys, self._settings.silence_s)
+
+    def announced_history(self) -> HistoryAddress | None:
+        return announced_history(self._server, self._settings.prefix)
 
     def service_health(self) -> ServiceHealth:
         return service_health(self._server, self._settings)
