@@ -9,12 +9,16 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Self
 
 from runfold.aggregator.service.runner import Runner, drain_run
 from runfold.aggregator.store.registry import Registry
 from runfold.aggregator.store.run_store import Store
+from runfold.aggregator.tiers import job
+from runfold.aggregator.tiers.audit import outdated_runs
 from runfold.aggregator.tiers.room import needs_keeping
 from runfold.config.redis.backoff import Backoff
 from runfold.config.redis.client import Server
@@ -69,6 +73,7 @@ class Aggregator:
         self._runners: dict[str, Runner] = {}
         self._found: set[str] = set()  # Runs with work, from the scanner to the supervisor.
         self._kept: set[str] = set()  # Those that the scanner has found only for their history.
+        self._outdated: set[str] = set()  # Those whose history has more than Redis.
         self._peers: dict[str, Presence] = {}
         self._server_now = 0.0
         self._present_at: float | None = None
@@ -108,10 +113,12 @@ class Aggregator:
         """
         drained, errors = [], []
         with Server(self._settings) as server:
+            wait([self._audit(server)], self._settings.timeout_s)
             for run in self._all_runs(server):
                 try:
                     store = self._store(server, run)
-                    if store.has_work() or needs_keeping(store, self._settings):
+                    if store.has_work() or self._needs_keeping(store):
+                        self._outdated.discard(run)
                         drain_run(self._settings, run, f"{self.id}-drain", self._count)
                         drained.append(run)
                 except Exception as error:
@@ -172,6 +179,7 @@ class Aggregator:
     def _greet(self, server: Server) -> None:
         self._count(Counter(connections=1))
         self._scan_now.set()
+        self._audit(server)
         log.info("aggregator %s is connected to %s", self.id, server.address)
         for warning in unsafe_settings(server):
             log.warning("%s", warning)
@@ -231,11 +239,24 @@ class Aggregator:
         store = self._store(server, run)
         # A run that has ended keeps its snapshots for an hour, unless others need the room.
         if not (store.has_work() or (store.first_published() is not None and store.is_full())):
-            if len(self._kept) >= _KEPT_AT_ONCE or not needs_keeping(store, self._settings):
+            if len(self._kept) >= _KEPT_AT_ONCE or not self._needs_keeping(store):
                 return
             self._kept.add(run)
+        self._outdated.discard(run)
         with self._lock:
             self._found.add(run)
+
+    def _audit(self, server: Server) -> Future[None]:
+        runs = self._all_runs(server) if self._settings.history_address else []
+        return job.start(partial(self._find_outdated, runs))
+
+    def _find_outdated(self, runs: list[str]) -> None:
+        if runs and (found := outdated_runs(self._settings, runs)):
+            self._outdated.update(found)
+            self._scan_now.set()
+
+    def _needs_keeping(self, store: Store) -> bool:
+        return store.keys.run in self._outdated or needs_keeping(store, self._settings)
 
     def _store(self, server: Server, run: str) -> Store:
         return Store(server, RunKeys(self._settings.prefix, run), self._settings.lease_s)

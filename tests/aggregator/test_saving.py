@@ -7,7 +7,7 @@ import pytest
 
 import runfold
 from runfold.aggregator.service.housekeeping import remove_run
-from runfold.core.stored.keys import RunKeys
+from runfold.core.stored.keys import RunKeys, runs_key
 from runfold.history.errors import HistoryError
 from runfold.reader.sources.opening import open_source
 from support.delivery import flush_numbers, numbers
@@ -121,3 +121,23 @@ def test_an_aggregator_names_its_history_for_runs_that_redis_has_lost(
     assert open_source(own_rig.settings()).run_names() == [own_rig.run]
     remove_run(own_rig.settings(), own_rig.run)
     assert not list(given["history"].rglob("run.json"))
+
+
+@pytest.mark.parametrize("is_daemon", [True, False])
+def test_a_finished_run_catches_up_with_its_history_after_a_restart_from_an_old_dump(
+    own_server, own_rig, tmp_path, is_daemon
+):
+    client, given = own_server.start().client, {"history": tmp_path / "history"}
+    dumps = []
+    for resume_from, iterations in ((None, range(3)), (2, range(3, 5))):
+        with own_rig.producer(0, 1, resume_from=resume_from) as producer:
+            flush_numbers(producer, iterations)
+        whole = numbers(own_rig.drain(**given))
+        dumps.append({key: client.dump(key) for key in client.scan_iter()})
+    client.flushall()
+    for key, data in dumps[0].items():
+        client.restore(key, 0, data)
+    client.zadd(runs_key(own_rig.keys.prefix), {own_rig.run: 0})  # Nobody has asked for long.
+    assert len(whole) == 5 and numbers(own_rig.reader()) == whole[:3]
+    (own_rig.serve if is_daemon else own_rig.drain)(**given)
+    poll(lambda: numbers(own_rig.reader()) == whole)
