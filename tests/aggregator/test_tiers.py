@@ -142,6 +142,20 @@ def test_keep_iterations_applies_to_both_tiers_and_totals_outlast_it(simulate, m
     assert sim.column("steps", attempt=0) == {n: n + 1 for n in range(14, 20)}
 
 
+def test_an_earlier_attempt_keeps_what_lies_under_the_results_that_were_removed(simulate, mount):
+    sim = simulate(history=mount.history, redis_iterations=2, keep_iterations=6)
+    for resume_from, iterations in ((None, range(6)), (2, range(3, 12))):
+        [worker] = sim.ranks(1, resume_from=resume_from)
+        train(sim, [worker], iterations)
+        worker.close()
+        finish(sim)
+    assert list(everywhere(sim, "loss")) == list(range(6, 12))
+    for from_files in (False, True):
+        earlier = sim.reader(attempt=0, from_files=from_files)
+        assert [each["loss"] for each in earlier.history()] == [3, 4, 5]
+        assert earlier.by_worker(4, "loss") == {"0": 4}
+
+
 def test_running_a_long_run_again_never_brings_all_of_it_back_at_once(sim, small_pages):
     [worker] = sim.ranks(1)
     train(sim, [worker], range(180))

@@ -59,6 +59,6 @@ class JoinedLayers:
         if not lacking:
             return None, []
         split, listed = self._tiers.split(Span(lacking[0], lacking[-1] + 1)), np.array(lacking)
-        left = listed[split.has_left(listed)].tolist()
+        left = listed[split.records_have_left(listed)].tolist()
         files = self._tiers.files(split) if left else None
         return SavedLayers(files) if files else None, left

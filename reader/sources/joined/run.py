@@ -98,7 +98,7 @@ class JoinedRun(BaseRun):
         if not split.has_state:
             whole = self._tiers.whole()
             return whole.fields_of(iteration, attempt) if whole else {}
-        if not (split.mark and (stacks or split.has_left(np.array([iteration]))[0])):
+        if not (split.mark and (stacks or split.records_have_left(np.array([iteration]))[0])):
             return {}
         files = self._tiers.files(split)
         records = records_at(files, iteration)

@@ -32,6 +32,10 @@ class Split(NamedTuple):
         """For which, if Redis lacked them, history has the last word."""
         return self.left.holds_each(iterations) & ~np.isin(iterations, self.withdrawn)
 
+    def records_have_left(self, iterations: Iterations) -> Flags:
+        """The same for layers. An earlier attempt's outlast what `keep_iterations` removes."""
+        return self._replace(floor=-1).has_left(iterations)
+
     def is_saved(self, iterations: Iterations) -> Flags:
         """Which of them history has as they stand, whether or not Redis has them too."""
         if not (self.mark and self.mark.serial) or self.unsaved is None:
