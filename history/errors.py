@@ -14,6 +14,7 @@ class Cause(Enum):
     DENIED = "is not open to this user"
     FULL = "can't be written, because the disk is full"
     UNREACHABLE = "can't be reached"
+    ONE_RUN = "is one run's folder, and no history"
     TAKEN = "already holds a run"
     SUPERSEDED = "has been removed, or taken over by another writer"
 

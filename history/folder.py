@@ -23,6 +23,9 @@ class History:
         """Raises unless the history's folder is there."""
         if not self._store.exists(""):
             raise HistoryError(str(self.address), Cause.MISSING)
+        if self.address.path.rpartition("/")[2].startswith("run=") and self._store.exists(RUN_FILE):
+            remedy = "name the folder that it is in"
+            raise HistoryError(str(self.address), Cause.ONE_RUN, remedy)
 
     def run_names(self) -> list[str]:
         """The most recently saved first. A damaged run is listed, and says so when it is read."""

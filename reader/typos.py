@@ -34,6 +34,7 @@ class TypoWarner:
     def check_run(self) -> None:
         if not self._is_run_checked:
             if absence := self.absence():
+                self._run.source.check()  # A history that is not mounted is no empty one.
                 log.warning("runfold: %s", absence)
             self._is_run_checked = True
 

@@ -10,7 +10,7 @@ import httpx
 import pyarrow.parquet as pq
 import pytest
 
-from runfold import Producer, local
+from runfold import Producer, Reader, local
 from runfold.aggregator.local import server as local_servers
 from support.commands import Command, as_process, in_process, python
 from support.delivery import flush_numbers
@@ -65,6 +65,16 @@ def test_each_command_prints_the_same_from_files_as_from_redis(rig, runfold, his
             Path.read_bytes if form != "parquet" else lambda p: repr(pq.read_table(p).to_pydict())
         )
         assert read(Path("a")) == read(Path("b"))
+
+
+def test_a_url_that_leads_to_no_history_is_an_error_and_no_empty_run(rig, runfold, history):
+    flush_numbers(rig.producer(0, 1), [0])
+    rig.drain(history=history)
+    own = folder_of(rig.settings(history=history), "run")
+    for folder, cause in ((own, "is one run's folder"), (history / "typo", "is missing")):
+        assert cause in runfold("runs", "--url", folder.as_uri()).err
+        with pytest.raises(OSError, match=cause):
+            list(Reader("run", url=folder.as_uri()).history())
 
 
 def test_show_by_worker_has_a_column_for_each_worker(rig, runfold):
