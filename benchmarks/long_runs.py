@@ -126,7 +126,7 @@ def _long_run(url: str, workers: int, keys: int, **settings: Any) -> Iterator[_L
     variables = {f"RUNFOLD_{name.upper()}": str(value) for name, value in settings.items()}
     with subprocess.Popen(command, env=os.environ | variables, stderr=subprocess.DEVNULL) as child:
         try:
-            poll(lambda: client.hlen("runfold:aggregators"))
+            poll(lambda: client.hlen("runfold:aggregators"), 120)
             yield _LongRun(url, psutil.Process(child.pid), workers, keys)
         finally:
             child.kill()
