@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from traceback import walk_tb
 from typing import NamedTuple
 
 from runfold.producer.watching.endings import uncaught, with_causes
@@ -21,27 +22,38 @@ class _Suspect(NamedTuple):
     """
 
     worker: Worker
-    error: tuple[int, type]
+    error: object  # Its `_identity`.
     closed_at: float
 
 
 _UNRESERVED_TOOLS = (4, 3)  # Of the ids of `sys.monitoring`.
 _SUSPECTS: deque[_Suspect] = deque(maxlen=16)
+_inherited: BaseException | None = None  # What a fork's parent was handling; it stays in flight.
+
+
+def _in_flight() -> BaseException | None:
+    return error if (error := sys.exception()) is not _inherited else None
+
+
+def _identity(error: BaseException) -> object:
+    """With where it was raised, since a later exception often gets a dead one's address."""
+    frames = [(id(frame.f_code), line) for frame, line in walk_tb(error.__traceback__)]
+    return id(error), type(error), frames[-1:]
 
 
 def note_close(worker: Worker) -> None:
-    if (error := sys.exception()) is not None and not worker.recorder.closed:
-        _SUSPECTS.append(_Suspect(worker, (id(error), type(error)), time.monotonic()))
+    if (error := _in_flight()) is not None and not worker.recorder.closed:
+        _SUSPECTS.append(_Suspect(worker, _identity(error), time.monotonic()))
 
 
 def note_exit(open_workers: Iterable[Worker]) -> None:
     # multiprocessing catches a child's exception itself, so there it is still in flight.
-    if (error := sys.exception() or uncaught()) is None:
+    if (error := _in_flight() or uncaught()) is None:
         return
     for worker in open_workers:
         if not worker.recorder.closed:
             worker.watch.note_end(error)
-    errors = {(id(each), type(each)) for each in with_causes(error)}
+    errors = list(map(_identity, with_causes(error)))
     while _SUSPECTS:
         if (suspect := _SUSPECTS.popleft()).error in errors:
             suspect.worker.watch.note_end(error, suspect.closed_at)
@@ -62,7 +74,7 @@ def watch_child(open_workers: Callable[[], Iterable[Worker]]) -> None:
         return
 
     def on_line(*_: object) -> None:
-        if sys.exception() is not None:
+        if _in_flight() is not None:
             note_exit(open_workers())
 
     catcher = multiprocessing.process.BaseProcess._bootstrap.__code__
@@ -73,6 +85,8 @@ def watch_child(open_workers: Callable[[], Iterable[Worker]]) -> None:
 
 
 def forget_parent() -> None:
+    global _inherited
+    _inherited = sys.exception()
     _SUSPECTS.clear()
 
 

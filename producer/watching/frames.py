@@ -6,6 +6,7 @@ import operator
 import os
 import sys
 import sysconfig
+import threading
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import PurePath
@@ -16,9 +17,12 @@ from runfold.core.stacks import BLOCKING_CALLS, Frame, Place, one_field, place_o
 
 _DEEPEST = 300  # Frames that are looked at, from the innermost.
 _REMEMBERED = 4096
-_STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+# The standard library, and the launchers of installed commands such as `ipython`.
+_INSTALLED = (*(sysconfig.get_path(name) + os.sep for name in ("stdlib", "scripts")), "<frozen ")
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _ALWAYS_LIBRARIES = ("runfold", "torch")  # Also when they run from a checkout.
+
+_Key = tuple[int, int]  # A call: its code's id, and the offset of its instruction.
 
 
 class Stack(NamedTuple):
@@ -50,22 +54,45 @@ class Stacks:
 
     def __init__(self) -> None:
         # Code is known by its id, which is far quicker to hash. Holding it keeps that id its own.
-        self._frames: dict[tuple[int, int], tuple[Frame, str, CodeType]] = {}
+        self._frames: dict[_Key, tuple[Frame, str, CodeType]] = {}
         self._stacks: dict[tuple[object, ...], Stack] = {}
 
-    def of(self, frame: FrameType | None, timers: tuple[str, ...]) -> Stack:
+    def walk(self, threads: Iterable[int]) -> dict[int, list[_Key]]:
+        """Each thread's calls, innermost first. The main thread stands in for one that has ended.
+
+        A frame that is held keeps its variables alive, so all are let go before any is described.
+        """
         if len(self._frames) > _REMEMBERED or len(self._stacks) > _REMEMBERED // 8:
             self._frames.clear()
             self._stacks.clear()
-        known, keys = self._frames, list[tuple[int, int]]()
-        while frame is not None and len(keys) < _DEEPEST:
-            code, offset = frame.f_code, frame.f_lasti
-            if (key := (id(code), offset)) not in known:
-                # Not the frame's own line, since it may have run on by now.
-                line = next((n for start, end, n in code.co_lines() if start <= offset < end), 0)
-                known[key] = _describe(frame, line), _blocking_call(code, offset), code
-            keys.append(key)
-            frame = frame.f_back
+        calls, new = self._walk(threads)
+        for key, (code, module) in new.items():
+            # Not the frame's own line, since it may have run on by then.
+            line = next((n for start, end, n in code.co_lines() if start <= key[1] < end), 0)
+            self._frames[key] = _describe(code, module, line), _blocking_call(code, key[1]), code
+        return calls
+
+    def _walk(
+        self, threads: Iterable[int]
+    ) -> tuple[dict[int, list[_Key]], dict[_Key, tuple[CodeType, str]]]:
+        known, main = self._frames, threading.main_thread().ident or 0
+        calls, new = {thread: list[_Key]() for thread in threads}, {}
+        frames = current_frames() if calls else {}
+        # They include this call's own, and the cycle would keep all of them alive.
+        frames.pop(threading.get_ident(), None)
+        for thread, keys in calls.items():
+            frame = frames.get(thread) or frames.get(main)
+            while frame is not None and len(keys) < _DEEPEST:
+                code = frame.f_code
+                if (key := (id(code), frame.f_lasti)) not in known:
+                    new[key] = code, _module(frame)
+                keys.append(key)
+                frame = frame.f_back
+        return calls, new
+
+    def of(self, keys: list[_Key], timers: tuple[str, ...]) -> Stack:
+        """`keys` are from the last `walk`."""
+        known = self._frames
         if not keys:
             return NO_STACK
         if (stack := self._stacks.get(whole := (timers, *keys))) is None:
@@ -78,7 +105,9 @@ class Stacks:
 
 def traceback_text(traceback: TracebackType | None) -> str:
     steps = list(_steps(traceback))[-_DEEPEST:]
-    frames = [_describe(step.tb_frame, step.tb_lineno) for step in steps]
+    frames = [
+        _describe(step.tb_frame.f_code, _module(step.tb_frame), step.tb_lineno) for step in steps
+    ]
     call = _blocking_call(steps[-1].tb_frame.f_code, steps[-1].tb_lasti) if steps else ""
     return stack_text(_with_call(frames, call))
 
@@ -93,12 +122,15 @@ def _with_call(frames: list[Frame], call: str) -> list[Frame]:
     return [*frames, Frame(call, "", 0, True)] if call else frames
 
 
-def _describe(frame: FrameType, line: int | None) -> Frame:
-    code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _describe(code: CodeType, module: str, line: int | None) -> Frame:
     path = code.co_filename
     parts = PurePath(path).parts
     if (
-        path.startswith(_STANDARD_LIBRARY)
+        path.startswith(_INSTALLED)
         or not _PACKAGE_FOLDERS.isdisjoint(parts)
         or module.partition(".")[0] in _ALWAYS_LIBRARIES
     ):

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from runfold.core.stacks import one_field
 from runfold.producer.recording.timer import open_timers
-from runfold.producer.watching.frames import NO_STACK, Stack, Stacks, current_frames
+from runfold.producer.watching.frames import NO_STACK, Stack, Stacks
 
 _INTERVAL_S = 0.125  # Waking costs more than looking does, so this sets the cost.
 _MOST_TIMERS = 8
@@ -60,18 +60,18 @@ class _Sampler:
             time.sleep(_INTERVAL_S * uniform(0.5, 1.5))
 
     def _look_at(self, watches: list[Watched]) -> None:
-        frames, seen = None, dict[tuple[int, bool], tuple[Stack, tuple[str, ...]]]()
-        for watch in watches:
+        # Read once, since a flush may change a watch's thread meanwhile.
+        subjects = {watch: (watch.thread, watch.wants_stacks) for watch in watches}
+        calls, seen = None, dict[tuple[int, bool], tuple[Stack, tuple[str, ...]]]()
+        for watch, key in subjects.items():
             try:
-                thread, wants_stacks = key = watch.thread, watch.wants_stacks
                 if key not in seen:
+                    thread, wants_stacks = key
                     stack, timers = NO_STACK, _timers_of(thread)
                     if wants_stacks:
-                        frames = frames or current_frames()
-                        main = threading.main_thread().ident or 0
-                        stack = self._stacks.of(frames.get(thread) or frames.get(main), timers)
-                        # They include this call's own, and the cycle would keep all of them alive.
-                        frames.pop(threading.get_ident(), None)
+                        threads = (each for each, is_wanted in subjects.values() if is_wanted)
+                        calls = calls or self._stacks.walk(threads)
+                        stack = self._stacks.of(calls[thread], timers)
                     seen[key] = stack, timers
                 watch.look(time.monotonic(), *seen[key])
             except Exception as error:

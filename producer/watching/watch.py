@@ -89,7 +89,9 @@ class Watch:
             self._note_progress(now)
             if self._end:  # What it does from here on is not what it was doing.
                 return
-            if self.wants_stacks and not stack.has_user_code and endings.is_interactive():
+            # With no stack, only an open timer shows that a notebook's cell is running.
+            is_at_work = stack.has_user_code if self.wants_stacks else bool(timers)
+            if not is_at_work and endings.is_interactive():
                 self._pace.progressed_at = now  # It waits for its user.
             self._timers = timers
             self._pace.note_sample(stack)

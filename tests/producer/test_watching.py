@@ -62,6 +62,17 @@ ENDS = {
         " except Exception: sys.exit(1)\nmp.get_context('fork').Process(target=main).start()",
         "failed",
     ),
+    "in a child that was forked while its parent handled an exception": (
+        "import multiprocessing as mp\ndef main(): global m; m = new()\ntry: fail()\n"
+        "except KeyError: mp.get_context('fork').Process(target=main).start()",
+        "closed",
+    ),
+    "caught, and a later one has its address": (
+        "m = new()\ntry: fail()\nexcept KeyError as error: m.close(); address = id(error)\n"
+        "made = [KeyError() for _ in range(10_000)]\n"
+        "raise next((each for each in made if id(each) == address), made[0])",
+        "closed",
+    ),
     "in another thread": ("m = new(); threading.Thread(target=fail).start()", "closed"),
     "in a forked child": ("m = new()\nif not os.fork(): m.flush(); fail()\nos.wait()", "closed"),
     "exit(0)": ("with new(): sys.exit(0)", "closed"),
@@ -188,6 +199,50 @@ def test_sampling_keeps_no_variable_alive_and_leaves_the_scripts_state_alone(rig
     assert random.getstate() == state
     producer.close()
     poll(lambda: all(each.name != "runfold-sampler" for each in threading.enumerate()))
+
+
+@needs_stacks
+def test_no_variable_is_held_while_a_stack_is_described(rig, monkeypatch):
+    class Batch:
+        pass
+
+    is_describing, may_go_on, real = threading.Event(), threading.Event(), frames.Frame
+
+    def slow_frame(function, *rest):
+        if function == "step":
+            is_describing.set()
+            may_go_on.wait(30)
+        return real(function, *rest)
+
+    def step():
+        batch = Batch()
+        assert is_describing.wait(30)
+        return weakref.ref(batch)
+
+    monkeypatch.setattr(frames, "Frame", slow_frame)
+    with rig.producer(0, 1):
+        is_freed = step()() is None
+        may_go_on.set()
+    assert is_freed
+
+
+@pytest.mark.parametrize("watch", ["true", "false"])
+def test_a_shell_that_waits_for_its_user_is_not_idle(rig, monkeypatch, watch):
+    monkeypatch.setenv("RUNFOLD_WATCH", watch)
+    source = """
+        import _thread, sys, sysconfig, time
+        sys.ps1 = "In : "
+        shell = "import runfold; m = runfold.Producer('run', worker=0, world_size=1); input()"
+        launcher = compile(shell, sysconfig.get_path("scripts") + "/ipython", "exec")
+        _thread.start_new_thread(exec, (launcher, {}))  # So that no frame is this script's.
+        time.sleep(60)
+    """
+    with subprocess.Popen(python(source), stdin=subprocess.PIPE) as process:
+        try:
+            began = report_when(rig, lambda report: True).at
+            assert report_when(rig, lambda report: report.at > began + 2).idle_s < 1.5
+        finally:
+            process.kill()
 
 
 def test_a_blocking_call_is_told_from_another_on_its_line():
