@@ -5,6 +5,7 @@ no note, so the next command starts the server, and leaves one.
 """
 
 import json
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,12 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from runfold.config.history import HistoryAddress
 from runfold.config.redis.faults import FAULTS
 from runfold.core.stored.keys import RunKeys, runs_key
 from runfold.core.stored.records import stored_state
 from runfold.core.stored.tiers import MARK_FIELD, HistoryMark
+from runfold.history.names import prefix_folder, run_folder
 
 _NOTE = "saved.json"  # Prefix → run → the history that has all of it, or null.
 _TIMEOUT_S = 10.0
@@ -38,13 +41,20 @@ def remove_note(folder: Path) -> None:
     (folder / _NOTE).unlink(missing_ok=True)
 
 
-def is_noted_whole(folder: Path, prefix: str, history_url: str, run: str | None) -> bool:
+def is_noted_whole(folder: Path, prefix: str, history: HistoryAddress, run: str | None) -> bool:
     """Whether that history has all that the server has of one run, or with None, of every run."""
     try:
         runs = json.loads((folder / _NOTE).read_text()).get(prefix, {})
     except (OSError, ValueError):
         return False
-    return all(url == history_url for name, url in runs.items() if run == name or run not in runs)
+    asked = {name: url for name, url in runs.items() if run == name or run not in runs}
+    return all(url == history.url and _is_there(history, prefix, n) for n, url in asked.items())
+
+
+def _is_there(history: HistoryAddress, prefix: str, run: str) -> bool:
+    """A folder may have been moved or deleted by hand, and the server still has the run."""
+    folder = os.path.join(history.path, prefix_folder(prefix), run_folder(run))
+    return history.scheme != "file" or os.path.exists(folder)
 
 
 def _histories(client: Any, prefix: str) -> dict[str, str | None]:

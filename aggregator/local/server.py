@@ -78,9 +78,7 @@ def is_all_in_history(settings: Settings, run: str | None) -> bool:
         if folder.has_server():
             return False
         # The stand-in leaves nothing but history.
-        return not _has_data(path) or at_rest.is_noted_whole(
-            path, settings.prefix, history.url, run
-        )
+        return not _has_data(path) or at_rest.is_noted_whole(path, settings.prefix, history, run)
 
 
 @contextmanager

@@ -206,6 +206,17 @@ def test_reading_a_finished_local_run_starts_no_server(redis_binary, runfold, st
     assert starts == []
 
 
+def test_a_local_run_whose_folder_was_moved_away_is_read_from_the_server(
+    redis_binary, runfold, starts, tmp_path
+):
+    folder = tmp_path / "state/runfold/server"
+    with local(folder) as url:
+        finish("run", url)
+    next(folder.rglob("run=run")).rename(tmp_path / "to mail")
+    assert runfold("show", "run", "--json").json()["x"] == 2
+    assert len(runfold("runs", "--json").json()) == 1
+
+
 def test_tail_and_the_dashboard_start_no_server_and_the_dashboard_joins_one_that_starts(
     redis_binary, starts, tmp_path
 ):
