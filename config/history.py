@@ -77,4 +77,6 @@ def _absolute(folder: str) -> str:
     expanded = os.path.expanduser(folder)
     if expanded.startswith("~"):
         raise ValueError("it starts with ~ but names no user's home; write ~/")
-    return str(Path(expanded).absolute())
+    path = Path(expanded).absolute()
+    # Runs record it, and a way through the working directory ends when that is deleted.
+    return os.path.realpath(path) if ".." in path.parts else str(path)

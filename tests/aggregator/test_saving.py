@@ -141,3 +141,14 @@ def test_a_finished_run_catches_up_with_its_history_after_a_restart_from_an_old_
     assert len(whole) == 5 and numbers(own_rig.reader()) == whole[:3]
     (own_rig.serve if is_daemon else own_rig.drain)(**given)
     poll(lambda: numbers(own_rig.reader()) == whole)
+
+
+def test_a_history_beside_the_working_directory_outlasts_that(rig, monkeypatch, tmp_path):
+    (tmp_path / "job").mkdir()
+    monkeypatch.chdir(tmp_path / "job")
+    with rig.producer(0, 1) as producer:
+        flush_numbers(producer, range(4))
+    rig.drain(history="../history", redis_iterations=1)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "job").rmdir()
+    assert numbers(rig.reader()) == [1, 2, 3, 4]
