@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 import runfold
-from runfold.core.stored.keys import RunKeys
+from runfold.aggregator.service.housekeeping import remove_run
+from runfold.core.stored.keys import RunKeys, runs_key
 from runfold.history.errors import HistoryError
+from runfold.reader.sources.opening import open_source
 from support.delivery import flush_numbers, numbers
 from support.histories import queried
 from support.servers import poll
@@ -96,3 +98,57 @@ def test_a_local_run_resumes_with_its_totals(redis_binary, monkeypatch, tmp_path
                 metrics.flush(iteration)
     saved = runfold.Reader("run", url=(tmp_path / "data" / "history").as_uri())
     assert [each["steps"] for each in saved.history()] == [1, 2, 3, 13, 23]
+
+
+def test_a_reader_of_the_stand_in_finds_the_runs_of_earlier_days(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with runfold.local(tmp_path / "data") as url, runfold.Producer("run", url=url) as metrics:
+        flush_numbers(metrics, range(3))
+    with runfold.local(tmp_path / "data") as url:
+        assert numbers(runfold.Reader("run", url=url)) == [1, 2, 3]
+
+
+def test_an_aggregator_names_its_history_for_runs_that_redis_has_lost(
+    own_server, own_rig, tmp_path
+):
+    client, given = own_server.start().client, {"history": tmp_path / "history"}
+    with own_rig.producer(0, 1) as producer:
+        flush_numbers(producer, range(3))
+    own_rig.drain(**given)
+    client.flushall()
+    poll(own_rig.serve(**given).is_connected)
+    assert numbers(own_rig.reader()) == [1, 2, 3]
+    assert open_source(own_rig.settings()).run_names() == [own_rig.run]
+    remove_run(own_rig.settings(), own_rig.run)
+    assert not list(given["history"].rglob("run.json"))
+
+
+@pytest.mark.parametrize("is_daemon", [True, False])
+def test_a_finished_run_catches_up_with_its_history_after_a_restart_from_an_old_dump(
+    own_server, own_rig, tmp_path, is_daemon
+):
+    client, given = own_server.start().client, {"history": tmp_path / "history"}
+    dumps = []
+    for resume_from, iterations in ((None, range(3)), (2, range(3, 5))):
+        with own_rig.producer(0, 1, resume_from=resume_from) as producer:
+            flush_numbers(producer, iterations)
+        whole = numbers(own_rig.drain(**given))
+        dumps.append({key: client.dump(key) for key in client.scan_iter()})
+    client.flushall()
+    for key, data in dumps[0].items():
+        client.restore(key, 0, data)
+    client.zadd(runs_key(own_rig.keys.prefix), {own_rig.run: 0})  # Nobody has asked for long.
+    assert len(whole) == 5 and numbers(own_rig.reader()) == whole[:3]
+    (own_rig.serve if is_daemon else own_rig.drain)(**given)
+    poll(lambda: numbers(own_rig.reader()) == whole)
+
+
+def test_a_history_beside_the_working_directory_outlasts_that(rig, monkeypatch, tmp_path):
+    (tmp_path / "job").mkdir()
+    monkeypatch.chdir(tmp_path / "job")
+    with rig.producer(0, 1) as producer:
+        flush_numbers(producer, range(4))
+    rig.drain(history="../history", redis_iterations=1)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "job").rmdir()
+    assert numbers(rig.reader()) == [1, 2, 3, 4]

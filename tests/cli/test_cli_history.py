@@ -10,7 +10,7 @@ import httpx
 import pyarrow.parquet as pq
 import pytest
 
-from runfold import Producer, local
+from runfold import Producer, Reader, local
 from runfold.aggregator.local import server as local_servers
 from support.commands import Command, as_process, in_process, python
 from support.delivery import flush_numbers
@@ -65,6 +65,16 @@ def test_each_command_prints_the_same_from_files_as_from_redis(rig, runfold, his
             Path.read_bytes if form != "parquet" else lambda p: repr(pq.read_table(p).to_pydict())
         )
         assert read(Path("a")) == read(Path("b"))
+
+
+def test_a_url_that_leads_to_no_history_is_an_error_and_no_empty_run(rig, runfold, history):
+    flush_numbers(rig.producer(0, 1), [0])
+    rig.drain(history=history)
+    own = folder_of(rig.settings(history=history), "run")
+    for folder, cause in ((own, "is one run's folder"), (history / "typo", "is missing")):
+        assert cause in runfold("runs", "--url", folder.as_uri()).err
+        with pytest.raises(OSError, match=cause):
+            list(Reader("run", url=folder.as_uri()).history())
 
 
 def test_show_by_worker_has_a_column_for_each_worker(rig, runfold):
@@ -196,6 +206,17 @@ def test_reading_a_finished_local_run_starts_no_server(redis_binary, runfold, st
     assert starts == []
 
 
+def test_a_local_run_whose_folder_was_moved_away_is_read_from_the_server(
+    redis_binary, runfold, starts, tmp_path
+):
+    folder = tmp_path / "state/runfold/server"
+    with local(folder) as url:
+        finish("run", url)
+    next(folder.rglob("run=run")).rename(tmp_path / "to mail")
+    assert runfold("show", "run", "--json").json()["x"] == 2
+    assert len(runfold("runs", "--json").json()) == 1
+
+
 def test_tail_and_the_dashboard_start_no_server_and_the_dashboard_joins_one_that_starts(
     redis_binary, starts, tmp_path
 ):
@@ -233,7 +254,7 @@ def test_a_local_run_that_history_lacks_is_read_from_the_server(
     assert (listed, len(starts)) == ({"saved": "finished", "waiting": "waiting"}, 1)
 
 
-@pytest.mark.parametrize(("ending", "state"), [("", "finished"), ("os._exit(3)", "stopped")])
+@pytest.mark.parametrize(("ending", "state"), [("", "finished"), ("os._exit(3)", "failed")])
 def test_with_no_redis_installed_a_run_is_there_afterwards(
     runfold, starts, monkeypatch, ending, state
 ):
