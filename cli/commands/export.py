@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from enum import StrEnum
+from itertools import chain, islice
 from typing import Annotated
 
 import typer
@@ -90,12 +91,12 @@ def export(
             attempt = last  # So that a resume in mid-export can't mix two attempts.
         stored = source.run(run, attempt)
         with stoppable() as stop:
-            with _blaming(out, ()):
-                sink = _open(to, out, run, follow)
             patterns = Patterns(keys or ())
             follower = Follower(stored, patterns, _SETTLE_S if settle is None else settle)
-            so_far = blocks_so_far if sink.takes_blocks else rows_so_far
-            rows = follower.rows(stop.is_asked) if follow else so_far(stored, patterns)
+            so_far = blocks_so_far if to == Format.parquet else rows_so_far
+            rows = follower.rows(stop.is_asked) if follow else _begun(so_far(stored, patterns))
+            with _blaming(out, ()):
+                sink = _open(to, out, run, follow)
             transfer = _Transfer(stored, sink, stop, follow)
             try:
                 with _blaming(out, sink.faults), closing(sink):
@@ -110,6 +111,11 @@ def export(
     if not transfer.is_whole:
         tell("it was stopped early, so later results are missing")
         raise typer.Exit(128 + stop.signals[0])
+
+
+def _begun(rows: Iterator[Row | Block]) -> Iterator[Row | Block]:
+    """Reads the first now, so that a run that can't be read does not cost an earlier export."""
+    return chain(iter(list(islice(rows, 1))), rows)  # `iter` lets go of it once it is written.
 
 
 def _open(to: Format, out: str, run: str, follow: bool) -> Sink:

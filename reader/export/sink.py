@@ -22,7 +22,6 @@ class Sink:
 
     # What the destination's library raises when it is the destination that is at fault.
     faults: tuple[type[Exception], ...] = ()
-    takes_blocks = False  # Through `write_block`, which is far faster than their rows one by one.
 
     def __init__(self) -> None:
         self.renamed: dict[str, str] = {}
@@ -35,6 +34,7 @@ class Sink:
         raise NotImplementedError
 
     def write_block(self, block: Block) -> None:
+        """Far faster than its rows one by one, where the format has it."""
         raise NotImplementedError
 
     def flush(self) -> None:

@@ -77,6 +77,18 @@ def test_a_url_that_leads_to_no_history_is_an_error_and_no_empty_run(rig, runfol
             list(Reader("run", url=folder.as_uri()).history())
 
 
+@pytest.mark.parametrize("to", ["csv", "parquet"])
+def test_an_export_of_a_cut_history_leaves_the_last_one_alone(rig, runfold, history, to):
+    flush_numbers(rig.producer(0, 1), range(3))
+    rig.drain(history=history)
+    words = "export", "run", "--to", to, "--out", "out", "--url", history.as_uri()
+    assert not runfold(*words).status
+    before = Path("out").read_bytes()
+    next(history.rglob("results/*.parquet")).write_bytes(b"PAR1")
+    assert "is cut or damaged" in runfold(*words).error()
+    assert Path("out").read_bytes() == before
+
+
 def test_show_by_worker_has_a_column_for_each_worker(rig, runfold):
     for rank, producer in enumerate(rig.ranks(2)):
         producer.log_value("loss", rank + 0.5)

@@ -32,8 +32,6 @@ class Parquet(Sink):
     Until then its blocks wait in a temporary file.
     """
 
-    takes_blocks = True
-
     def __init__(self, out: str) -> None:
         super().__init__()
         self._file = open_output(out)
