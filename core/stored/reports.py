@@ -15,6 +15,7 @@ from runfold.core.stored.records import Packable
 
 GUESTS = ":guests"  # They come and go, so they share one report, which only shows that they work.
 REPORT_EVERY_S = 5.0
+ANYWHERE = ""  # Among a report's pauses, the longest of all.
 
 _STAMP_DIGITS = 13
 
@@ -63,6 +64,7 @@ class WorkerReport(Packable):
     past: bytes = b""  # Profiles that cover all its steps, from `pack_profiles`.
     ending: Ending | None = None
     at: float = 0.0  # When Redis got it, by the server's clock. Set on reading.
+    is_computing: bool = False  # Its thread has kept a core busy since the report before.
 
     @classmethod
     def from_list(cls, values: list[Any]) -> Self:

@@ -16,7 +16,8 @@ def ending_of(error: BaseException | None) -> Ending:
     if isinstance(error, SystemExit):
         if error.code in (None, 0):
             return Ending("closed")
-        if error.__context__ is not None:  # As torch's `spawn` and Lightning end.
+        # As torch's `spawn` and Lightning end. A signal, though, may land in any `except` block.
+        if error.__context__ is not None and error.code not in _STOP_CODES:
             return ending_of(error.__context__)
     elif not isinstance(error, Exception | KeyboardInterrupt):  # Such as a generator's closing.
         return Ending("closed")

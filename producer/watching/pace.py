@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 
+from runfold.core.stored.reports import ANYWHERE
 from runfold.producer.watching.frames import NO_STACK, Stack
 
 _GAPS = 64
@@ -42,7 +43,7 @@ class Pace:
     def note_sample(self, stack: Stack) -> None:
         self._last = stack
         self._recent.append(stack)
-        spot = stack.place.spot if stack.place else ""
+        spot = stack.place.spot if stack.place else ANYWHERE
         if spot in self._spots or len(self._spots) < _SPOTS_OF_A_PAUSE:
             self._spots[spot] += 1
 
@@ -60,7 +61,6 @@ class Pace:
 
     def _note_pause(self, seconds: float) -> None:
         total = self._spots.total()
-        for spot, count in self._spots.items():
-            if count >= total / 10:
-                self.pauses[spot] = max(round(seconds, 1), self.pauses.get(spot, 0.0))
+        for spot in (ANYWHERE, *(spot for spot, n in self._spots.items() if n >= total / 10)):
+            self.pauses[spot] = max(round(seconds, 1), self.pauses.get(spot, 0.0))
         self.pauses = dict(Counter(self.pauses).most_common(_PAUSES))

@@ -19,6 +19,7 @@ from runfold.producer.recording.recorder import Recorder
 from runfold.producer.recording.tracks import Track
 from runfold.producer.warner import Warner
 from runfold.producer.watching import endings
+from runfold.producer.watching.effort import Effort
 from runfold.producer.watching.frames import Stack, can_sample
 from runfold.producer.watching.pace import Pace
 from runfold.producer.watching.profiler import Profiler
@@ -46,6 +47,7 @@ class Watch:
         self._warn = warn
         self._host = cut(socket.gethostname())
         self._maker = threading.get_ident()
+        self._effort = Effort()
         self._began = time.monotonic()
         self._lock = threading.Lock()
         self._pace = Pace(self._began)
@@ -171,6 +173,7 @@ class Watch:
             timers=list(self._timers),
             stack=stack,
             is_moving=is_moving,
+            is_computing=self._effort.has_been_busy() and self.thread == self._maker,
             profile=self._profiler.recent() if self.wants_stacks else None,
             past=self._profiler.past,
             ending=replace(end[0], ago_s=now - end[1]) if end else None,

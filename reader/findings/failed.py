@@ -24,6 +24,7 @@ from runfold.reader.findings.whereabouts import (
 
 _MOST_FINDINGS = 20
 _MESSAGE_LINES, _TRACEBACK_LINES = 3, 6
+_SAME_MOMENT_S = 0.05  # An end is dated by its report, which takes a moment to arrive.
 
 
 def find_failed(situation: Situation) -> list[Finding]:
@@ -56,6 +57,15 @@ def of_lost_peers(situation: Situation) -> list[Finding]:
     if not victims:
         return []
     first = min(victims, key=ended_at)
+    gone = [each for each in situation.members if each.ending and not has_lost_a_peer(each)]
+    gone = [each for each in gone if ended_at(each) <= ended_at(first) + _SAME_MOMENT_S]
+    if any(each.ending and each.ending.how == "stopped" for each in gone):
+        return []  # What breaks after a Ctrl-C is no failure.
+    everyone = max(situation.world_size or 0, len(situation.members))
+    if everyone == 1:  # It had no peer to lose.
+        return [_finding(victims, [])]
+    if gone and len(gone) + len(victims) == everyone:
+        return [_of_early_close(gone, victims)]
     lines = [
         f"a collective failed on {ranks(ids(victims))}, at iteration {first.next_iteration}, "
         f"in {where(first)}",
@@ -65,6 +75,18 @@ def of_lost_peers(situation: Situation) -> list[Finding]:
     detail, since = "\n".join(lines), first.next_iteration
     shown = groups(victims, "waiting")
     return [Finding("failed", [], [], since, where(first), detail, shown, ended_at(first))]
+
+
+def _of_early_close(gone: Sequence[Member], victims: Sequence[Member]) -> Finding:
+    """As by `sys.exit`, or when a rank has fewer batches than the others."""
+    first, since = min(victims, key=ended_at), min(each.next_iteration for each in gone)
+    lines = [
+        f"{who(gone)} closed at iteration {since}, while others still had work to do",
+        f"a collective then failed on {ranks(ids(victims))}, in {where(first)}",
+        *_exception_lines(first),
+    ]
+    detail, shown = "\n".join(lines), groups(victims, "waiting")
+    return Finding("failed", ids(gone), hosts_of(gone), since, None, detail, shown, ended_at(first))
 
 
 def _echoes(member: Member, first: Member) -> bool:

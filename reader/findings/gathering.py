@@ -81,6 +81,8 @@ def _members(health: RunHealth, reports: dict[str, WorkerReport]) -> list[Member
             members[known.worker] = member
     is_all_unmet = not members
     for worker, report in reports.items() if health.backlog else ():
+        if report.process in health.met:  # It is a member already, or was one of an earlier start.
+            continue
         is_fresh, met = health.now - report.at < _OVERDUE_S, members.get(worker)
         if met is None:
             is_unmet = is_fresh or is_all_unmet

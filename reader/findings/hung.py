@@ -10,7 +10,7 @@ from statistics import median_low
 from typing import NamedTuple
 
 from runfold.core.stacks import names_a_chore, names_a_wait
-from runfold.core.stored.reports import REPORT_EVERY_S, WorkerReport
+from runfold.core.stored.reports import ANYWHERE, REPORT_EVERY_S, WorkerReport
 from runfold.reader.findings.finding import Finding
 from runfold.reader.findings.phrases import ranks, who
 from runfold.reader.findings.situation import Member, Situation, hosts_of
@@ -172,15 +172,25 @@ def _patience_s(stall: _Stall, pauses: Callable[[str], float]) -> float:
     if stall.idle_s and stall.idle_s < max(limits):
         return max(limits)
     for found in set(map(place, stall.culprits or stall.members)):
-        limits.append(_TIMES_AN_EARLIER_PAUSE * pauses(found.spot if found else ""))
+        limits.append(_TIMES_AN_EARLIER_PAUSE * pauses(found.spot if found else ANYWHERE))
     chores = set(map(_chore, stall.members))
     is_everyones_work = len(chores) == 1 and 0 < len(stall.culprits) < len(stall.members)
-    is_blind = not any(each.stack or each.timers for each in reports)
-    if is_blind or (any(chores) and not is_everyones_work):
+    if any(chores) and not is_everyones_work:
         limits.append(_IN_A_CHORE_S)
-    if any(each.is_moving and not each.ending for each in reports):
-        limits.append(max(_ON_THE_MOVE_S, 3 * max(limits)))
+    if _may_be_at_work(stall.members):
+        earlier_s = _TIMES_AN_EARLIER_PAUSE * pauses(ANYWHERE)
+        limits.append(max(_ON_THE_MOVE_S, 3 * max(limits), earlier_s))
     return max(limits)
+
+
+def _may_be_at_work(members: Sequence[Member]) -> bool:
+    """A stack moves, or all compute and none is held up, or there is nothing to go by."""
+    reports = [_report(each) for each in members]
+    return (
+        any(each.is_moving and not each.ending for each in reports)
+        or all(_report(each).is_computing and not is_waiting(each) for each in members)
+        or not any(each.stack or each.timers for each in reports)
+    )
 
 
 def _chore(member: Member) -> str:

@@ -65,6 +65,8 @@ def has_lost_a_peer(member: Member) -> bool:
     """Whether it failed only because a collective did."""
     if not (ending := member.ending) or ending.how != "failed":
         return False
+    if ending.message.startswith("CUDA error"):  # Its own device's, also if a kernel timed out.
+        return False
     in_collective = _position(member).waits or _BACKENDS.search(ending.message)
     return bool(in_collective and LOST_PEER.search(f"{ending.error} {ending.message}"))
 

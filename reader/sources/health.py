@@ -54,6 +54,7 @@ class RunHealth:
     heard_s: float | None = None  # Since the last heartbeat of any process that has not closed.
     active_s: float | None = None  # Since anyone was last heard from, closed or not.
     launches: frozenset[str] = frozenset()  # Those of `workers`.
+    met: frozenset[str] = frozenset()  # Every process that an aggregator has met, of any start.
     ended_as: str | None = None  # "failed" or "stopped": the first such end of these workers.
     failed_with: int | None = None  # The exit status, if that end is their command's failure.
     # What was guessed or overruled about each start, oldest first, with the start's attempt.

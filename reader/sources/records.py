@@ -69,6 +69,7 @@ def recorded_health(
     end, is_commands = _first_end(stored_ends(endings), members)
     return RunHealth(
         launches=frozenset(each.launch for each in present if each.launch),
+        met=frozenset(lineage.processes),
         ended_as=end.how if end else None,
         failed_with=end.status if end and is_commands and end.how == "failed" else None,
         run=run,

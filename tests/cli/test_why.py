@@ -113,6 +113,19 @@ def test_a_failure_is_of_its_own_attempt_only(rig):
     assert rig.drain().findings() == []
 
 
+def test_a_failure_does_not_come_back_when_a_smaller_resume_has_a_backlog(rig):
+    with pytest.raises(KeyError), rig.producer(0, 2) as first, rig.producer(1, 2) as second:
+        log_times([first, second], range(2), lambda *_: {"time/data": 0.1})
+        raise KeyError("lr")
+    rig.drain()
+    resumed = rig.producer(0, 1, resume_from=0)
+    resumed.flush(1)
+    reader = rig.drain()
+    resumed.flush(2)
+    rig.send()
+    assert reader.findings() == []
+
+
 def test_of_two_ranks_the_one_with_the_slow_loader_is_named_and_the_other_waits(rig):
     def seconds(rank, iteration):
         return {"time/data": (0.005, 0.085)[rank], "time/allreduce": (0.081, 0.001)[rank]}

@@ -11,8 +11,8 @@ import weakref
 import pytest
 
 from runfold.core.stacks import MAX_FRAMES, Place, frames_of, place_of
-from runfold.core.stored.reports import GUESTS, stored_reports, unpack_profiles
-from runfold.producer.watching import frames, pace
+from runfold.core.stored.reports import ANYWHERE, GUESTS, stored_reports, unpack_profiles
+from runfold.producer.watching import effort, frames, pace
 from runfold.producer.watching.frames import Stack
 from runfold.producer.watching.profiler import Profiler
 from support.commands import python
@@ -76,6 +76,12 @@ ENDS = {
     "in another thread": ("m = new(); threading.Thread(target=fail).start()", "closed"),
     "in a forked child": ("m = new()\nif not os.fork(): m.flush(); fail()\nos.wait()", "closed"),
     "exit(0)": ("with new(): sys.exit(0)", "closed"),
+    "exit(1)": ("with new():\n try: fail()\n except KeyError: sys.exit(1)", "failed"),
+    "exit(143) from a handler that interrupts an except block": (
+        "signal.signal(15, lambda *_: sys.exit(143))\n"
+        "with new():\n try: fail()\n except KeyError: signal.raise_signal(15)",
+        "stopped",
+    ),
     "Ctrl-C": (
         "signal.signal(2, signal.default_int_handler); m = new(); signal.raise_signal(2)",
         "stopped",
@@ -160,6 +166,27 @@ def test_logging_is_progress_and_a_timers_empty_flush_is_none(rig):
         return all(w in found and found[w].idle_s < 0.5 and found[w].rhythm_s for w in "01")
 
     poll(has_moved)
+
+
+def test_a_thread_that_computes_is_told_from_one_that_is_blocked(rig, monkeypatch):
+    monkeypatch.setattr(effort, "_BUSY_SHARE", 0.005)  # The machine may be overloaded.
+    may_block, may_end = threading.Event(), threading.Event()
+
+    def train():
+        with rig.producer(0, 1):
+            while not may_block.is_set():
+                sum(range(1_000))
+            may_end.wait()
+
+    (thread := threading.Thread(target=train)).start()
+    try:
+        report_when(rig, lambda report: report.is_computing)
+        may_block.set()
+        assert not report_when(rig, lambda report: not report.is_computing).ending
+    finally:
+        may_block.set()
+        may_end.set()
+        thread.join()
 
 
 def test_guests_share_one_report(rig):
@@ -272,7 +299,7 @@ def test_a_pause_is_remembered_by_its_line_and_a_changing_stack_is_moving():
         own.note_sample(at(3 + sample % 2))
     assert own.whereabouts()[1]
     own.note_progress(10.3, is_flush=True)
-    assert own.pauses == dict.fromkeys(("train.py:1", "train.py:3", "train.py:4"), 10.0)
+    assert own.pauses == dict.fromkeys((ANYWHERE, "train.py:1", "train.py:3", "train.py:4"), 10.0)
     assert own.rhythm_s() == pytest.approx(0.1)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from runfold.core.stacks import Frame
-from runfold.core.stored.reports import Ending, WorkerReport, pack_profiles
+from runfold.core.stored.reports import ANYWHERE, Ending, WorkerReport, pack_profiles
 from runfold.reader.findings.phrases import ranks
 from runfold.reader.findings.situation import Member, Situation, Slowest, Timings, Trends
 from runfold.reader.findings.verdicts import judge
@@ -118,12 +118,22 @@ def test_waits_of_an_unknown_kind_are_told_by_majority_timer_or_iteration():
         (LOADER, {"pauses": {"data.py:41": 20.0}}, 80),
         (LOADER, {"pauses": {"data.py:99": 20.0, "train.py:88": 20.0}}, 14),
         (LOADER, {"is_moving": True}, 600),
+        (LOADER, {"is_moving": True, "pauses": {ANYWHERE: 1_000.0}}, 4_000),
+        (LOADER, {"pauses": {ANYWHERE: 1_000.0}}, 14),
+        (LOADER, {"is_computing": True}, 14),
         (SAVING, {}, 120),
     ],
 )
 def test_how_long_a_stall_must_last(frames, fields, patience_s):
     for idle_s, expected in ((patience_s - 1, []), (patience_s + 1, [("hung", ["0"])])):
         assert verdicts(at(frames, idle_s, **fields), at(BACKWARD, idle_s, **fields)) == expected
+
+
+@pytest.mark.parametrize(("frames", "fields"), [(LOADER, {"is_computing": True}), (None, {})])
+def test_what_may_be_a_long_computation_that_holds_nobody_up_gets_ten_minutes(frames, fields):
+    assert verdicts(at(frames, 599, **fields)) == []
+    assert verdicts(at(frames, 599, **fields), at(frames, 599, **fields)) == []
+    assert verdicts(at(frames, 601, **fields)) == [("hung", ["0"])]
 
 
 def test_without_stacks_open_timers_still_name_the_rank():
@@ -191,6 +201,27 @@ def test_a_lost_peer_blames_nobody_until_a_rank_has_missed_its_heartbeats():
 
 def test_ctrl_c_is_no_finding():
     assert verdicts(at(LOADER, 0.0, ending=Ending("stopped", error="KeyboardInterrupt"))) == []
+
+
+def test_a_collective_that_breaks_after_a_ctrl_c_is_no_finding_but_one_before_it_is():
+    for ago_s, expected in ((3, []), (1, [("failed", [])])):
+        stopped = at(LOADER, 0.0, ago_s=ago_s, ending=Ending("stopped"))
+        assert verdicts(failing(BACKWARD, "RuntimeError", PEER, 2), stopped) == expected
+
+
+def test_a_rank_that_left_early_is_named_when_all_others_have_lost_a_peer():
+    def members():
+        left = at(LOADER, 0.0, ago_s=3, ending=Ending("closed"))
+        return failing(BACKWARD, "RuntimeError", PEER, 2), left
+
+    assert verdicts(*members()) == [("failed", ["1"])]
+    assert verdicts(*members(), world_size=3) == [("failed", [])]
+
+
+def test_a_timeout_of_a_lone_worker_or_of_a_device_is_no_lost_peer():
+    assert verdicts(failing(ITEM, "TimeoutError", "timed out")) == [("failed", ["0"])]
+    device = failing(BACKWARD, "RuntimeError", "CUDA error: the launch timed out", 3)
+    assert verdicts(failing(BACKWARD, "RuntimeError", PEER, 2), device) == [("failed", ["1"])]
 
 
 # silent
