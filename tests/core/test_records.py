@@ -11,9 +11,8 @@ def test_a_record_from_an_earlier_release_gets_the_defaults_of_later_fields():
 
 
 def test_fields_that_a_later_release_adds_are_ignored():
-    assert Presence.unpack(msgpack.packb([5.0, "run", [], None, "", 0.0, "new"])) == Presence(
-        5.0, "run"
-    )
+    known = Presence(5.0, "run")
+    assert Presence.unpack(msgpack.packb([*msgpack.unpackb(known.pack()), "new"])) == known
     tree = Tree([Attempt(kept=3)], [Start(0, 1.0)])
     [attempt], starts = msgpack.unpackb(tree.pack())
     assert Tree.unpack(msgpack.packb([[[*attempt, "new"]], starts, "new"])) == tree
