@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from runfold.core.own_values import Piece
 from runfold.core.stored.held import Hosts
-from runfold.core.stored.records import Body, Process, Source, Stack, Totals, WindowRecord
+from runfold.core.stored.records import LayerBody, Process, Source, Stack, Totals, WindowRecord
 from runfold.core.stored.tiers import HistoryMark, SavedRecords
 from runfold.core.wire.snapshot import Header
 
@@ -104,7 +104,7 @@ class SaveStack(NamedTuple):
 
     stack: Stack
     is_new: bool
-    shelved: Mapping[int, Body | None]
+    shelved: Mapping[int, LayerBody | None]
 
 
 class SaveResult(NamedTuple):

@@ -28,7 +28,7 @@ from runfold.aggregator.store.run_store import Store
 from runfold.aggregator.store.snapshots import HeldSnapshots
 from runfold.aggregator.tiers.keeper import Keeper
 from runfold.config.settings import Settings
-from runfold.core.stored.records import UNNUMBERED, Body, Layer, RunState, Stack
+from runfold.core.stored.records import UNNUMBERED, Layer, LayerBody, RunState, Stack
 from runfold.core.wire.decoder import Decoder
 from runfold.core.wire.snapshot import Header, Snapshot
 
@@ -308,7 +308,7 @@ class Run:
         held: Held,
         fresh: Mapping[bytes, Snapshot],
     ) -> Draft:
-        def read_body(layer: Layer) -> Body | None:
+        def read_body(layer: Layer) -> LayerBody | None:
             return self._store.results.bodies([(iteration, layer)])[iteration, layer.number]
 
         keeps_own = self._keeper.ledger.has_history

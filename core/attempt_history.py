@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 from runfold.core.layers import Composed, Lineage, advance, compose, deltas_of
 from runfold.core.merge import merge
 from runfold.core.names import worker_order
-from runfold.core.stored.records import Body, Layer, Place, Stack
+from runfold.core.stored.records import Layer, LayerBody, Place, Stack
 from runfold.core.wire.snapshot import Snapshot
 
-Bodies = Mapping[tuple[int, int], Body | None]  # By iteration and layer number.
+Bodies = Mapping[tuple[int, int], LayerBody | None]  # By iteration and layer number.
 
 
 class Recipe(NamedTuple):

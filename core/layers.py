@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from runfold.core.fields import base_key
 from runfold.core.merge import Merged, drop_shadowed
 from runfold.core.result import ABOUT
-from runfold.core.stored.records import Body, Layer, Process, Texts
+from runfold.core.stored.records import Layer, LayerBody, Process, Texts
 from runfold.core.stored.text import parse, render, render_fields
 from runfold.core.stored.tree import Tree, View
 from runfold.core.wire.snapshot import Snapshot
@@ -134,10 +134,10 @@ class Composed:
         return self.about | own
 
 
-def compose(iteration: int, shown: Sequence[tuple[Layer, Body]], lineage: Lineage) -> Composed:
+def compose(iteration: int, shown: Sequence[tuple[Layer, LayerBody]], lineage: Lineage) -> Composed:
     """Lays layers over each other, in the order of `Lineage.shown`."""
     metrics: Texts = {}
-    standing: list[tuple[Layer, Body]] = []
+    standing: list[tuple[Layer, LayerBody]] = []
     overwriters = []
     for layer, body in shown:
         if metrics and not metrics.keys().isdisjoint(body.metrics):
@@ -173,7 +173,7 @@ def advance(totals: Mapping[str, float], deltas: Mapping[str, float]) -> dict[st
     return {**totals, **{key: totals.get(key, 0.0) + delta for key, delta in deltas.items()}}
 
 
-def body_in(result: Mapping[str, str], deltas: Collection[str]) -> Body | None:
+def body_in(result: Mapping[str, str], deltas: Collection[str]) -> LayerBody | None:
     """The body of an iteration's only layer, from its hash. None if someone has deleted that."""
     if not all(name in result for name in (*_ATTENDANCE, ":time")):
         return None
@@ -184,7 +184,7 @@ def body_in(result: Mapping[str, str], deltas: Collection[str]) -> Body | None:
             del metrics[key]
             if spoiled := {suffix: texts[suffix] for suffix in NONFINITE if suffix in texts}:
                 metrics[key] = {"": render(math.nan), **spoiled}
-    return Body({name: result[name] for name in ABOUT if name in result}, metrics)
+    return LayerBody({name: result[name] for name in ABOUT if name in result}, metrics)
 
 
 def by_metric(result: Mapping[str, str]) -> Texts:
@@ -196,7 +196,7 @@ def by_metric(result: Mapping[str, str]) -> Texts:
     return metrics
 
 
-def keys_digest(body: Body) -> int:
+def keys_digest(body: LayerBody) -> int:
     return zlib.crc32("\n".join(body.metrics).encode())
 
 

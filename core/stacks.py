@@ -53,7 +53,7 @@ class Frame(NamedTuple):
         return f"{self.function}\t{self.file}\t{self.line}\t{self.is_library:d}"
 
 
-class Place(NamedTuple):
+class CodePlace(NamedTuple):
     """Where a worker is, in brief."""
 
     function: str
@@ -109,7 +109,7 @@ def frames_of(stack: str) -> tuple[Frame, ...]:
     return tuple(Frame(row[0], row[1], int(row[2]), row[3] == "1") for row in rows)
 
 
-def place_of(frames: Sequence[Frame], timers: Sequence[str] = ()) -> Place | None:
+def place_of(frames: Sequence[Frame], timers: Sequence[str] = ()) -> CodePlace | None:
     """None for an empty stack. With no frame of the user's, the innermost stands in."""
     real = [at for at, frame in enumerate(frames) if frame.file]
     if not real:
@@ -121,7 +121,9 @@ def place_of(frames: Sequence[Frame], timers: Sequence[str] = ()) -> Place | Non
         names = [frame.function.rpartition(".")[2] for frame in called]
         waits_in = next((name for name in names if not _WRAPPERS.search(name)), names[-1])
     chore = _chore([*(frame.function for frame in frames), *timers])
-    return Place(own.function, own.file, own.line, waits_in, chore, timers[-1] if timers else "")
+    return CodePlace(
+        own.function, own.file, own.line, waits_in, chore, timers[-1] if timers else ""
+    )
 
 
 def _is_waiting(frames: Sequence[Frame]) -> bool:

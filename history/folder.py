@@ -7,7 +7,7 @@ from runfold.history.errors import Cause, HistoryError
 from runfold.history.manifest import parse_run_file
 from runfold.history.names import LOG, RUN_FILE, prefix_folder, run_folder, run_in
 from runfold.history.reading import RunHistory
-from runfold.history.store import Store
+from runfold.history.store import HistoryStore
 from runfold.history.writing import RunWriter
 
 
@@ -16,7 +16,7 @@ class History:
 
     def __init__(self, address: HistoryAddress, prefix: str) -> None:
         self.address = address
-        self._store = Store(address)
+        self._store = HistoryStore(address)
         self._folder = prefix_folder(prefix)
 
     def check(self) -> None:

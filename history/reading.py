@@ -10,14 +10,14 @@ import pyarrow as pa
 
 from runfold.core.layers import body_in
 from runfold.core.own_values import OwnValues
-from runfold.core.stored.records import Body, Layer, Place
+from runfold.core.stored.records import Layer, LayerBody, Place
 from runfold.core.stored.tiers import OWN, SHELF, HistoryMark, SavedRecords
 from runfold.history import parquet
 from runfold.history.errors import Cause, HistoryError
 from runfold.history.manifest import Manifest, Part, parse_run_file
 from runfold.history.names import LOG, OWN_FILE, RECORDS, RESULTS, RUN_FILE, STAGED, WORKERS
 from runfold.history.rows import Curve, Integers, Rows
-from runfold.history.store import Store
+from runfold.history.store import HistoryStore
 
 
 class RunHistory:
@@ -29,7 +29,7 @@ class RunHistory:
     One of `fields` that ends in a colon stands for all that start with it.
     """
 
-    def __init__(self, store: Store, folder: str, name: str) -> None:
+    def __init__(self, store: HistoryStore, folder: str, name: str) -> None:
         self.name = name
         self.where = store.show(folder)
         self._store = store
@@ -143,13 +143,13 @@ class RunHistory:
         each_file = self.rows(RECORDS, start, stop)
         return {n: dict(by_name) for rows in each_file for n, by_name in rows.records()}
 
-    def body(self, records: SavedRecords, layer: Layer) -> Body | None:
+    def body(self, records: SavedRecords, layer: Layer) -> LayerBody | None:
         iteration = records.iteration
         if layer.place == Place.RESULT:
             stored = dict(self.hashes(iteration, iteration + 1)).get(iteration, {})
             return body_in(stored, layer.deltas)
         packed = records.by_layer(SHELF).get(layer.number)
-        return Body.unpack(packed) if packed else None
+        return LayerBody.unpack(packed) if packed else None
 
     def own_values(self, records: SavedRecords, layer: Layer) -> OwnValues | None:
         """Those of a layer that is alone in its result are only in `workers/`."""

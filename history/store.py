@@ -27,7 +27,7 @@ _REFUSALS = ("ACCESS_DENIED", "INVALID_ACCESS_KEY", "SIGNATURE_DOES_NOT", "UNAUT
 _GCS_RETRY_S = "15"  # Its own default is a quarter of an hour.
 
 
-class Store:
+class HistoryStore:
     """A folder. Paths are relative to it, and every fault is a `HistoryError`.
 
     It reaches nothing until it is first used.

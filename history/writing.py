@@ -25,7 +25,7 @@ from runfold.history.manifest import Manifest, Part
 from runfold.history.names import LOG, OWN_FILE, RESULTS, RUN_FILE, STAGED, WRITER_CHARS
 from runfold.history.reading import RunHistory
 from runfold.history.rows import Integers, Rows
-from runfold.history.store import Store
+from runfold.history.store import HistoryStore
 
 
 class Edit(NamedTuple):
@@ -39,7 +39,7 @@ class _Staged(RunHistory):
     """A run's tables as its writer has them."""
 
     def __init__(
-        self, store: Store, folder: str, name: str, tables: Mapping[str, list[Part]]
+        self, store: HistoryStore, folder: str, name: str, tables: Mapping[str, list[Part]]
     ) -> None:
         super().__init__(store, folder, name)
         self._staged = Manifest(tables=tables)
@@ -58,7 +58,7 @@ class RunWriter:
     After a `HistoryError`, make a new one.
     """
 
-    def __init__(self, store: Store, folder: str, name: str) -> None:
+    def __init__(self, store: HistoryStore, folder: str, name: str) -> None:
         self._store = store
         self._folder = folder
         self._numbers = count()

@@ -10,7 +10,7 @@ from runfold.aggregator.run.windows import Held
 from runfold.core.layers import Composed, Lineage, keys_digest
 from runfold.core.merge import Merged, merge
 from runfold.core.own_values import OwnValues, Piece
-from runfold.core.stored.records import Body, Layer, Texts
+from runfold.core.stored.records import Layer, LayerBody, Texts
 from runfold.core.stored.text import render, render_fields
 from runfold.core.wire.snapshot import Snapshot
 
@@ -22,7 +22,7 @@ class Draft:
     iteration: int
     stored: Sequence[Layer]  # As they are.
     layers: list[Layer]
-    bodies: dict[int, Body] = field(default_factory=dict)  # Of those that are new or changed.
+    bodies: dict[int, LayerBody] = field(default_factory=dict)  # Of those that are new or changed.
     late: dict[bytes, list[str]] = field(default_factory=dict)  # Entry → its keys that are refused.
     replacers: list[str] = field(default_factory=list)  # Processes that replace a predecessor's.
     has_new_start: bool = False
@@ -48,7 +48,7 @@ def draft(
     held: Held,
     fresh: Mapping[bytes, Snapshot],
     roster: Roster,
-    read_body: Callable[[Layer], Body | None],
+    read_body: Callable[[Layer], LayerBody | None],
     keeps_own: bool,
 ) -> Draft:
     """Merges `held`, which is either all of an iteration's snapshots or just the `fresh` ones.
@@ -97,7 +97,7 @@ def _layer(
     group: Mapping[bytes, Snapshot],
     merged: Merged,
     roster: Roster,
-) -> tuple[Layer, Body]:
+) -> tuple[Layer, LayerBody]:
     team, processes = roster.teams[start] if roster.teams else None, roster.processes
     own = [each.header for each in group.values() if not each.header.guest]
     headers = own or [each.header for each in group.values()]
@@ -114,7 +114,7 @@ def _layer(
     }
     if merged.conflicts:
         about[":conflicts"] = render(sorted(merged.conflicts))
-    body = Body(about, _texts(merged))
+    body = LayerBody(about, _texts(merged))
     host = team.founder.name if team else ""
     layer = Layer(own[0].process if own else host, number, time=max(times), snapshots=len(group))
     layer.deltas, layer.keys_digest = merged.deltas, keys_digest(body)
@@ -126,7 +126,7 @@ def _supplement(
     result: Draft,
     at: int,
     late: Mapping[bytes, Snapshot],
-    read_body: Callable[[Layer], Body | None],
+    read_body: Callable[[Layer], LayerBody | None],
 ) -> None:
     layer, own_values = result.layers[at], OwnValues()
     body, merged = read_body(layer), merge(late.values(), own_values)
@@ -140,7 +140,7 @@ def _supplement(
     if body and (taken := {key: own for key, own in texts.items() if key not in refused}):
         composed = Composed(dict(body.about), body.metrics | taken, [])
         composed.add_conflicts(merged.conflicts)
-        result.bodies[layer.number] = body = Body(composed.about, composed.metrics)
+        result.bodies[layer.number] = body = LayerBody(composed.about, composed.metrics)
         deltas = layer.deltas | {key: d for key, d in merged.deltas.items() if key in taken}
         revision = layer.revision + 1
         result.layers[at] = replace(

@@ -11,7 +11,7 @@ from runfold.aggregator.publish.layering import Draft
 from runfold.aggregator.publish.lifetime import Lifetime
 from runfold.aggregator.store.results import ResultStore
 from runfold.core.layers import Composed, Lineage, compose, deltas_of
-from runfold.core.stored.records import Body, Layer, Place, RunState, Stack
+from runfold.core.stored.records import Layer, LayerBody, Place, RunState, Stack
 from runfold.core.stored.troubles import TROUBLES_FIELD, Troubles
 
 NOTICE_VERSION = 1
@@ -128,7 +128,7 @@ class Results:
         self,
         draft: Draft,
         lineage: Lineage,
-        stored: Mapping[tuple[int, int], Body | None],
+        stored: Mapping[tuple[int, int], LayerBody | None],
         was_published: bool,
         now: float,
     ) -> Written:
@@ -189,7 +189,7 @@ def bodies_needed(draft: Draft, lineage: Lineage) -> list[tuple[int, Layer]]:
     ]
 
 
-def _placed(layer: Layer, body: Body | None, is_alone: bool) -> Layer:
+def _placed(layer: Layer, body: LayerBody | None, is_alone: bool) -> Layer:
     if body:
         place = Place.RESULT if is_alone else Place.SHELF
     else:  # It was not needed, or someone has deleted the hash that held it.
@@ -197,7 +197,7 @@ def _placed(layer: Layer, body: Body | None, is_alone: bool) -> Layer:
     return layer if place == layer.place else replace(layer, place=place)
 
 
-def _save_stack(draft: Draft, layers: list[Layer], shelved: Mapping[int, Body]) -> Change:
+def _save_stack(draft: Draft, layers: list[Layer], shelved: Mapping[int, LayerBody]) -> Change:
     staying = {each.number for each in layers if each.place == Place.SHELF}
     leaving = [e.number for e in draft.stored if e.place == Place.SHELF and e.number not in staying]
     stack = Stack(draft.iteration, layers)

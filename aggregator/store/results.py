@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from runfold.config.redis.client import Server
 from runfold.config.redis.layers import LayerReader
 from runfold.core.stored.keys import RunKeys
-from runfold.core.stored.records import Body, Layer, Source, Stack, Totals
+from runfold.core.stored.records import Layer, LayerBody, Source, Stack, Totals
 
 PAGE = 200
 
@@ -39,7 +39,9 @@ class ResultStore:
     def stacks_between(self, first: int, last: int) -> list[Stack]:
         return self._layers.stacks(first, last)
 
-    def bodies(self, layers: Sequence[tuple[int, Layer]]) -> dict[tuple[int, int], Body | None]:
+    def bodies(
+        self, layers: Sequence[tuple[int, Layer]]
+    ) -> dict[tuple[int, int], LayerBody | None]:
         return self._layers.bodies(layers)
 
     def iterations_between(self, first: int, last: int) -> list[int]:

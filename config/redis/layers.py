@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from runfold.config.redis.client import Server
 from runfold.core.layers import body_in
 from runfold.core.stored.keys import RunKeys
-from runfold.core.stored.records import Body, Layer, Place, Stack
+from runfold.core.stored.records import Layer, LayerBody, Place, Stack
 
 
 class LayerReader:
@@ -31,7 +31,9 @@ class LayerReader:
             yield stacks
             last = stacks[-1].iteration - 1
 
-    def bodies(self, layers: Sequence[tuple[int, Layer]]) -> dict[tuple[int, int], Body | None]:
+    def bodies(
+        self, layers: Sequence[tuple[int, Layer]]
+    ) -> dict[tuple[int, int], LayerBody | None]:
         """By iteration and layer number. None where it has been removed."""
         if not layers:
             return {}
@@ -41,12 +43,12 @@ class LayerReader:
                 pipe.hgetall(self._keys.current.result(iteration))
             else:
                 pipe.hget(self._keys.shelf, self._keys.shelf_field(iteration, layer.number))
-        found: dict[tuple[int, int], Body | None] = {}
+        found: dict[tuple[int, int], LayerBody | None] = {}
         for (iteration, layer), data in zip(layers, pipe.execute(), strict=True):
             if layer.place == Place.RESULT:
                 found[iteration, layer.number] = body_in(_decoded(data), layer.deltas)
             else:
-                found[iteration, layer.number] = Body.unpack(data) if data else None
+                found[iteration, layer.number] = LayerBody.unpack(data) if data else None
         return found
 
     def hashes(self, keys: Sequence[str]) -> list[dict[str, str]]:

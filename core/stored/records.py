@@ -189,7 +189,7 @@ class Stack(Packable):
 
 
 @dataclass(slots=True)
-class Body(Packable):
+class LayerBody(Packable):
     """A layer's values, without lifetime totals."""
 
     about: dict[str, str]  # Who flushed, and when: `:status`, `:workers` and so on.

@@ -19,7 +19,7 @@ from runfold.core.wire.unpacking import Size, unpack
 _LIMITS = Size(MAX_SNAPSHOT_BYTES, MAX_TABLE_VALUES, MAX_SNAPSHOT_BYTES)
 
 
-class Block(NamedTuple):
+class ColumnBlock(NamedTuple):
     """The keys of one columnar reducer. Their states lie from `start` to `stop`, by column."""
 
     reducer: Columnar
@@ -41,14 +41,14 @@ class KeyTable:
         self.percentiles = percentiles
         self.timed = timed
         self.sample: bytes | None = None  # Of its keys, once `key_samples.py` has needed that.
-        self.blocks: list[Block] = []
+        self.blocks: list[ColumnBlock] = []
         self.others: list[tuple[str, Reducer[Any]]] = []  # In the order of a snapshot's `states`.
         self.width = 0  # How many floats a snapshot's `columns` holds.
         for name, group in keys.items():
             reducer = REDUCERS[name]
             if isinstance(reducer, Columnar):
                 start, self.width = self.width, self.width + len(reducer.columns) * len(group)
-                self.blocks.append(Block(reducer, group, start, self.width))
+                self.blocks.append(ColumnBlock(reducer, group, start, self.width))
             else:
                 self.others += [(key, reducer) for key in group]
 

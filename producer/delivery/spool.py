@@ -18,7 +18,7 @@ from pydantic import BaseModel
 
 from runfold.core.limits import MAX_SNAPSHOT_BYTES
 from runfold.core.wire.unpacking import is_cut_short
-from runfold.producer.delivery.spool_clocks import Beginning, Span, beginning
+from runfold.producer.delivery.spool_clocks import Beginning, Extent, beginning
 from runfold.producer.process.identity import has_died
 
 SUFFIX = ".spool"
@@ -170,12 +170,12 @@ class Spool:
         # A damaged length can reach past the end, too. The snapshot after it is whole, though.
         return is_cut_short(os.pread(self._descriptor, length, self.cursor + len(head)))
 
-    def span(self) -> Span | None:
+    def span(self) -> Extent | None:
         """When its unread parcels were flushed; None if there are none."""
         start = self.cursor
         times = [parcel.time for parcel in iter(self.read, None)]
         self.cursor = start
-        return Span(self.label.process, self.size, times[0], times[-1]) if times else None
+        return Extent(self.label.process, self.size, times[0], times[-1]) if times else None
 
     def close(self) -> None:
         os.close(self._descriptor)

@@ -28,7 +28,7 @@ class Beginning(BaseModel):
     found: dict[str, int]  # The newest spool files, and their sizes then.
 
 
-class Span(NamedTuple):
+class Extent(NamedTuple):
     """The records of one file, timed by their writer's clock."""
 
     process: str
@@ -53,7 +53,7 @@ def significant(difference_s: float) -> float:
     return difference_s if abs(difference_s) > _TOLERANCE_S else 0.0
 
 
-def offsets_s(beginnings: Mapping[str, Beginning], files: Mapping[str, Span]) -> dict[str, float]:
+def offsets_s(beginnings: Mapping[str, Beginning], files: Mapping[str, Extent]) -> dict[str, float]:
     """For each process, what to add to its times for the clock that the folder has now."""
     offsets = {process: each.folder_ahead_s for process, each in beginnings.items()}
     firsts: dict[str, float] = {}

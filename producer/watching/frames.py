@@ -13,7 +13,7 @@ from pathlib import PurePath
 from types import CodeType, FrameType, TracebackType
 from typing import NamedTuple
 
-from runfold.core.stacks import BLOCKING_CALLS, Frame, Place, one_field, place_of, stack_text
+from runfold.core.stacks import BLOCKING_CALLS, CodePlace, Frame, one_field, place_of, stack_text
 
 _DEEPEST = 300  # Frames that are looked at, from the innermost.
 _REMEMBERED = 4096
@@ -25,15 +25,15 @@ _ALWAYS_LIBRARIES = ("runfold", "torch")  # Also when they run from a checkout.
 _Key = tuple[int, int]  # A call: its code's id, and the offset of its instruction.
 
 
-class Stack(NamedTuple):
+class CallStack(NamedTuple):
     """One thread at one moment."""
 
     text: str
-    place: Place | None
+    place: CodePlace | None
     has_user_code: bool
 
 
-NO_STACK = Stack("", None, False)
+NO_STACK = CallStack("", None, False)
 
 
 def can_sample() -> bool:
@@ -55,7 +55,7 @@ class Stacks:
     def __init__(self) -> None:
         # Code is known by its id, which is far quicker to hash. Holding it keeps that id its own.
         self._frames: dict[_Key, tuple[Frame, str, CodeType]] = {}
-        self._stacks: dict[tuple[object, ...], Stack] = {}
+        self._stacks: dict[tuple[object, ...], CallStack] = {}
 
     def walk(self, threads: Iterable[int]) -> dict[int, list[_Key]]:
         """Each thread's calls, innermost first. The main thread stands in for one that has ended.
@@ -90,7 +90,7 @@ class Stacks:
                 frame = frame.f_back
         return calls, new
 
-    def of(self, keys: list[_Key], timers: tuple[str, ...]) -> Stack:
+    def of(self, keys: list[_Key], timers: tuple[str, ...]) -> CallStack:
         """`keys` are from the last `walk`."""
         known = self._frames
         if not keys:
@@ -98,7 +98,7 @@ class Stacks:
         if (stack := self._stacks.get(whole := (timers, *keys))) is None:
             frames = _with_call([known[key][0] for key in reversed(keys)], known[keys[0]][1])
             has_user_code = not all(each.is_library for each in frames)
-            stack = Stack(stack_text(frames), place_of(frames, timers), has_user_code)
+            stack = CallStack(stack_text(frames), place_of(frames, timers), has_user_code)
             self._stacks[whole] = stack
         return stack
 

@@ -3,7 +3,7 @@
 from collections import Counter, deque
 
 from runfold.core.stored.reports import ANYWHERE
-from runfold.producer.watching.frames import NO_STACK, Stack
+from runfold.producer.watching.frames import NO_STACK, CallStack
 
 _GAPS = 64
 _FLUSHES_FOR_A_RHYTHM, _GAPS_FOR_A_RHYTHM = 3, 20
@@ -23,7 +23,7 @@ class Pace:
         self._gaps: deque[float] = deque(maxlen=_GAPS)
         self._has_begun = False
         self._flushes = 0
-        self._recent: deque[Stack] = deque(maxlen=_RECENT_SAMPLES)  # Since the last progress.
+        self._recent: deque[CallStack] = deque(maxlen=_RECENT_SAMPLES)  # Since the last progress.
         self._spots: Counter[str] = Counter()  # Of all the samples since then.
         self._last = NO_STACK
 
@@ -40,7 +40,7 @@ class Pace:
         self._recent.clear()
         self._spots.clear()
 
-    def note_sample(self, stack: Stack) -> None:
+    def note_sample(self, stack: CallStack) -> None:
         self._last = stack
         self._recent.append(stack)
         spot = stack.place.spot if stack.place else ANYWHERE

@@ -8,7 +8,7 @@ from collections import Counter, deque
 from dataclasses import replace
 from statistics import median
 
-from runfold.core.stacks import Place
+from runfold.core.stacks import CodePlace
 from runfold.core.stored.reports import Profile, merged, pack_profiles
 
 _BLOCK_SAMPLES, _BLOCK_STEPS = 50, 5  # A block of steps is full once it has both.
@@ -27,16 +27,16 @@ class Profiler:
         self._durations: deque[float] = deque(maxlen=33)
         self._step_s: deque[float] = deque(maxlen=33)  # The same, for each iteration.
         self._flushed: tuple[float, int] | None = None
-        self._in_step: Counter[Place] = Counter()
+        self._in_step: Counter[CodePlace] = Counter()
         self._begin_block()
 
     def _begin_block(self) -> None:
-        self._weights: dict[Place, float] = {}
+        self._weights: dict[CodePlace, float] = {}
         self._first: int | None = None
         self._steps = 0
         self._total = self._waiting = 0.0
 
-    def note_sample(self, place: Place) -> None:
+    def note_sample(self, place: CodePlace) -> None:
         if place in self._in_step or len(self._in_step) < _PLACES_COUNTED:
             self._in_step[place] += 1
 

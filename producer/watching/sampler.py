@@ -9,7 +9,7 @@ from typing import Protocol
 
 from runfold.core.stacks import one_field
 from runfold.producer.recording.timer import open_timers
-from runfold.producer.watching.frames import NO_STACK, Stack, Stacks
+from runfold.producer.watching.frames import NO_STACK, CallStack, Stacks
 
 _INTERVAL_S = 0.125  # Waking costs more than looking does, so this sets the cost.
 _MOST_TIMERS = 8
@@ -27,7 +27,7 @@ class Watched(Protocol):
     @property
     def thread(self) -> int: ...
 
-    def look(self, now: float, stack: Stack, timers: tuple[str, ...]) -> None: ...
+    def look(self, now: float, stack: CallStack, timers: tuple[str, ...]) -> None: ...
 
     def note_fault(self, error: Exception) -> None: ...
 
@@ -62,7 +62,7 @@ class _Sampler:
     def _look_at(self, watches: list[Watched]) -> None:
         # Read once, since a flush may change a watch's thread meanwhile.
         subjects = {watch: (watch.thread, watch.wants_stacks) for watch in watches}
-        calls, seen = None, dict[tuple[int, bool], tuple[Stack, tuple[str, ...]]]()
+        calls, seen = None, dict[tuple[int, bool], tuple[CallStack, tuple[str, ...]]]()
         for watch, key in subjects.items():
             try:
                 if key not in seen:

@@ -20,7 +20,7 @@ from runfold.producer.recording.tracks import Track
 from runfold.producer.warner import Warner
 from runfold.producer.watching import endings
 from runfold.producer.watching.effort import Effort
-from runfold.producer.watching.frames import Stack, can_sample
+from runfold.producer.watching.frames import CallStack, can_sample
 from runfold.producer.watching.pace import Pace
 from runfold.producer.watching.profiler import Profiler
 from runfold.producer.watching.sampler import keep_looking_at
@@ -84,7 +84,7 @@ class Watch:
     def note_fault(self, error: Exception) -> None:
         self._warn("watch", f"watching it failed with {error!r}; training goes on", error)
 
-    def look(self, now: float, stack: Stack, timers: tuple[str, ...]) -> None:
+    def look(self, now: float, stack: CallStack, timers: tuple[str, ...]) -> None:
         if self._end is None and (error := endings.uncaught()):
             self.note_end(error)  # Now, since another thread may keep the process from exiting.
         with self._lock:

@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from runfold.core.names import GUEST_PREFIX, worker_order
-from runfold.reader.findings.finding import Finding, Group
+from runfold.reader.findings.finding import Finding, StackGroup
 from runfold.reader.findings.phrases import ranks
 from runfold.reader.sources.health import WorkerHealth
 
@@ -78,7 +78,7 @@ def named(finding: Finding) -> str:
     return ranks(finding.workers) if finding.workers else ""
 
 
-def _group(group: Group) -> dict[str, Any]:
+def _group(group: StackGroup) -> dict[str, Any]:
     return {**vars(group), "workers": len(group.workers), "who": ranks(group.workers)}
 
 

@@ -7,7 +7,7 @@ Kind = Literal["failed", "hung", "silent", "slow", "nonfinite", "diverged"]
 
 
 @dataclass(frozen=True)
-class Group:
+class StackGroup:
     """Workers that are in the same place."""
 
     workers: list[str]
@@ -37,7 +37,7 @@ class Finding:
     since: int | None
     where: str | None
     detail: str
-    groups: list[Group] = field(default_factory=list, repr=False)
+    groups: list[StackGroup] = field(default_factory=list, repr=False)
     # When it began, by the server's clock. Only what halts a worker has one.
     _began: float | None = field(default=None, repr=False, compare=False)
     _is_over: bool = field(default=False, repr=False, compare=False)  # It has ended by itself.

@@ -9,7 +9,7 @@ from statistics import median
 
 import numpy as np
 
-from runfold.core.stacks import Place, may_name_a_wait, names_a_chore, names_a_wait
+from runfold.core.stacks import CodePlace, may_name_a_wait, names_a_chore, names_a_wait
 from runfold.core.stored.reports import Profile
 from runfold.reader.findings.situation import Situation, Timings
 
@@ -24,7 +24,7 @@ _FEWEST_SAMPLES = 15
 _SIGMAS = 4.0
 _PACE_RATIO = 2.0
 
-place_in = lru_cache(4096)(Place.from_text)
+place_in = lru_cache(4096)(CodePlace.from_text)
 
 
 @dataclass(frozen=True)
@@ -207,7 +207,7 @@ def _functions(profile: Profile) -> set[tuple[str, str]]:
     return {(place.file, place.function) for place in map(place_in, profile.places)}
 
 
-def _chores_of_its_own(own: Profile, other: Profile) -> dict[Place, float]:
+def _chores_of_its_own(own: Profile, other: Profile) -> dict[CodePlace, float]:
     shared = {"", *(place_in(text).chore for text in other.places)}
     places = ((place_in(text), share) for text, share in own.places.items())
     return {
@@ -215,7 +215,7 @@ def _chores_of_its_own(own: Profile, other: Profile) -> dict[Place, float]:
     }
 
 
-def busiest_place(own: Profile, others: Sequence[Profile], timer: str = "") -> Place | None:
+def busiest_place(own: Profile, others: Sequence[Profile], timer: str = "") -> CodePlace | None:
     """Where it works most beyond what the others do; if a timer is given, inside that."""
     extra = {
         place: share - sum(each.places.get(text, 0.0) for each in others) / max(1, len(others))
@@ -225,7 +225,7 @@ def busiest_place(own: Profile, others: Sequence[Profile], timer: str = "") -> P
     return max(extra, key=extra.__getitem__, default=None)
 
 
-def waiting_place(profile: Profile) -> Place | None:
+def waiting_place(profile: Profile) -> CodePlace | None:
     """Where it waits, if it does so for a good part of each step."""
     if profile.waiting < _LEAST_SHARE_OF_STEP:
         return None

@@ -7,9 +7,9 @@ from statistics import median
 import numpy as np
 
 from runfold.core.names import worker_order
-from runfold.core.stacks import Place
+from runfold.core.stacks import CodePlace
 from runfold.core.stored.reports import Profile, merged, unpack_profiles
-from runfold.reader.findings.finding import Finding, Group
+from runfold.reader.findings.finding import Finding, StackGroup
 from runfold.reader.findings.lags import Lag, busiest_place, lags, waiting_place, waiting_timer
 from runfold.reader.findings.phrases import ranks, who
 from runfold.reader.findings.situation import Member, Situation, Trends, hosts_of
@@ -27,7 +27,7 @@ def find_slow(situation: Situation) -> list[Finding]:
     slow = {lag.worker for lag in found}
     others = {worker: each for worker, each in profiles.items() if worker not in slow}
     some_others = list(others.values())[:_COMPARED_WITH]
-    alike: dict[object, list[tuple[Lag, Place | None]]] = defaultdict(list)
+    alike: dict[object, list[tuple[Lag, CodePlace | None]]] = defaultdict(list)
     for lag in found:
         own = profiles.get(lag.worker)
         place = busiest_place(own, some_others, lag.key) if own else None
@@ -57,7 +57,7 @@ def profiles_of(situation: Situation) -> dict[str, Profile]:
 
 def _finding(
     situation: Situation,
-    lot: Sequence[tuple[Lag, Place | None]],
+    lot: Sequence[tuple[Lag, CodePlace | None]],
     slow: set[str],
     others: Mapping[str, Profile],
 ) -> Finding:
@@ -79,7 +79,7 @@ def _finding(
         f"{ranks(each.workers)} wait{'s' * (len(each.workers) == 1)} in {each.where}"
         for each in waiting
     ]
-    shown = [Group(workers, "culprit", line or lag.key), *waiting]
+    shown = [StackGroup(workers, "culprit", line or lag.key), *waiting]
     at = lag.key or line or None
     return Finding("slow", workers, hosts_of(members), since, at, "\n".join(lines), shown)
 
@@ -113,7 +113,7 @@ def _named(situation: Situation, members: Sequence[Member], slow: set[str]) -> s
 
 def _waiting_groups(
     situation: Situation, lag: Lag, slow: set[str], others: Mapping[str, Profile]
-) -> Iterator[Group]:
+) -> Iterator[StackGroup]:
     alike = defaultdict(list)
     for worker, profile in others.items():
         if place := waiting_place(profile):
@@ -122,7 +122,7 @@ def _waiting_groups(
         alike[key] = sorted(situation.timings.seconds[key].keys() - slow, key=worker_order)
     for at, workers in sorted(alike.items(), key=lambda item: -len(item[1]))[:_MOST_FINDINGS]:
         if workers:
-            yield Group(workers, "waiting", at)
+            yield StackGroup(workers, "waiting", at)
 
 
 def onset(trends: Trends, lag: Lag, workers: Sequence[str]) -> int | None:

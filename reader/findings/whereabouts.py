@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from runfold.core.stacks import Place, frames_of, place_of
-from runfold.reader.findings.finding import Group
+from runfold.core.stacks import CodePlace, frames_of, place_of
+from runfold.reader.findings.finding import StackGroup
 from runfold.reader.findings.phrases import ranks
 from runfold.reader.findings.situation import Member
 
@@ -27,7 +27,7 @@ class _Position(NamedTuple):
 
     stack: str
     timers: tuple[str, ...]
-    place: Place | None
+    place: CodePlace | None
     words: str
     waits: bool
 
@@ -48,7 +48,7 @@ def _position(member: Member) -> _Position:
     return _position_at(report.stack, *report.timers)
 
 
-def place(member: Member) -> Place | None:
+def place(member: Member) -> CodePlace | None:
     return _position(member).place
 
 
@@ -109,14 +109,16 @@ def by_place(members: Iterable[Member]) -> list[list[Member]]:
     return sorted(alike.values(), key=len, reverse=True)
 
 
-def groups(members: Iterable[Member], role: Literal["culprit", "waiting", "other"]) -> list[Group]:
+def groups(
+    members: Iterable[Member], role: Literal["culprit", "waiting", "other"]
+) -> list[StackGroup]:
     """Those with equal stacks together, the most first."""
     alike = defaultdict(list)
     for member in members:
         alike[_position(member)].append(member)
     largest = sorted(alike.items(), key=lambda item: -len(item[1]))[:_MOST_GROUPS]
     return [
-        Group(ids(each), role, at.words, list(map(str, frames_of(at.stack))), list(at.timers))
+        StackGroup(ids(each), role, at.words, list(map(str, frames_of(at.stack))), list(at.timers))
         for at, each in largest
     ]
 

@@ -29,7 +29,7 @@ from runfold.reader.sources.values import (
 _PINNED_PAGE = 32  # Results that are read between two checks that their attempt is still the last.
 
 
-class Results(Protocol):
+class ResultSource(Protocol):
     """One attempt's results, wherever they are. `StoredRun` describes each call."""
 
     def iterations(self, spans: Sequence[Span]) -> Iterations: ...
@@ -101,10 +101,10 @@ class BaseRun(ABC):
         """A hash in which workers post: `reports`, `hosts` or `endings`."""
 
     @abstractmethod
-    def current_results(self) -> Results: ...
+    def current_results(self) -> ResultSource: ...
 
     @abstractmethod
-    def earlier_results(self, meta: RunMeta, attempt: int) -> Results: ...
+    def earlier_results(self, meta: RunMeta, attempt: int) -> ResultSource: ...
 
     def iterations(self, spans: Sequence[Span] = (WHOLE_RUN,)) -> Iterations:
         return self._results().iterations(spans)
@@ -186,7 +186,7 @@ class BaseRun(ABC):
         """If so, a resume in mid-read would replace the results that were asked for."""
         return self._attempt is not None and self._attempt == self._checked_meta().tree.current
 
-    def _results(self) -> Results:
+    def _results(self) -> ResultSource:
         """Looked up for each read, since a resume moves the results of the attempt before it."""
         if (
             self._attempt is not None

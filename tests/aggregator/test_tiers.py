@@ -12,7 +12,7 @@ from runfold.aggregator.store import tiers
 from runfold.aggregator.tiers import attempts, files, job, keeper, results, room
 from runfold.history import compaction
 from runfold.history.errors import Cause
-from runfold.history.store import Store
+from runfold.history.store import HistoryStore
 from support import stored
 from support.histories import Mount, folder_of, in_turn, queried
 from support.simulation import Simulation
@@ -217,9 +217,11 @@ def test_a_store_that_hangs_holds_up_no_result(sim, monkeypatch):
     [worker] = sim.ranks(1)
     train(sim, [worker], range(10))
     finish(sim)
-    answers, explaining = threading.Event(), Store.explaining
+    answers, explaining = threading.Event(), HistoryStore.explaining
     monkeypatch.setattr(job, "start", START_THREAD)
-    monkeypatch.setattr(Store, "explaining", lambda *words: answers.wait(60) and explaining(*words))
+    monkeypatch.setattr(
+        HistoryStore, "explaining", lambda *words: answers.wait(60) and explaining(*words)
+    )
     sim.take_over()
     sim.guest("judge").flush(2, score=9)
     train(sim, [worker], range(10, 20))
@@ -233,7 +235,7 @@ def test_a_full_disk_is_named_and_its_tries_leave_no_files(sim, monkeypatch):
     [worker] = sim.ranks(1)
     train(sim, [worker], range(5))
     finish(sim)
-    write, folder = Store.write, folder_of(sim.settings, sim.keys.run)
+    write, folder = HistoryStore.write, folder_of(sim.settings, sim.keys.run)
 
     def write_while_there_is_room(store, path, data):
         if len(list(folder.glob("private/staged/*"))) == 2:
@@ -242,7 +244,7 @@ def test_a_full_disk_is_named_and_its_tries_leave_no_files(sim, monkeypatch):
         write(store, path, data)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Store, "write", write_while_there_is_room)
+        patch.setattr(HistoryStore, "write", write_while_there_is_room)
         train(sim, [worker], range(5, 10))
         assert sim.save().cause is Cause.FULL
     assert ".parquet can't be written, because the disk is full" in sim.mark().fault

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from runfold import Producer
 from runfold.aggregator.service.daemon import Aggregator
 from runfold.config.settings import load_settings
-from runfold.history.store import Store
+from runfold.history.store import HistoryStore
 
 RANKS = 3
 ITERATION_S = 0.1
@@ -96,7 +96,7 @@ def _spring_traps(trap):
         return operate
 
     for name in ("write", "move", "delete"):
-        setattr(Store, name, trapped(getattr(Store, name)))
+        setattr(HistoryStore, name, trapped(getattr(HistoryStore, name)))
 
 
 def aggregate(environment, log_file, trap):

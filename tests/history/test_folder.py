@@ -18,7 +18,7 @@ from runfold.history.errors import Cause, HistoryError
 from runfold.history.folder import History
 from runfold.history.names import RECORDS, RESULTS, WORKERS
 from runfold.history.rows import Rows
-from runfold.history.store import Store
+from runfold.history.store import HistoryStore
 from runfold.history.writing import Edit
 
 
@@ -166,7 +166,7 @@ def test_a_writer_stopped_at_any_step_cannot_harm_its_successor(history, root, m
         return step
 
     for name in ("names", "walk", "open", "write", "move", "delete"):
-        monkeypatch.setattr(Store, name, stepping(getattr(Store, name)))
+        monkeypatch.setattr(HistoryStore, name, stepping(getattr(HistoryStore, name)))
     for steps in count():
         shutil.rmtree(root, ignore_errors=True)
         successors.clear()

@@ -10,7 +10,7 @@ import pytest
 
 from runfold import Producer
 from runfold.producer.batches import Batch
-from runfold.producer.delivery.spool_clocks import Beginning, Span, offsets_s
+from runfold.producer.delivery.spool_clocks import Beginning, Extent, offsets_s
 from support.commands import in_process
 from support.delivery import close_at_once, complaints, spool_files
 from support.servers import free_port, poll
@@ -234,8 +234,8 @@ def test_spools_gathered_from_two_folders_are_ordered_by_clocks_with_a_warning(s
 
 
 def test_the_files_that_a_spool_names_come_before_it_though_the_folders_clock_was_set_back():
-    files = {"a": Span("A", 10, 5000, 5100), "b": Span("B", 10, 3000, 3100)}
-    files["c"] = Span("C", 10, 100, 200)
+    files = {"a": Extent("A", 10, 5000, 5100), "b": Extent("B", 10, 3000, 3100)}
+    files["c"] = Extent("C", 10, 100, 200)
     beginnings = {
         "A": Beginning(time=5000, folder_ahead_s=0, found={}),
         "B": Beginning(time=3000, folder_ahead_s=0, found={"a": 10}),
@@ -247,7 +247,7 @@ def test_the_files_that_a_spool_names_come_before_it_though_the_folders_clock_wa
 
 
 def test_a_named_file_that_has_grown_since_was_written_beside_the_spool_and_is_not_moved():
-    files = {"a": Span("A", 99, 100, 900), "b": Span("B", 10, 101, 900)}
+    files = {"a": Extent("A", 99, 100, 900), "b": Extent("B", 10, 101, 900)}
     beginnings = {"B": Beginning(time=101, folder_ahead_s=0, found={"a": 10, "gone": 5})}
     assert not any(offsets_s(beginnings, files).values())
 

@@ -10,10 +10,10 @@ import weakref
 
 import pytest
 
-from runfold.core.stacks import MAX_FRAMES, Place, frames_of, place_of
+from runfold.core.stacks import MAX_FRAMES, CodePlace, frames_of, place_of
 from runfold.core.stored.reports import ANYWHERE, GUESTS, stored_reports, unpack_profiles
 from runfold.producer.watching import effort, frames, pace
-from runfold.producer.watching.frames import Stack
+from runfold.producer.watching.frames import CallStack
 from runfold.producer.watching.profiler import Profiler
 from support.commands import python
 from support.delivery import complaints, flush_numbers, numbers
@@ -287,7 +287,7 @@ def test_a_blocking_call_is_told_from_another_on_its_line():
 
 def test_a_pause_is_remembered_by_its_line_and_a_changing_stack_is_moving():
     def at(line):
-        return Stack(f"line {line}", Place("f", "train.py", line), True)
+        return CallStack(f"line {line}", CodePlace("f", "train.py", line), True)
 
     own = pace.Pace(0.0)
     for second in range(1, 4):
@@ -305,7 +305,7 @@ def test_a_pause_is_remembered_by_its_line_and_a_changing_stack_is_moving():
 
 def test_a_long_step_weighs_as_one_and_the_profiles_stay_small():
     profiler, now = Profiler(), 0.0
-    working, waiting = Place("forward", "m.py", 1), Place("step", "t.py", 2, "backward")
+    working, waiting = CodePlace("forward", "m.py", 1), CodePlace("step", "t.py", 2, "backward")
     for step in range(20_000):
         samples = [waiting] * 100 if step % 10 == 9 else [working, working._replace(line=step)]
         for place in samples:

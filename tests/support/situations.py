@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import ConfigDict, TypeAdapter
 
-from runfold.core.stacks import Frame, Place, stack_text
+from runfold.core.stacks import CodePlace, Frame, stack_text
 from runfold.core.stored.reports import Profile, WorkerReport, pack_profiles
 from runfold.reader.findings.situation import Situation
 
@@ -40,8 +40,8 @@ LOADER = (Frame("step", "train.py", 84), Frame("read_shard", "data.py", 41))
 
 def profile(waiting, last=13, steps=200, samples=200, step_s=0.1, busy_in="decode", chore=""):
     places = {
-        Place("step", "train.py", 88, "backward").as_text(): waiting,
-        Place(busy_in, "data.py", 12, chore=chore).as_text(): 1 - waiting,
+        CodePlace("step", "train.py", 88, "backward").as_text(): waiting,
+        CodePlace(busy_in, "data.py", 12, chore=chore).as_text(): 1 - waiting,
     }
     return Profile(max(0, last - steps), last, steps, samples, step_s, waiting, places)
 
@@ -49,7 +49,9 @@ def profile(waiting, last=13, steps=200, samples=200, step_s=0.1, busy_in="decod
 def full_report(process, host, frames, **fields):
     """As large as a real one gets in a framework, after a long run."""
     recent = profile(0.3)
-    recent.places |= {Place(f"layer_{n}", "model/layers.py", n).as_text(): 0.0 for n in range(6)}
+    recent.places |= {
+        CodePlace(f"layer_{n}", "model/layers.py", n).as_text(): 0.0 for n in range(6)
+    }
     return WorkerReport(
         process,
         host,

@@ -17,7 +17,7 @@ from runfold.reader.sources.files.saved_results import SavedResults
 from runfold.reader.sources.health import DeadLetter, HistoryHealth, RunHealth
 from runfold.reader.sources.interface import RunSource
 from runfold.reader.sources.records import META_FIELDS, RunMeta, recorded_health, run_meta
-from runfold.reader.sources.results import BaseRun, Results
+from runfold.reader.sources.results import BaseRun, ResultSource
 from runfold.reader.sources.values import WHOLE_RUN, Changes, Span, joined
 
 _POLL_DISK_S, _POLL_STORE_S = 0.1, 1.0
@@ -115,10 +115,10 @@ class FileRun(BaseRun):
         self.refresh()
         return self._hash(name)
 
-    def current_results(self) -> Results:
+    def current_results(self) -> ResultSource:
         self.refresh()
         return SavedResults(self.files)
 
-    def earlier_results(self, meta: RunMeta, attempt: int) -> Results:
+    def earlier_results(self, meta: RunMeta, attempt: int) -> ResultSource:
         lineage = meta.lineage(self._hash("processes"))
         return ComposedResults(SavedLayers(self.files), lineage, attempt)

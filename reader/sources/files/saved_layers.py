@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from runfold.core.attempt_history import Bodies
-from runfold.core.stored.records import Body, Layer, Stack
+from runfold.core.stored.records import Layer, LayerBody, Stack
 from runfold.core.stored.tiers import LAYERS
 from runfold.history.names import RECORDS
 from runfold.history.reading import RunHistory
@@ -31,5 +31,5 @@ class SavedLayers:
     def bodies(self, layers: Sequence[tuple[int, Layer]]) -> Bodies:
         return {(at, layer.number): self._body(at, layer) for at, layer in layers}
 
-    def _body(self, iteration: int, layer: Layer) -> Body | None:
+    def _body(self, iteration: int, layer: Layer) -> LayerBody | None:
         return self._history.body(records_at(self._history, iteration), layer)

@@ -17,7 +17,7 @@ from runfold.reader.sources.joined.results import JoinedResults
 from runfold.reader.sources.joined.tiers import Tiers
 from runfold.reader.sources.records import RunMeta
 from runfold.reader.sources.redis.run import RedisRun
-from runfold.reader.sources.results import BaseRun, Results
+from runfold.reader.sources.results import BaseRun, ResultSource
 from runfold.reader.sources.values import WHOLE_RUN, Changes, Span
 
 _BOTH = " "  # Between Redis's part of a version and the history's.
@@ -81,10 +81,10 @@ class JoinedRun(BaseRun):
         whole = self._in_history_alone()
         return {**(whole.board(name) if whole else {}), **self._live.board(name)}
 
-    def current_results(self) -> Results:
+    def current_results(self) -> ResultSource:
         return JoinedResults(self._live.current_results(), self._tiers)
 
-    def earlier_results(self, meta: RunMeta, attempt: int) -> Results:
+    def earlier_results(self, meta: RunMeta, attempt: int) -> ResultSource:
         if meta.state.layout1_attempts:
             return self._live.archived_results(meta, attempt)
         if whole := self._in_history_alone():
