@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
-PYTEST := $(BIN)/python -m pytest --numprocesses 3
+PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist worksteal
 export PATH := $(BIN):$(PATH)
 # Tests start hundreds of processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -21,7 +21,7 @@ test: $(VENV)/.test
 	$(PYTEST)
 
 test-servers: $(VENV)/.test  ## Redis 8, Valkey, Sentinel, Cluster, TLS, and a short fault run.
-	$(PYTEST) tests/servers tests/chaos
+	$(PYTEST) tests/chaos tests/servers
 
 test-frameworks: $(VENV)/.frameworks
 	$(PYTEST) tests/frameworks

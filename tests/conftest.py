@@ -1,5 +1,6 @@
 import os
 import re
+import signal
 from contextlib import ExitStack, closing
 
 import pytest
@@ -19,6 +20,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# A shell has its background jobs ignore Ctrl-C, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _FROM_LAUNCHERS = re.compile(r"RUNFOLD_|SLURM_|OMPI_|PMIX?_|TORCHELASTIC_|RANK$|WORLD_SIZE$")
 

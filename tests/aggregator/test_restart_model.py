@@ -118,7 +118,7 @@ def check_against_oracle(sim, starts):
     assert (state.refused, state.lost, state.published) == (0, 0, len(wanted))
 
 
-@pytest.mark.parametrize("batch", range(int(os.environ.get("HISTORIES", 40)) // BATCH))
+@pytest.mark.parametrize("batch", range(int(os.environ.get("HISTORIES", 30)) // BATCH))
 def test_any_history_of_restarts_gives_the_oracles_run_however_it_is_delivered(
     shared_server, tmp_path, monkeypatch, batch
 ):

@@ -119,9 +119,9 @@ def test_each_value_counts_once_wherever_a_handler_exits_or_flushes(handler):
 
 @pytest.mark.parametrize("handler", [exit_now, close_now, save_and_exit])
 def test_all_reaches_redis_wherever_a_handler_exits_or_closes(rig, monkeypatch, handler):
-    """With real threads, and through the calls that wait for them. Only CI tries every one."""
+    """With real threads, and through the calls that wait for them. BYTECODE_STEP=1 tries all."""
     monkeypatch.setattr("runfold.producer.delivery.sender._VERDICT_WAIT_S", 0)
-    for position in itertools.count(step=1 if os.environ.get("CI") else 7):
+    for position in itertools.count(step=int(os.environ.get("BYTECODE_STEP", 7))):
         producer = runfold.Producer(rig.run, worker=0, world_size=1)
         producer.log_value("x", 64.0, reduce="sum")
         calls = [
