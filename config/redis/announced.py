@@ -14,7 +14,7 @@ def announced_history(server: Server, prefix: str) -> HistoryAddress | None:
     It is looked into for any run that Redis lacks, also one that is yet to begin. A store that is
     slow, or wants credentials, must not hold up a reader that never asked for it.
     """
-    listed = server.client.hgetall(aggregators_key(prefix)).values()
+    listed = server.client.hvals(aggregators_key(prefix))
     for url in sorted({Presence.unpack(data).history for data in listed}):
         if url.startswith("file://"):
             address = HistoryAddress.parse(url)

@@ -135,7 +135,7 @@ def test_a_worker_that_crashed_under_run_does_not_count_as_live(rig, capsys):
     """)
     assert as_process("run", "--run", "run", *job).status == 137
     runfold = in_process(capsys)
-    assert runfold("runs").row("run")[1] == "stopped" and runfold("rm", "run").status == 0
+    assert runfold("runs").row("run")[1] == "failed" and runfold("rm", "run").status == 0
 
 
 @pytest.mark.parametrize(
@@ -222,7 +222,8 @@ def test_the_commands_work_on_a_cluster(redis_binary, tmp_path, monkeypatch, cap
             assert as_process("run", "--run", name, *python(ONE_FLUSH)).status == 3
             assert Reader(name).get(0)["loss"] == 0.25
         status = runfold("status", "--json").json()
-        assert (status["healthy"], len(status["memory"]), len(status["runs"])) == (True, 3, 3)
+        assert (len(status["memory"]), len(status["runs"])) == (3, 3)
+        assert [run["state"] for run in status["runs"]] == ["failed"] * 3  # By their status of 3.
         for name in names:
             assert runfold("rm", name).status == 0
         assert [key for node in cluster.nodes[:3] for key in node.client.keys("*{*")] == []
