@@ -40,18 +40,18 @@ _FIRST_RELEASE = "99c2263"
 _MIB = 2**20
 _BURST = 200  # Iterations that are sent at once.
 
-# Prints its seconds, how far its peak memory rose, and the frame's memory.
+# Prints its CPU seconds, how far its peak memory rose, and the frame's memory.
 _MEASURED = """
 import json, os, sys, time, pandas, pyarrow.parquet, psutil
 from runfold import Reader
 from runfold.cli.app import dispatch
 url, run, work = sys.argv[1:]
-before, start = psutil.Process().memory_info().rss, time.perf_counter()
+before, start = psutil.Process().memory_info().rss, time.process_time()
 if work == "to_pandas":
     frame = Reader(run, url=url).to_pandas()
 else:
     assert not dispatch(["export", run, "--url", url, "--to", "parquet", "--out", work])
-seconds = time.perf_counter() - start
+seconds = time.process_time() - start
 peak = next(int(l.split()[1]) for l in open("/proc/self/status") if "VmHWM" in l) * 1024
 if work != "to_pandas":
     frame = pandas.read_parquet(work)
