@@ -33,8 +33,8 @@ test-wheel: $(VENV)/.base
 	PYTHON=$(BIN)/python .ci/installed
 
 # Neither Python gets torch, and these files can't be imported without it.
-WITHOUT_TORCH := $(foreach name,compiled devices producer_input,\
-	--ignore tests/producer/test_$(name).py)
+WITHOUT_TORCH := --ignore tests/core/test_same.py \
+	$(foreach name,compiled devices producer_input,--ignore tests/producer/test_$(name).py)
 
 test-pythons: .servers/python-newest/.test .servers/python-free-threaded/.test  ## Needs micromamba.
 	.servers/python-newest/bin/python -m pytest --numprocesses 3 tests/core tests/producer \
