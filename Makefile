@@ -11,14 +11,23 @@ unexport PYTHONDONTWRITEBYTECODE
 FAULTS ?= 200
 SEED ?= 1
 
-.PHONY: demo test test-servers test-frameworks test-extras test-wheel test-pythons lint chaos fuzz bench \
-	bench-dashboard
+.PHONY: demo test test-long test-servers test-frameworks test-extras test-wheel test-pythons lint \
+	chaos fuzz bench bench-dashboard
 
 demo: $(VENV)/.demo  ## Trains CartPole on 4 workers, with or without a Redis installed.
 	$(BIN)/runfold run --run cartpole -- $(BIN)/python examples/cartpole.py
 
+# Random searches, and tests that start many processes or torch's compiler.
+LONG := $(addprefix tests/,aggregator/test_forgetting.py aggregator/test_restart_model.py \
+	cli/test_cli_findings.py cli/test_cli_history.py cli/test_why.py docs/test_examples.py \
+	history/test_folder.py producer/test_children.py producer/test_compiled.py \
+	producer/test_signals.py producer/test_watching.py reader/test_history.py)
+
 test: $(VENV)/.test
-	$(PYTEST)
+	$(PYTEST) $(addprefix --ignore ,$(LONG))
+
+test-long: $(VENV)/.test
+	$(PYTEST) $(LONG)
 
 test-servers: $(VENV)/.test  ## Redis 8, Valkey, Sentinel, Cluster, TLS, and a short fault run.
 	$(PYTEST) tests/chaos tests/servers
