@@ -49,6 +49,23 @@ class Notifier:
             self._sleepers.discard(sleeper)
 
 
+class Courier:
+    """The work of a thread that passes snapshots on, which other threads can hurry or stop."""
+
+    def __init__(self) -> None:
+        self._hurried = self._stopped = False
+        self._orders = Notifier()  # Of a change to either of those two.
+
+    def hurry(self) -> None:
+        """Someone is waiting: cuts a pause short."""
+        self._hurried = True
+        self._orders.notify()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self.hurry()
+
+
 def start_thread(name: str, work: Callable[[], None], warn: Warner) -> None:
     """If `work` raises, the thread says so and calls it again."""
 

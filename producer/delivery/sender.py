@@ -17,17 +17,18 @@ from runfold.producer.delivery.outbox import Outbox
 from runfold.producer.delivery.spool import Parcel
 from runfold.producer.plan import Plan
 from runfold.producer.system.duty import HostDuty
-from runfold.producer.threads import Notifier
+from runfold.producer.threads import Courier
 from runfold.producer.warner import Warner
 
 _UNSERVED_BEATS = 3  # Lets an aggregator that started with the job come up.
 _VERDICT_WAIT_S = 1.0  # How long a close waits to hear whether anything was refused.
 
 
-class Sender:
+class Sender(Courier):
     """Sends the outbox's parcels and heartbeats, and tries again after any fault."""
 
     def __init__(self, plan: Plan, outbox: Outbox, bulletins: Bulletins, warn: Warner) -> None:
+        super().__init__()
         settings, keys = plan.settings, RunKeys(plan.settings.prefix, plan.run)
         self.fault_since: float | None = None  # When the present outage began.
         self.fault_at = -math.inf  # When the last failed attempt began.
@@ -39,20 +40,9 @@ class Sender:
         self._warn = warn
         self._server = Server(settings)
         self._link = Link(settings, keys, plan.identity.process, self._server)
-        self._hurried = self._stopped = False
-        self._orders = Notifier()  # Of a change to either of those two.
         self._introduced = False
         self._beat_due = self._look_due = 0.0
         self._unserved_beats = 0
-
-    def hurry(self) -> None:
-        """Someone is waiting: cuts a back-off short."""
-        self._hurried = True
-        self._orders.notify()
-
-    def stop(self) -> None:
-        self._stopped = True
-        self.hurry()
 
     def run(self, before_sending: Callable[[], None], on_progress: Callable[[], None]) -> None:
         """Sends until Redis has the close, or until `stop`."""

@@ -6,30 +6,21 @@ from collections.abc import Callable
 
 from runfold.producer.delivery.outbox import Outbox
 from runfold.producer.plan import Plan
-from runfold.producer.threads import Notifier
+from runfold.producer.threads import Courier
 
 _WRITE_EVERY_S = 0.5  # Each write waits for the disk, which a whole cluster may share.
 
 
-class Spooler:
+class Spooler(Courier):
     """Has the calls of `Sender`, and writes to the spool what that would send."""
 
     fault_since: float | None = None
     fault_at = -math.inf
 
     def __init__(self, plan: Plan, outbox: Outbox) -> None:
+        super().__init__()
         self._heartbeat_s = plan.settings.heartbeat_s
         self._outbox = outbox
-        self._hurried = self._stopped = False
-        self._orders = Notifier()  # Of a change to either of those two.
-
-    def hurry(self) -> None:
-        self._hurried = True
-        self._orders.notify()
-
-    def stop(self) -> None:
-        self._stopped = True
-        self.hurry()
 
     def run(self, before_sending: Callable[[], None], on_progress: Callable[[], None]) -> None:
         """Until the close has been packed, or until `stop`. Closing the outbox writes the rest."""
