@@ -27,6 +27,7 @@ class Part(NamedTuple):
     iterations: int  # How many have a row.
     file_bytes: int
     memory_bytes: int
+    checksums: bytes  # See parquet.py.
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,15 @@
 
 Rows are in order of field, so that one field is a row group or two of each file, found from the
 groups' statistics. Like numbers then stand together too, which is what lets them compress.
+
+Parquet's own checksums leave out the footer and the pages' headers, where a changed bit can give
+other values or make pyarrow abort the process. So the manifest has a CRC-32 of each row group and of
+the footer, and pyarrow sees only bytes that have passed.
 """
 
+import zlib
 from collections.abc import Collection, Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -46,19 +52,35 @@ def _as_table(rows: Rows) -> Any:
     return pa.table({"iteration": rows.iterations, "field": field, **cells})
 
 
-def decode(file: Any, fields: Collection[str] | None = None) -> Iterator[Rows]:
+def checksums(data: Any) -> bytes:
+    """Of each row group of a file, and then of its footer."""
+    file = pa.BufferReader(data)
+    edges = [*_group_starts(pq.read_metadata(file)), _footer_start(file), data.size]
+    return b"".join(_checksum(data[start:stop]) for start, stop in pairwise(edges))
+
+
+def decode(file: Any, checksums: bytes, fields: Collection[str] | None = None) -> Iterator[Rows]:
     """A file's row groups, or only the rows of some fields. A last colon matches any ending."""
-    parquet = pq.ParquetFile(file, read_dictionary=["field"], page_checksum_verification=True)
+    passed = np.zeros(file.size(), np.uint8)  # What is never filled takes no memory.
+
+    def fetch(start: int, stop: int, checksum: bytes) -> None:
+        if _checksum(data := file.read_at(stop - start, start)) != checksum:
+            raise ValueError(f"bytes {start} to {stop} are not as they were saved")
+        passed[start:stop] = np.frombuffer(data, np.uint8)
+
+    fetch(footer_start := _footer_start(file), len(passed), checksums[-4:])
+    parquet = pq.ParquetFile(pa.BufferReader(passed.data), read_dictionary=["field"])
     stems = tuple(field for field in fields or () if field.endswith(":"))
 
     def selects(field: str) -> bool:
         return field in (fields or ()) or field.startswith(stems)
 
     names, metadata = parquet.schema_arrow.names, parquet.metadata
-    for number in range(metadata.num_row_groups):
+    for number, (start, stop) in enumerate(pairwise([*_group_starts(metadata), footer_start])):
         group = metadata.row_group(number)
         if fields is not None and not _may_have(group.column(1).statistics, fields):
             continue
+        fetch(start, stop, checksums[4 * number : 4 * number + 4])
         no_text = "text" in names and group.column(3).statistics.null_count == group.num_rows
         read = [name for name in names if name != "text" or not no_text]
         table = parquet.read_row_group(number, read, use_threads=False)
@@ -72,6 +94,22 @@ def decode(file: Any, fields: Collection[str] | None = None) -> Iterator[Rows]:
             table.select(names[2:]),
         )
         yield rows if fields is None else rows.with_fields(selects)
+
+
+def _checksum(data: Any) -> bytes:
+    return zlib.crc32(data).to_bytes(4)
+
+
+def _footer_start(file: Any) -> int:
+    """A file ends with its metadata, four bytes for the length of that, and `PAR1`."""
+    end = file.size() - 8
+    return max(0, int(end - int.from_bytes(file.read_at(4, end), "little")))
+
+
+def _group_starts(metadata: Any) -> list[int]:
+    """The first group is given the `PAR1` before it. `iteration` has no dictionary page."""
+    later = range(1, metadata.num_row_groups)
+    return [0, *(metadata.row_group(number).column(0).data_page_offset for number in later)]
 
 
 def _may_have(statistics: Any, fields: Collection[str]) -> bool:

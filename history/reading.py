@@ -194,10 +194,10 @@ class RunHistory:
                 cause = Cause.DAMAGED if size < part.file_bytes else Cause.FOREIGN
                 detail = f"it has {size} bytes, and was saved with {part.file_bytes}"
                 raise HistoryError(self._store.show(path), cause, detail)
-            # One request for a whole file, where an object store would get one for each column.
+            # One request for a whole file, where an object store would get one for each row group.
             source = pa.BufferReader(file.read_buffer()) if fields is None else file
             try:
-                return list(parquet.decode(source, fields))
+                return list(parquet.decode(source, part.checksums, fields))
             except (OSError, pa.ArrowException, ValueError) as error:
                 file.read_at(1, 0)  # Raises if the fault is the store's, and not the file's.
                 detail = " ".join(str(error).split())

@@ -163,7 +163,8 @@ class RunWriter:
             name, data = f"{self._name}-{next(self._numbers)}.parquet", parquet.encode(own)
             self._store.write(self._path(STAGED, name), data)
             self._unsaved.add(name)
-            yield Part(name, first, last, stop - start, data.size, own.memory_bytes)
+            sizes = stop - start, data.size, own.memory_bytes
+            yield Part(name, first, last, *sizes, parquet.checksums(data))
 
     def _tidy(self, before: Manifest) -> None:
         """Deletes what the last save replaced, and then moves its files to their places."""

@@ -4,16 +4,18 @@ import json
 import math
 import random
 import shutil
+from contextlib import suppress
 from itertools import count
 
 import duckdb
+import pyarrow as pa
 import pytest
 
 from runfold.config.history import HistoryAddress
 from runfold.config.settings import SettingsError, load_settings
 from runfold.core.stored.text import render
 from runfold.core.stored.tiers import HistoryMark
-from runfold.history import compaction
+from runfold.history import compaction, parquet
 from runfold.history.errors import Cause, HistoryError
 from runfold.history.folder import History
 from runfold.history.names import RECORDS, RESULTS, WORKERS
@@ -302,3 +304,24 @@ def test_the_setting_takes_a_folder_or_a_url_and_shows_no_secret(tmp_path):
         with pytest.raises(SettingsError, match="history") as caught:
             load_settings(history=given)
         assert "hu" not in str(caught.value)
+
+
+def test_no_changed_bit_of_a_file_changes_what_is_read(monkeypatch):
+    monkeypatch.setattr(parquet, "_GROUP_ROWS", 10)
+    data = parquet.encode(Rows.of_hashes({i: result(i, x=i / 7) for i in range(10)}).by_field())
+    checksums = parquet.checksums(data)
+
+    def values(data, fields):
+        groups = parquet.decode(pa.BufferReader(data), checksums, fields)
+        return [value for rows in groups for value in rows.cells["value"].to_pylist()]
+
+    unnoticed = []
+    for at in range(data.size):
+        changed = bytearray(data)
+        changed[at] ^= 1 << at % 8
+        with pytest.raises(ValueError, match="are not as they were saved"):
+            values(changed, None)
+        with suppress(ValueError):
+            unnoticed.append(values(changed, ["x"]))
+    assert unnoticed  # The other fields' row groups, which are not read.
+    assert all(each == [i / 7 for i in range(10)] for each in unnoticed)

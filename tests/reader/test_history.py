@@ -47,7 +47,7 @@ def count_to(rig, count, **settings):
 
 
 def results_file(rig, history):
-    return next((folder_of(rig.settings(history=history), "run") / "results").iterdir())
+    return min((folder_of(rig.settings(history=history), "run") / "results").iterdir())
 
 
 def test_a_run_reads_the_same_from_redis_from_files_and_from_both(rig, history, monkeypatch):
