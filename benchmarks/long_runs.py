@@ -3,12 +3,10 @@
 BENCH_SHARE=0.05 makes every run that share of its size, to try the benchmarks out.
 """
 
-import io
 import json
 import os
 import subprocess
 import sys
-import tarfile
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -33,10 +31,10 @@ from runfold.history.names import RECORDS, RESULTS, WORKERS
 from runfold.history.rows import Rows
 from runfold.history.writing import Edit
 from runfold.reader.sources.opening import open_source
+from support import releases
 from support.servers import poll
 
 _SHARE = float(os.environ.get("BENCH_SHARE", 1))
-_FIRST_RELEASE = "99c2263"
 _MIB = 2**20
 _BURST = 200  # Iterations that are sent at once.
 
@@ -171,10 +169,7 @@ def _one_curve(history: Path, run: str, iterations: int) -> None:
 
 def _whole_run(folder: Path, files_url: str, redis_url: str, long: _LongRun) -> None:
     """Each in a fresh process: this release from the files and through Redis, then the first."""
-    command = ["git", "archive", "--prefix=runfold/", _FIRST_RELEASE]
-    archive = subprocess.check_output(command, cwd=Path(__file__).parent.parent)
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder / "first", filter="data")
+    releases.unpack(releases.FIRST, folder / "first")
 
     def measure(url: str, work: str, cwd: Path) -> list[float]:
         command = [sys.executable, "-c", _MEASURED, url, long.keys.run, work]

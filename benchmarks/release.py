@@ -23,12 +23,12 @@ Work = Callable[[], float]  # Returns the CPU seconds that count.
 def main(url: str) -> None:
     from harness import race, ratio_heading, ratio_row
 
-    commit = os.environ.get("RELEASE", "99c2263")
+    from support import releases
+
+    commit = os.environ.get("RELEASE", releases.FIRST)
     ratio_heading(f"Against {commit}, in CPU time")
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        old, new = Path(folder, "old", "runfold"), Path(folder, "new", "runfold")
-        subprocess.run(["git", "clone", "--quiet", "--no-checkout", _ROOT, old], check=True)
-        subprocess.run(["git", "-C", old, "checkout", "--quiet", commit], check=True)
+        old, new = releases.unpack(commit, Path(folder, "old")), Path(folder, "new", "runfold")
         new.parent.mkdir()
         new.symlink_to(_ROOT)
         ours, theirs = (stack.enter_context(_contestant(tree, url)) for tree in (new, old))

@@ -4,8 +4,8 @@ Rows are in order of field, so that one field is a row group or two of each file
 groups' statistics. Like numbers then stand together too, which is what lets them compress.
 
 Parquet's own checksums leave out the footer and the pages' headers, where a changed bit can give
-other values or make pyarrow abort the process. So the manifest has a CRC-32 of each row group and of
-the footer, and pyarrow sees only bytes that have passed.
+other values or make pyarrow abort the process. So the manifest has a CRC-32 of each row group
+and of the footer, and pyarrow sees only bytes that have passed.
 """
 
 import zlib

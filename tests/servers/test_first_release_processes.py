@@ -3,12 +3,11 @@
 import os
 import subprocess
 import sys
-import tarfile
 import textwrap
-from io import BytesIO
 
 import pytest
 
+from support import releases
 from support.delivery import spool_files, sync_spools
 from support.examples import ROOT, started
 from support.needs import need
@@ -63,9 +62,8 @@ class Release:
 @pytest.fixture(scope="module")
 def first(tmp_path_factory):
     folder = tmp_path_factory.mktemp("first-release")
-    archive = subprocess.run(["git", "-C", ROOT, "archive", "99c2263"], capture_output=True).stdout
-    with tarfile.open(fileobj=BytesIO(need(archive, "the repository's history"))) as files:
-        files.extractall(folder / "runfold", filter="data")
+    need((ROOT / ".git").exists(), "the repository's history")
+    releases.unpack(releases.FIRST, folder)
     release = Release(folder)
     where = release.run("-P", "-c", "import runfold; print(runfold.__file__)").stdout
     assert where.startswith(str(folder))
