@@ -35,7 +35,7 @@ test-servers: $(VENV)/.test  ## Redis 8, Valkey, Sentinel, Cluster, TLS, and a s
 test-frameworks: $(VENV)/.frameworks
 	$(PYTEST) tests/frameworks
 
-test-extras: $(VENV)/.extras  ## The exports, and the dashboard in Chromium.
+test-extras: $(VENV)/.extras .servers/axe/node_modules  ## The exports, and the dashboard in browsers.
 	$(PYTEST) tests/extras
 
 test-wheel: $(VENV)/.base
@@ -68,6 +68,9 @@ bench: $(VENV)/.bench  ## SECTIONS="logging merging" runs only those.
 
 bench-dashboard: $(VENV)/.bench  ## Needs Chromium on PATH, and 1 GiB for Redis.
 	$(BIN)/python benchmarks/dashboard.py
+
+.servers/axe/node_modules:
+	npm install --prefix $(@D) --no-save --no-audit --no-fund --ignore-scripts axe-core@4.14.1
 
 .servers/python-newest/.test: PACKAGE = python
 .servers/python-free-threaded/.test: PACKAGE = python-freethreading

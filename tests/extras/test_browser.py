@@ -3,78 +3,16 @@
 import math
 import re
 import subprocess
-from contextlib import contextmanager
-from urllib.parse import parse_qs, urlencode, urlsplit
 
 import pytest
 from playwright.sync_api import expect
 
 from runfold.config.settings import load_settings
 from runfold.core.stored.keys import RunKeys
-from runfold.reader.dashboard import serve
-from support.browser import chromium, chromium_binary, drawn
+from support.browser import card, drawn, point_at, query_of, until, visiting
 from support.commands import RUNFOLD
 from support.long_history import store_results
 from support.mishaps import HOSTILE, fail, post_readings
-from support.needs import need
-from support.servers import poll
-
-PATIENCE_S = 60
-
-expect.set_options(timeout=1000 * PATIENCE_S)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    need(chromium_binary(), "chromium")
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def visit(browser, rig):
-    with visiting(browser, rig.settings()) as visit:
-        yield visit
-
-
-@contextmanager
-def visiting(browser, settings):
-    """Gives what opens the dashboard with a query, and returns the page."""
-    with serve(settings, port=0) as url:
-        page = browser.new_page(viewport={"width": 1400, "height": 900}, timezone_id="Asia/Tokyo")
-        page.set_default_timeout(1000 * PATIENCE_S)
-        problems = []
-        page.on("console", lambda each: each.type == "error" and problems.append(each.text))
-        page.on("pageerror", lambda error: problems.append(error.stack))
-        page.on("request", lambda each: each.url.startswith(url) or problems.append(each.url))
-
-        def visit(**query):
-            page.goto(f"{url}?{urlencode(query, doseq=True)}")
-            return page
-
-        yield visit
-        assert problems == []
-        expect(page.locator("#fault")).to_be_hidden()
-        page.close()
-
-
-def until(condition):
-    return poll(condition, PATIENCE_S, every_s=0.1)
-
-
-def query_of(page):
-    return {name: v[0] for name, v in parse_qs(urlsplit(page.evaluate("location.href"))[3]).items()}
-
-
-def card(page, key):
-    return page.locator(".card").filter(has=page.get_by_role("heading", name=key, exact=True))
-
-
-def point_at(page, key, share):
-    """The place on the screen that is `share` of the way along a chart's x-axis."""
-    card(page, key).scroll_into_view_if_needed()
-    box = card(page, key).locator(".nsewdrag").bounding_box()
-    return box["x"] + share * box["width"], box["y"] + box["height"] / 2
 
 
 def test_a_run_appears_on_an_empty_server_and_its_chart_gains_points(rig, visit):

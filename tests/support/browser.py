@@ -2,8 +2,18 @@
 
 import shutil
 from contextlib import closing, contextmanager
+from urllib.parse import parse_qs, urlencode, urlsplit
 
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
+
+from runfold.reader.dashboard import serve
+from support.servers import poll
+
+PATIENCE_S = 60
+DESKTOP = {"viewport": {"width": 1400, "height": 900}}
+PHONE = {"viewport": {"width": 390, "height": 780}, "has_touch": True, "is_mobile": True}
+
+expect.set_options(timeout=1000 * PATIENCE_S)
 
 _OFFLINE = [
     "--disable-background-networking",
@@ -14,7 +24,7 @@ _OFFLINE = [
 ]
 
 # The points of a chart's line, by iteration, as plotly.js holds them.
-_LINE = """([key, place]) => {
+LINE = """([key, place]) => {
   const card = [...document.querySelectorAll(".card")].find((each) => each.dataset.key === key);
   const traces = card?.querySelector(".plot").data ?? [];
   const line = traces.find(({ meta }) => meta?.kind === "line" && meta.place === place);
@@ -34,5 +44,63 @@ def chromium():
             yield browser
 
 
+@contextmanager
+def opening(browser, url, device=DESKTOP, *, outages=False):
+    """Gives what opens `url` with a query, and returns the page.
+
+    An error in the console fails the test, and so does a request to anywhere else. With `outages`,
+    requests may fail.
+    """
+    page = browser.new_page(**device, timezone_id="Asia/Tokyo")
+    page.set_default_timeout(1000 * PATIENCE_S)
+    problems = []
+
+    def on_console(message):
+        if message.type == "error" and not (outages and "Failed to load resource" in message.text):
+            problems.append(message.text)
+
+    def on_request(request):
+        if not request.url.removeprefix("blob:").startswith(url):
+            problems.append(request.url)
+
+    def visit(**query):
+        page.goto(f"{url}?{urlencode(query, doseq=True)}")
+        return page
+
+    page.on("console", on_console)
+    page.on("pageerror", lambda error: problems.append(error.stack))
+    page.on("request", on_request)
+    with closing(page):
+        yield visit
+        assert problems == []
+        expect(page.locator("#fault")).to_be_hidden()
+
+
+@contextmanager
+def visiting(browser, settings, device=DESKTOP):
+    """`opening` a dashboard that it starts."""
+    with serve(settings, port=0) as url, opening(browser, url, device) as visit:
+        yield visit
+
+
+def until(condition):
+    return poll(condition, PATIENCE_S, every_s=0.1)
+
+
+def query_of(page):
+    return {name: v[0] for name, v in parse_qs(urlsplit(page.evaluate("location.href"))[3]).items()}
+
+
+def card(page, key):
+    return page.locator(".card").filter(has=page.get_by_role("heading", name=key, exact=True))
+
+
 def drawn(page, key, place=0):
-    return dict(page.evaluate(_LINE, [key, place]))
+    return dict(page.evaluate(LINE, [key, place]))
+
+
+def point_at(page, key, share):
+    """The place on the screen that is `share` of the way along a chart's x-axis."""
+    card(page, key).scroll_into_view_if_needed()
+    box = card(page, key).locator(".nsewdrag").bounding_box()
+    return box["x"] + share * box["width"], box["y"] + box["height"] / 2
