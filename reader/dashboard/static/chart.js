@@ -1,7 +1,7 @@
 // One key's chart, with a curve for each run.
 
 import { fill, h, number, swatch, whole } from "./dom.js";
-import { color, draw, erase, explain, faded, line, wholeTicks } from "./plot.js";
+import { color, draw, erase, explain, faded, line, tintOf, wholeTicks } from "./plot.js";
 import { adjust, go, link, view } from "./view.js";
 
 const MARK_REACH_PX = 8;
@@ -154,7 +154,7 @@ function smoothed(values, weight) {
 }
 
 function bandTraces({ curve, place }) {
-  const fillcolor = faded(color(`run-${place}`), view.runs.length > 1 ? 0.08 : 0.13);
+  const fillcolor = faded(tintOf(place), view.runs.length > 1 ? 0.08 : 0.13);
   return curve.bands.flatMap(({ low, high }) => {
     const rows = [...low.keys()].filter((row) => low[row] !== null && high[row] !== null);
     const x = toAxis(rows.map((row) => curve.buckets.x[row]));
@@ -175,7 +175,7 @@ function bandTraces({ curve, place }) {
 }
 
 function lineTraces({ curve, place }, scale) {
-  const tint = color(`run-${place}`);
+  const tint = tintOf(place);
   const width = view.smooth || curve.buckets.size > 1 ? 1.1 : 1.8;
   const raw = line(
     toAxis(curve.x),
@@ -213,7 +213,7 @@ function markTraces({ curve, place }, { isLog, least }) {
 function resumeLines({ resumes, place }) {
   const isShown = ({ x }) => x >= (view.from ?? -Infinity) && x <= (view.to ?? Infinity);
   const line = {
-    color: color(view.runs.length > 1 ? `run-${place}` : "muted"),
+    color: view.runs.length > 1 ? tintOf(place) : color("muted"),
     width: 1,
     dash: "4px,3px",
   };

@@ -3,7 +3,7 @@
 import { get, job } from "./api.js";
 import { CLOCKS, Chart } from "./chart.js";
 import { byId, counted, fill, h, setOptions, swatch, table, whole } from "./dom.js";
-import { adjust, preview, view } from "./view.js";
+import { adjust, placeOf, preview, view } from "./view.js";
 
 const PAGE = 60; // Of groups, and of the charts in a group.
 const MOST_AT_ONCE = 64;
@@ -72,7 +72,7 @@ const fetchCurves = job("charts", async () => {
   stale.forEach((chart, index) => {
     chart.parts = runs.map((run, each) => {
       const { curves, resumes } = answers[each];
-      return { run, place: view.runs.indexOf(run), curve: curves[index], resumes };
+      return { run, place: placeOf(run), curve: curves[index], resumes };
     });
     Object.assign(chart, { stamp: progress === 1 ? stamp : null, x: query.x, look: null });
   });

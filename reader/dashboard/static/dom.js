@@ -1,5 +1,7 @@
 // Elements and text. Nothing in this page parses a string as HTML.
 
+import { runColor } from "./palette.js";
+
 export const byId = (id) => document.getElementById(id);
 
 /** An element: `h("a.chip.slow", {href}, ...children)`. Strings become text; false and null, nothing. */
@@ -52,7 +54,7 @@ export function table(headings, rows) {
   return h("div.table", null, h("table", null, head, h("tbody", null, rows)));
 }
 
-export const swatch = (place) => h("span.swatch", { style: { "--tint": `var(--run-${place})` } });
+export const swatch = (place) => h("span.swatch", { style: { "--tint": runColor(place) } });
 
 export const whole = (value) => value.toLocaleString("en-US");
 

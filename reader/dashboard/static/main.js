@@ -1,5 +1,6 @@
 // Shows the page again whenever the view changes or the server sends an overview.
 
+import { TABS } from "./address.js";
 import { listen } from "./api.js";
 import { showCharts } from "./charts.js";
 import { byId, fill, h } from "./dom.js";
@@ -8,8 +9,6 @@ import { showConfig, showHeader, showOverview, showRunList } from "./runs.js";
 import { showSystem } from "./system.js";
 import { adjust, link, linkToRuns, onChange, view } from "./view.js";
 import { showWorkers } from "./workers.js";
-
-const TABS = { charts: "Charts", workers: "Workers", system: "System", config: "Config" };
 
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 let overview = null; // The last one, with the runs that it was asked for.

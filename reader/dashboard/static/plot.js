@@ -2,6 +2,7 @@
 // and the tooltip are elements of this page.
 
 import { byId, fill, h } from "./dom.js";
+import { faded, runColor } from "./palette.js";
 
 const CONFIG = {
   displayModeBar: false,
@@ -28,11 +29,10 @@ export function plotly() {
 export const color = (name) =>
   getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
-export const faded = (hex, alpha) =>
-  hex +
-  Math.round(255 * alpha)
-    .toString(16)
-    .padStart(2, "0");
+/** A run's colour in six hex digits, since plotly.js knows no CSS variables. */
+export const tintOf = (place) => color(`run-${place}`) || runColor(place);
+
+export { faded };
 
 export const line = (x, y, tint, width) => ({
   x,

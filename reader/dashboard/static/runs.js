@@ -2,7 +2,8 @@
 
 import { byId, counted, duration, fill, h, some, swatch, table, whole } from "./dom.js";
 import { chips } from "./findings.js";
-import { MOST_RUNS, go, link, linkToRuns, view } from "./view.js";
+import { runColor } from "./palette.js";
+import { go, link, linkToRuns, placeOf, view } from "./view.js";
 
 const MOST_LINKS = 500;
 const MOST_CHIPS = 6;
@@ -22,15 +23,15 @@ export function showRunList(names) {
 }
 
 function runLink(run) {
-  const place = view.runs.indexOf(run);
+  const place = placeOf(run);
   const toggled = () =>
     view.runs.includes(run) ? view.runs.filter((each) => each !== run) : [...view.runs, run];
   const box = h("input", {
     type: "checkbox",
     defaultChecked: place >= 0,
-    disabled: place < 0 && view.runs.length >= MOST_RUNS,
-    title: `Overlay ${run} (up to ${MOST_RUNS} runs)`,
-    style: { "accent-color": `var(--run-${Math.max(place, 0)})` },
+    title: `Overlay ${run}`,
+    ariaLabel: `Overlay ${run}`,
+    style: { "accent-color": runColor(place ?? 0) },
     onchange: () => go(link({ runs: toggled() })),
   });
   return h(
@@ -161,9 +162,9 @@ with Producer(run="first", url=${JSON.stringify(server)}) as metrics:
 
 /** `summaries` is null until the server has answered. */
 export function showHeader(summaries) {
-  const lines = view.runs.map((run, place) => {
+  const lines = view.runs.map((run) => {
     const summary = summaries?.find((each) => each.run === run);
-    const name = h("h1", null, view.runs.length > 1 && swatch(place), run);
+    const name = h("h1", null, view.runs.length > 1 && swatch(placeOf(run)), run);
     if (!summary)
       return h(
         "div",
@@ -195,7 +196,7 @@ export function showConfig(summaries) {
     const values = configs.map((config) => h("td.text", null, config.get(name) ?? "–"));
     return h(`tr.${differing.has(name) ? "differs" : ""}`, null, h("td", null, name), values);
   });
-  const runs = summaries.map(({ run }) => [swatch(view.runs.indexOf(run)), run]);
+  const runs = summaries.map(({ run }) => [swatch(placeOf(run)), run]);
   const none = h(
     "p.placeholder",
     null,

@@ -1,45 +1,35 @@
 // What is on show. All of it is in the URL, so that a link shows the same to someone else.
+// address.js lists the parameters, and says how to add one.
 
-export const MOST_RUNS = 8;
-
-const DEFAULTS = {
-  tab: "charts",
-  filter: "",
-  x: ":iteration",
-  smooth: 0,
-  log: false,
-  bands: true,
-  from: null,
-  to: null,
-  of: "", // The run of the Workers and System tabs, when several are overlaid.
-  key: "",
-  until: null,
-  host: "",
-  theme: "",
-};
+import { format, parse } from "./address.js";
 
 export const view = parse(location.search);
 
 export const chosenRun = () => (view.runs.includes(view.of) ? view.of : view.runs[0]);
+
+/** The number of a run's colour, which stays while other runs come and go. */
+export const placeOf = (run) => view.colors[view.runs.indexOf(run)];
 
 const listeners = [];
 
 export const onChange = (listener) => listeners.push(listener);
 
 /** The link to the present view with some changes. */
-export function link(changes) {
-  const next = { ...view, ...changes };
-  const query = new URLSearchParams(next.runs.map((run) => ["run", run]));
-  for (const [name, usual] of Object.entries(DEFAULTS)) {
-    if (next[name] !== usual)
-      query.set(name, typeof usual === "boolean" ? +next[name] : next[name]);
-  }
-  return `?${query}`;
-}
+export const link = (changes) => format(view, changes);
 
 /** The link to other runs, without what made sense only for the present ones. */
 export const linkToRuns = (runs) =>
-  link({ runs, from: null, to: null, of: "", key: "", until: null, host: "" });
+  link({
+    runs,
+    colors: [],
+    chart: "",
+    from: null,
+    to: null,
+    of: "",
+    key: "",
+    until: null,
+    host: "",
+  });
 
 /** Changes the view without a step in the browser's history. */
 export function adjust(changes) {
@@ -60,21 +50,6 @@ export function preview(changes) {
 
 function load() {
   preview(parse(location.search));
-}
-
-function parse(search) {
-  const query = new URLSearchParams(search);
-  const parsed = { runs: [...new Set(query.getAll("run"))].filter(Boolean).slice(0, MOST_RUNS) };
-  for (const [name, usual] of Object.entries(DEFAULTS)) {
-    const text = query.get(name);
-    if (!text) parsed[name] = usual;
-    else if (typeof usual === "string") parsed[name] = text;
-    else if (typeof usual === "boolean") parsed[name] = !["0", "false"].includes(text);
-    else parsed[name] = Number.isFinite(+text) ? +text : usual;
-  }
-  parsed.smooth = Math.min(Math.max(parsed.smooth, 0), 0.99);
-  if (!["workers", "system", "config"].includes(parsed.tab)) parsed.tab = "charts";
-  return parsed;
 }
 
 addEventListener("popstate", load);
