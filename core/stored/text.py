@@ -20,6 +20,7 @@ _NESTED_NAN = '"n\\u0061n"'
 _NESTED = {"nan": _NESTED_NAN, "inf": "1e999", "-inf": "-1e999"}
 
 _encode = json.JSONEncoder(ensure_ascii=False).encode
+_encode_strictly = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
 
 def render(value: object, unknown: Callable[[object], str] | None = None, depth: int = 0) -> str:
@@ -115,7 +116,10 @@ def parse(text: str) -> Any:
 
 def strict_json(value: object) -> str:
     """JSON that every parser takes: NaN and ±inf become the strings "nan", "inf" and "-inf"."""
-    return json.dumps(_finite(value), allow_nan=False, separators=(",", ":"))
+    try:
+        return _encode_strictly(value)
+    except (ValueError, TypeError):  # Few values need the walk, which takes far longer.
+        return _encode_strictly(_finite(value))
 
 
 def _finite(value: object) -> object:

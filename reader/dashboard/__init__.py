@@ -37,7 +37,11 @@ def serve(
     """
     check_access(host, token)
     uvicorn, *_ = (import_extra(m, extra="dashboard") for m in ("uvicorn", "starlette", "plotly"))
+    import pyarrow
+
     from runfold.reader.dashboard.app import Dashboard
+
+    pyarrow.array([0.0])  # Its first use imports pandas, for which the first chart must not wait.
 
     with _listen(host, port) as listener, closing(Dashboard(settings, token)) as dashboard:
         config = uvicorn.Config(

@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,8 +76,7 @@ class ColumnCache:
             wanted[field] = self._columns[field] = column
         while lacking := {field: each for field, each in wanted.items() if each.unread.any()}:
             rows = np.flatnonzero(np.logical_or.reduce([each.unread for each in lacking.values()]))
-            is_quick = self._run.in_columns(self.iterations[rows])
-            sample = np.union1d(rows[is_quick], _even_sample(rows[~is_quick]))
+            sample = _sample(rows, self._run.in_columns(self.iterations[rows]))
             self._fetch(lacking, sample)
             if time.monotonic() >= give_up_at:
                 return 1 - (len(rows) - len(sample)) / count
@@ -111,14 +111,15 @@ class ColumnCache:
 def _charted(field: str, column: Column) -> Floats:
     """A bool or a `:status` is 0 or 1, and a list of those who sent NaNs is 1."""
     values = np.where(column.is_number & ~np.isfinite(column.numbers), np.inf, column.numbers)
-    for row, text in column.texts.items():
-        values[row] = _FLAGS.get(text, math.nan)
-    if field.endswith(NONFINITE):
-        values[list(column.texts)] = 1.0
+    rows = np.fromiter(column.texts, np.intp, len(column.texts))
+    flags = map(_FLAGS.get, column.texts.values(), repeat(math.nan))
+    values[rows] = 1.0 if field.endswith(NONFINITE) else np.fromiter(flags, float, len(rows))
     return values
 
 
-def _even_sample(rows: NDArray[np.intp]) -> NDArray[np.intp]:
-    """It includes both ends, so that a chart spans its whole axis from the start."""
-    count = min(len(rows), _SAMPLE_ROWS)
-    return rows[np.linspace(0, len(rows) - 1, count).round().astype(np.intp)]
+def _sample(rows: NDArray[np.intp], is_quick: Flags) -> NDArray[np.intp]:
+    """The quick ones, and an even sample of the rest with both ends, so a chart spans its axis."""
+    slow, is_chosen = np.flatnonzero(~is_quick), is_quick.copy()
+    places = np.linspace(0, len(slow) - 1, min(len(slow), _SAMPLE_ROWS))
+    is_chosen[slow[places.round().astype(np.intp)]] = True
+    return rows[is_chosen]

@@ -22,7 +22,7 @@ from runfold.reader.sources.opening import open_source
 
 _LISTED = 100
 _CHIPS = 3
-_VIEWS = 16
+_VIEWS, _CONNECTED_VIEWS = 5_000, 128
 _VIEWS_BYTES = 1024 * MIB
 
 
@@ -33,6 +33,7 @@ class _KeptView:
     view: RunView
     lock: threading.Lock = field(default_factory=threading.Lock)
     size_bytes: int = 0
+    is_connected: bool = False
 
 
 class RunDirectory:
@@ -77,6 +78,7 @@ class RunDirectory:
             )
             self._views[run] = kept
         with kept.lock:
+            kept.is_connected = True
             try:
                 yield kept.view
             except self._source.faults:
@@ -95,10 +97,14 @@ class RunDirectory:
     def _drop_oldest(self) -> None:
         """A view that is dropped hangs up once the last request has let go of it."""
         with self._views_lock:
-            for oldest in list(self._views)[:-1]:
-                size_bytes = sum(kept.size_bytes for kept in self._views.values())
-                if len(self._views) > _VIEWS or size_bytes > _VIEWS_BYTES:
-                    del self._views[oldest]
+            size_bytes = sum(kept.size_bytes for kept in self._views.values())
+            while len(self._views) > (1 if size_bytes > _VIEWS_BYTES else _VIEWS):
+                size_bytes -= self._views.pop(next(iter(self._views))).size_bytes
+            for kept in list(self._views.values())[:-_CONNECTED_VIEWS]:
+                if kept.is_connected and kept.lock.acquire(blocking=False):
+                    kept.view.close()
+                    kept.is_connected = False
+                    kept.lock.release()
 
     @contextmanager
     def _reading(self) -> Iterator[RunSource]:

@@ -22,6 +22,12 @@ _FEW = 200  # Results. Redis gives this many sooner than a file does.
 _NONE: Iterations = np.empty(0, np.int64)
 
 
+def _union(some: Iterations, others: Iterations) -> Iterations:
+    """As `np.union1d`, which takes many times as long since it can't know that both are sorted."""
+    both = np.sort(np.concatenate([some, others]), kind="stable")
+    return both[np.diff(both, prepend=-1) != 0]
+
+
 class _Plan(NamedTuple):
     """Where each of a span's results is to be read."""
 
@@ -46,7 +52,7 @@ class JoinedResults:
         if not spans:
             return listed
         split = self._tiers.split(Span(spans[0].start, spans[-1].stop))
-        return np.union1d(listed, self._left(split, spans, listed))
+        return _union(listed, self._left(split, spans, listed))
 
     def newest(self, count: int) -> list[int]:
         listed = np.array(self._stored.newest(count), np.int64)

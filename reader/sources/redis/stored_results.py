@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -69,7 +70,7 @@ class StoredResults(HashResults):
         for span in spans:
             for stretch in self._stretches:
                 pipe.zrangebyscore(stretch.keys.iterations, *stretch.overlap(span))
-        return np.array([int(each) for page in pipe.execute() for each in page], np.int64)
+        return np.fromiter(map(int, chain.from_iterable(pipe.execute())), np.int64)
 
     def newest(self, count: int) -> list[int]:
         found: list[bytes] = []
