@@ -104,7 +104,7 @@ def _layer(
     times = [h.time + (p.clock_offset_s if (p := processes.get(h.process)) else 0) for h in headers]
     present = {header.worker for header in own}
     missing = team.missing(iteration, present, min(times)) if team else []
-    expected = (team and team.size) or len(present) + len(missing)
+    expected = (team and not team.is_sparse and team.size) or len(present) + len(missing)
     about = {
         ":status": "complete" if len(present) >= expected else "partial",
         ":workers": str(len(present)),

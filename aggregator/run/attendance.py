@@ -4,12 +4,13 @@ import math
 from collections.abc import Set
 from functools import cached_property
 
-from runfold.aggregator.run.attempts.starts import Group
+from runfold.aggregator.run.attempts.starts import Group, flushed_at
 from runfold.config.settings import Settings
 from runfold.core.names import worker_order
 from runfold.core.stored.records import Process
 
 _REPLAY_WAIT_S = 3.0  # After an outage, workers need their longest back-off to show that they live.
+_FLUSH_JITTER_S = 0.5  # Between ranks that log in step.
 
 
 class Liveness:
@@ -40,6 +41,7 @@ class Team:
         self.workers = group.workers  # Each one's newest process.
         self.size = group.size
         self.began = group.began
+        self.is_sparse = group.is_sparse  # Its workers owe no iteration.
         self.resumes = any(process.resume_from is not None for process in group.members)
         self.is_superseded = is_superseded  # A later attempt hides what it does from now on.
         self._liveness = liveness
@@ -49,6 +51,12 @@ class Team:
     def _joined(self) -> tuple[float, float]:
         times = [process.joined for process in self.everyone]
         return min(times), max(times)
+
+    @property
+    def deadline_s(self) -> float:
+        """How long an iteration waits for it. A sparse one's rank may well have nothing to say."""
+        settings = self._settings
+        return min(settings.deadline_s, settings.join_wait_s if self.is_sparse else math.inf)
 
     def worked_until(self) -> float:
         return max(max(p.started, p.worked_until) + p.clock_offset_s for p in self.everyone)
@@ -73,6 +81,10 @@ class Team:
         if self.is_superseded:
             return False
         liveness = self._liveness
+        if self.is_sparse:
+            return any(
+                p.iteration < iteration and liveness.is_live(p, now) for p in self._in_step()
+            )
         if len(self.workers) < self.expected(now):
             # A rank that never joins has been silent since the others did.
             is_silent = now >= self._joined[1] + self._settings.silence_s
@@ -81,8 +93,17 @@ class Team:
         workers = self.workers.values()
         return any(p.iteration < iteration and liveness.is_live(p, now) for p in workers)
 
+    def _in_step(self) -> list[Process]:
+        """Those that have flushed within two usual intervals of the one that did so last."""
+        last = max(self.workers.values(), key=flushed_at)
+        interval_s = (last.flushed - last.first_flushed) / max(last.advances - 1, 1)
+        since = flushed_at(last) - 2 * interval_s - _FLUSH_JITTER_S
+        return [process for process in self.workers.values() if flushed_at(process) > since]
+
     def missing(self, iteration: int, present: Set[str], first_flushed: float) -> list[str]:
         """Who owes an iteration. With no world size, those who joined only later don't."""
+        if self.is_sparse:
+            return []
         if size := self.size:
             if len(present) >= size:
                 return []

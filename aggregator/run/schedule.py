@@ -84,7 +84,9 @@ class Schedule:
         record = window.record
         if unpublished := window.workers.keys() - window.starts_with_layers(lineage):
             lacking = [n for n in unpublished if len(window.workers[n]) < teams[n].expected(now)]
-            return _Wait(max(lacking), (record.opened or 0) + self._deadline_s) if lacking else None
+            if not lacking:
+                return None
+            return _Wait(start := max(lacking), (record.opened or 0) + teams[start].deadline_s)
         host = max(map(lineage.start_of, window.hosts.values()), default=0)
         attempt = lineage.tree.attempt_of(host)
         if window.workers or not window.fresh or lineage.shown(window.layers, iteration, attempt):

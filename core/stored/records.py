@@ -110,6 +110,7 @@ class Process(Packable):
     first_keys: bytes = b""  # `keys` as its first iteration left it, if that has grown since.
     second: int | None = None  # The second iteration that it flushed.
     usual_keys: bytes = b""  # A sample of those that it logged in both of its first two.
+    sparse: bool = False
 
     @property
     def began(self) -> float:

@@ -40,6 +40,7 @@ class Header:
     lone: StrictBool = False  # Made with no rank, worker id or world size.
     parent: _Name | None = None  # The process that this one is a copy of.
     from_scratch: StrictBool = False  # A framework says that its training begins at step 0.
+    sparse: StrictBool = False  # A stand-in's: any rank may skip any iteration, or all of them.
 
 
 @dataclass(slots=True)

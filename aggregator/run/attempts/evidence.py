@@ -26,6 +26,7 @@ def new_process(header: Header, arrival: Arrival) -> Process:
         name=header.process,
         world_size=header.world_size,
         from_scratch=header.from_scratch,
+        sparse=header.sparse,
     )
 
 

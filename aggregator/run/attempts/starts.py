@@ -42,6 +42,10 @@ class Group:
         return self.members + self.returned
 
     @property
+    def is_sparse(self) -> bool:
+        return all(process.sparse for process in self.members)
+
+    @property
     def first_flushed(self) -> float:
         flushed = (p.first_flushed + p.clock_offset_s for p in self.members if p.first is not None)
         return min(flushed, default=math.inf)
