@@ -21,6 +21,7 @@ from runfold.aggregator.run.repeats import overwriters_in, repeats_in
 from runfold.aggregator.run.retention import Retention
 from runfold.aggregator.run.roster import Intake, Revision, Roster
 from runfold.aggregator.run.schedule import Schedule
+from runfold.aggregator.run.statements import STATEMENTS_FIELD, Statements
 from runfold.aggregator.run.windows import Held, Windows
 from runfold.aggregator.store.commit import Commit
 from runfold.aggregator.store.migration import migrate
@@ -29,6 +30,7 @@ from runfold.aggregator.store.snapshots import HeldSnapshots
 from runfold.aggregator.tiers.keeper import Keeper
 from runfold.config.settings import Settings
 from runfold.core.stored.records import UNNUMBERED, Layer, LayerBody, RunState, Stack
+from runfold.core.stored.run_record import RECORD_FIELD
 from runfold.core.wire.decoder import Decoder
 from runfold.core.wire.snapshot import Header, Snapshot
 
@@ -63,6 +65,7 @@ class Run:
         self._windows = Windows(state, self._held.waiting_windows(), self._held.window)
         self._results = Results(keeper.results, state, store.troubles())
         self._retention = Retention(settings, store.first_published())
+        self._statements = Statements(*store.meta_fields(STATEMENTS_FIELD, RECORD_FIELD))
         self._commentary = Commentary(store.keys)
         self._losses = Counter(refused=state.refused, lost=state.lost, duplicates=state.duplicates)
         self._rewrite = Revision(*state.rewrite) if state.rewrite else None
@@ -153,6 +156,7 @@ class Run:
             roster.hear(self._store.beats())
         intake = roster.take(arrivals)
         self._add(intake.changes)
+        self._statements.take(arrivals, roster.lineage)
         self._judge()
         self._add(file_workers(intake, roster, windows))
         edited = sorted(windows.edited()) if len(roster.teams) > 1 else []
@@ -393,6 +397,7 @@ class Run:
 
     def _commit(self) -> None:
         while True:
+            self._add(self._statements.changes(self._roster.lineage))
             for part in (self._roster, self._windows, self._results, self._keeper.ledger):
                 self._add(part.changes())
             commit, state = self._open, self._state()

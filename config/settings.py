@@ -1,11 +1,13 @@
 """Settings: from arguments or flags, then `RUNFOLD_*`, then `runfold.toml`."""
 
 import difflib
+import json
 import logging
 import os
 import re
 import tomllib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -28,6 +30,7 @@ from runfold.config.history import HistoryAddress, is_history_url
 from runfold.config.redis.address import Address
 from runfold.core.limits import MIB
 from runfold.core.names import identifier, run_name
+from runfold.core.stored.run_record import checked_group, checked_notes, checked_tags
 
 DEFAULT_URL = "redis://127.0.0.1:6379/0"
 DEFAULT_FILE = Path("runfold.toml")
@@ -63,6 +66,17 @@ def _whole_size(size: Any) -> Any:
     if isinstance(size, str) and not re.fullmatch(r"\s*\d*\.?\d+\s*[A-Za-z]*\s*", size):
         raise ValueError('write a size as 1000000, "512 MiB" or "1.5 GB"')
     return size
+
+
+def _tags(given: Any) -> Any:
+    """A variable may hold them as a JSON list, as it does the alerts."""
+    if isinstance(given, str) and given.lstrip().startswith("["):
+        with suppress(ValueError):
+            given = json.loads(given)
+    try:
+        return checked_tags(given)
+    except TypeError as error:
+        raise ValueError(str(error)) from None
 
 
 def _expanded(path: Path) -> Path:
@@ -102,6 +116,10 @@ class Settings(BaseSettings):
 
     run: Annotated[str, AfterValidator(run_name)] | None = None
     launch: Annotated[str, AfterValidator(lambda text: identifier(text, "launch"))] | None = None
+    group: Annotated[str, AfterValidator(checked_group)] | None = None
+    # With `str` among its types, a variable that is no JSON is taken as it stands.
+    tags: Annotated[tuple[str, ...] | str, BeforeValidator(_tags)] = ()
+    notes: Annotated[str, AfterValidator(checked_notes)] | None = None
     offline: bool = False
     heartbeat_s: _Seconds = 1.0
     watch: bool = True

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from runfold.config.settings import Settings
+from runfold.core.stored.run_record import Statement
 from runfold.producer.process.identity import Identity
 
 
@@ -16,6 +17,7 @@ class Plan:
     config: str | None
     every_s: float | None
     from_checkpoint: bool = False  # A copy whose job is over: it sends only to a named iteration.
+    labels: Statement | None = None  # None for a copy, which adds nothing to the run's record.
 
     @property
     def is_copy(self) -> bool:
@@ -28,4 +30,4 @@ class Plan:
         return str(self.settings.address), self.settings.prefix, self.run
 
     def for_copy(self) -> "Plan":
-        return replace(self, identity=self.identity.for_copy(), config=None)
+        return replace(self, identity=self.identity.for_copy(), config=None, labels=None)

@@ -1,7 +1,7 @@
 """The Producer: what a training loop calls."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 from runfold.config.settings import load_settings
@@ -16,6 +16,7 @@ from runfold.producer.delivery.tallies import NO_VALUE
 from runfold.producer.plan import Plan
 from runfold.producer.process import failures, lifecycle, pickles
 from runfold.producer.process.identity import identify, whole_number
+from runfold.producer.process.provenance import labels_of
 from runfold.producer.recording import calls, checkpoint, compiled
 from runfold.producer.recording.configs import config_text
 from runfold.producer.recording.entries import quick
@@ -48,6 +49,9 @@ class Producer:
         resume_from: The last iteration to keep, or -1. Later ones are archived.
         launch: An id shared by the workers of one start of the job. Default: the launcher's.
         config: Hyperparameters to keep with the run: a mapping, or an object with fields.
+        group: A name shared by runs that belong together, such as a sweep's. Default: the setting.
+        tags: Words to find the run by. Default: the setting.
+        notes: Free text about the run. Default: the setting.
         every_s: Also flush in the background at this interval.
         enabled: False makes every call do nothing.
     """
@@ -63,6 +67,9 @@ class Producer:
         resume_from: int | None = None,
         launch: str | None = None,
         config: Any = None,
+        group: str | None = None,
+        tags: Iterable[str] | None = None,
+        notes: str | None = None,
         every_s: float | None = None,
         enabled: bool = True,
     ) -> None:
@@ -85,7 +92,8 @@ class Producer:
             default_launch=settings.launch,
         )
         text = None if config is None else config_text(config)
-        self._open(Plan(settings, run, identity, text, every_s and float(every_s)))
+        labels = labels_of(settings, group, tags, notes)
+        self._open(Plan(settings, run, identity, text, every_s and float(every_s), labels=labels))
 
     def _open(self, plan: Plan) -> Worker:
         self._worker = worker = lifecycle.open_worker(plan, self)

@@ -166,6 +166,9 @@ class Store:
     def load_waiting(self) -> list[int]:
         return sorted(map(int, self.server.client.smembers(self.keys.waiting)))
 
+    def meta_fields(self, *names: str) -> list[bytes | None]:
+        return list(self.server.client.hmget(self.keys.meta, names))
+
     def troubles(self) -> bytes | None:
         packed: bytes | None = self.server.client.hget(self.keys.meta, TROUBLES_FIELD)
         return packed

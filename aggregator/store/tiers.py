@@ -58,7 +58,7 @@ class TierStore:
         return layout is not None and int(layout) <= LAYOUT_VERSION
 
     def small_hashes(self) -> dict[str, dict[bytes, bytes]]:
-        names = "meta", "latest", "sources", "processes", "beats"
+        names = "meta", "latest", "sources", "processes", "beats", "edits"
         client = self._server.client
         pipe = client.pipeline(transaction=False)
         for name in names:

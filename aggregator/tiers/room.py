@@ -80,7 +80,7 @@ def restore(store: Store, ledger: Ledger, manifest: Manifest, url: str) -> None:
     while iterations := tiers.unsaved_through(math.inf):
         ledger.commit(change.MarkSaved(iterations))
     by_key = {f"{keys.base}:{name}": fields for name, fields in hashes.items()}
-    boards = {getattr(keys, name): manifest.hashes.get(name, {}) for name in BOARDS}
+    boards = {getattr(keys, name): manifest.hashes.get(name, {}) for name in (*BOARDS, "edits")}
     changes: list[Change] = [change.Restore(by_key, tiers.windows(), boards)]
     if has_published:
         attempt = Tree.unpack(packed).current if (packed := hashes["meta"].get(b"tree")) else 0

@@ -11,6 +11,7 @@ from runfold.core.layers import Lineage
 from runfold.core.own_values import OwnValues, overlaid, unpack_pieces
 from runfold.core.stored.keys import RunKeys
 from runfold.core.stored.records import Layer, Place, Stack
+from runfold.core.stored.run_record import RECORD_FIELD, RunRecord
 from runfold.core.stored.text import parse
 from runfold.core.stored.tiers import LAYERS, OWN, HistoryMark, SavedRecords
 from runfold.history.folder import History
@@ -113,4 +114,5 @@ def _described(hashes: Hashes, lineage: Lineage) -> Mapping[str, Any]:
         {"parent": each.parent, "resume_from": each.kept, "config": config(each.config)}
         for each in lineage.tree.attempts
     ]
-    return {"config": attempts[-1]["config"], "attempts": attempts}
+    record = RunRecord.load(hashes["meta"].get(RECORD_FIELD.encode()), hashes["edits"])
+    return {"config": attempts[-1]["config"], "attempts": attempts, "record": record.as_dict()}

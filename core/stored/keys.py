@@ -59,6 +59,7 @@ class RunKeys:
         self.reports = f"{base}:{{reports}}:beats"
         self.hosts = f"{base}:{{hosts}}:beats"
         self.endings = f"{base}:{{endings}}:beats"  # See `endings.py`.
+        self.edits = f"{base}:edits"  # Hash, written by `runfold edit`; see `run_record.py`.
         # Written by the aggregator that holds the lease. The records are in `records.py`.
         self.lease = f"{base}:lease"  # Hash: token, owner, until, pass:PROCESS.
         self.meta = f"{base}:meta"  # Hash: layout, commit, cursor, due, state, tree, config:….

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from runfold.core.limits import MAX_CONFIG_BYTES, MAX_KEYS, MAX_WHOLE, MIB
 from runfold.core.names import metric_key
 from runfold.core.reducers.base import WIRE_FLOAT, require
+from runfold.core.stored.run_record import Statement
 from runfold.core.stored.text import parse, render
 from runfold.core.wire.snapshot import FORMAT_VERSION, Header, Snapshot
 from runfold.core.wire.table import KeyTable, parse_table
@@ -20,6 +21,7 @@ _NO_KEYS = KeyTable({}, {}, frozenset())
 _NONE_SPOILED: dict[str, Sequence[int]] = {}
 
 _validate_header = TypeAdapter(Header).validator.validate_python
+_validate_statement = TypeAdapter(Statement).validator.validate_python
 
 
 class Invalid(NamedTuple):
@@ -72,10 +74,12 @@ class Decoder:
                 states = _load_states(table, states)
             nonfinite = _nonfinite(parts["nonfinite"]) if "nonfinite" in parts else _NONE_SPOILED
             config = _config(parts["config"]) if "config" in parts else None
-            return Snapshot(header, table, columns, states or (), nonfinite, config, len(payload))
+            said = _validate_statement(parts["record"]) if "record" in parts else None
+            size = len(payload)
+            return Snapshot(header, table, columns, states or (), nonfinite, config, size, said)
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
-            where = ".".join(["header", *map(str, first["loc"])])
+            where = ".".join(["record" if header else "header", *map(str, first["loc"])])
             return Invalid(f"{where[:100]}: {first['msg']}", header)
         except (ValueError, TypeError, RecursionError) as error:
             return Invalid(str(error)[:300] or type(error).__name__, header)

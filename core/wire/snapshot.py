@@ -11,6 +11,7 @@ from pydantic import Field, StrictBool, StrictFloat, StrictInt, StrictStr
 from runfold.core.limits import MAX_NAME_CHARS, MAX_WHOLE, MAX_WORLD_SIZE
 from runfold.core.reducers import REDUCERS
 from runfold.core.reducers.base import WIRE_FLOAT, Columnar, Floats, Spec, dump_floats
+from runfold.core.stored.run_record import Statement
 from runfold.core.wire.table import KeyTable, pack_table
 
 FORMAT_VERSION = 1
@@ -54,6 +55,7 @@ class Snapshot:
     nonfinite: Mapping[str, Sequence[int]]  # Key → how many NaNs and how many infinities.
     config: str | None
     size: int  # Of the encoded snapshot, in bytes.
+    statement: Statement | None = None  # For the run's record.
 
     def keys(self) -> set[str]:
         return set(self.nonfinite).union(*self.table.keys.values())
@@ -131,7 +133,12 @@ class Body:
                 self._keys[name] = [key for key in keys if key not in removed]
         return list(removed)
 
-    def encode(self, header: Mapping[str, Any], config: str | None = None) -> bytes:
+    def encode(
+        self,
+        header: Mapping[str, Any],
+        config: str | None = None,
+        statement: Mapping[str, Any] | None = None,
+    ) -> bytes:
         keys = {name: group for name, group in sorted(self._keys.items()) if group}
         columns, states = [], []
         for name in keys:
@@ -147,6 +154,7 @@ class Body:
             "states": states,
             "nonfinite": self._nonfinite,
             "config": config,
+            "record": statement,
         }
         packed: bytes = msgpack.packb({name: part for name, part in parts.items() if part})
         return packed

@@ -51,6 +51,7 @@ class Delivery:
         self._dropped_at_drain = 0
 
     def start(self, before_sending: Callable[[], None], on_end: Callable[[], None]) -> None:
+        self._packer.begin_lookups()
         start_thread("packer", self._packer.run, self._warn)
         start_thread("sender", lambda: self._send(before_sending), self._warn)
         start_thread("keeper", lambda: self._keep(on_end), self._warn)

@@ -13,6 +13,7 @@ from runfold.producer.delivery.outbox import Outbox
 from runfold.producer.delivery.spool import Parcel
 from runfold.producer.delivery.tallies import Taken, Tallies
 from runfold.producer.plan import Plan
+from runfold.producer.process.provenance import Provenance
 from runfold.producer.warner import Warner
 
 _FROM_CHECKPOINT = (
@@ -34,9 +35,15 @@ class Packer:
         self._is_guest = identity.guest
         self._from_checkpoint = plan.from_checkpoint
         self._config = plan.config
+        self._provenance = plan.labels and Provenance(plan.labels, identity)
+        self._is_placed = not identity.lone
         self._warn = warn
         self._iteration = -1 if identity.resume_from is None else identity.resume_from
         self._seq = 0
+
+    def begin_lookups(self) -> None:
+        if self._provenance:
+            self._provenance.begin()
 
     def run(self) -> None:
         """Until the close is packed."""
@@ -127,20 +134,23 @@ class Packer:
             header["kind"] = kind
         if iteration is not None:
             header["iteration"] = iteration
-        data = body.encode(header, self._config)
+        repeats, is_last = kind == "flush" and not self._is_placed, kind in ("close", "drop")
+        said = self._provenance.news(repeats, is_last) if self._provenance else None
+        data = body.encode(header, self._config, said)
         if len(data) > SMALL_BYTES and _excess(data):
             self._count_as_lost(batch)
-            data = self._cut_down(body, {**header, "seq": self._seq + 1})
+            data = self._cut_down(body, {**header, "seq": self._seq + 1}, said)
         self._seq += 1
         # A lone script learns only at its first flush which attempt its config belongs to.
-        if kind == "flush" or "lone" not in header:
+        self._is_placed |= kind == "flush"
+        if self._is_placed:
             self._config = None
         parcel = Parcel(self._seq, batch.wall_time, kind in ("flush", "rest"), data)
         self._outbox.put(parcel, batch.monotonic_time)
 
-    def _cut_down(self, body: Body, header: dict[str, Any]) -> bytes:
+    def _cut_down(self, body: Body, header: dict[str, Any], said: dict[str, Any] | None) -> bytes:
         """An aggregator would refuse all of this snapshot, so give up its largest keys instead."""
-        while excess := _excess(data := body.encode(header, self._config)):
+        while excess := _excess(data := body.encode(header, self._config, said)):
             limit, amount = excess
             keys = body.shed(amount, partial(_size_against, limit))
             body = body if keys else Body()

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from runfold.core.result import Result
 from runfold.core.stored.reports import WorkerReport
+from runfold.core.stored.run_record import RunRecord
 from runfold.core.stored.system import Reading
 from runfold.core.stored.troubles import Troubles
 from runfold.reader.sources.health import DeadLetter, RunHealth, ServiceHealth
@@ -115,6 +116,9 @@ class StoredRun(Protocol):
     # The run as it stands, whichever attempt was asked for.
 
     def outline(self) -> Outline: ...
+
+    def record(self) -> RunRecord:
+        """Its group, tags and notes, with users' edits, and where it came from."""
 
     def changes(self, since: str | None, wait_s: float = 0.0) -> Changes:
         """What has changed after the version `since`, waiting up to `wait_s` for something to.

@@ -9,6 +9,7 @@ import numpy as np
 
 from runfold.core.result import Result
 from runfold.core.stored.reports import WorkerReport, stored_reports
+from runfold.core.stored.run_record import RECORD_FIELD, RunRecord
 from runfold.core.stored.system import Reading, stored_readings
 from runfold.core.stored.text import parse
 from runfold.core.stored.troubles import TROUBLES_FIELD, Troubles
@@ -98,7 +99,7 @@ class BaseRun(ABC):
 
     @abstractmethod
     def board(self, name: str) -> Mapping[bytes, bytes]:
-        """A hash in which workers post: `reports`, `hosts` or `endings`."""
+        """A hash in which workers post: `reports`, `hosts` or `endings`; or users' `edits`."""
 
     @abstractmethod
     def current_results(self) -> ResultSource: ...
@@ -155,6 +156,10 @@ class BaseRun(ABC):
         field = meta.tree.attempts[self._attempt_in(meta)].config
         stored = field and self.meta_field(field)
         return dict(parse(stored.decode())) if stored else {}
+
+    def record(self) -> RunRecord:
+        self.meta()  # A source of files looks for a newer save.
+        return RunRecord.load(self.meta_field(RECORD_FIELD), self.board("edits"))
 
     def reports(self) -> dict[str, WorkerReport]:
         return stored_reports(self.board("reports"))
