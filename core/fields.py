@@ -5,7 +5,7 @@ import re
 from runfold.core.reducers import REDUCERS
 
 # What merging may add to any key, whatever its reducer.
-COMMON_SUFFIXES = (":nan", ":inf", ":nonfinite_workers", ":slowest", ":skew")
+COMMON_SUFFIXES = (":nan", ":inf", ":nonfinite_workers", ":slowest", ":skew", ":error")
 
 _SUFFIXES = set(COMMON_SUFFIXES).union(*(r.suffixes + r.worker_suffixes for r in REDUCERS.values()))
 _DERIVED = re.compile(f"(.+)(?:{'|'.join(sorted(_SUFFIXES))})")

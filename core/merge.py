@@ -164,7 +164,11 @@ class _Merger:
         for (key, reducer), flushes in sent.items():
             if not isinstance(reducer, Record):
                 spec = Spec(reducer.name, tuple(sorted(asked[key])))
-                self._merge_key(key, reducer, spec, _parts(reducer, flushes))
+                agreeing, problem = _agreeing(reducer, flushes)
+                self._merge_key(key, reducer, spec, _parts(reducer, agreeing))
+                if problem:
+                    self._merged.conflicts.add(key)
+                    self._merged.metrics[key].setdefault(":error", f"key {key!r}: {problem}")
         spoiled = ((s.header.worker, s.nonfinite) for s in self._ordered if s.nonfinite)
         _note_nonfinite(spoiled, self._merged)
         for (_, reducer), flushes in sent.items():
@@ -243,6 +247,26 @@ class _Merger:
                     by_key[name][worker] = value
             for name in by_key.keys() - taken:
                 self._own.add(name, by_key[name])
+
+
+def _agreeing(
+    reducer: Reducer[Any], flushes: Sequence[tuple[str, Any]]
+) -> tuple[Sequence[tuple[str, Any]], str | None]:
+    """Those that can merge with the lowest worker's first, and why any others can't."""
+    if type(reducer).disagreement is Reducer.disagreement:  # Spares most keys a call a worker.
+        return flushes, None
+    lowest, first = flushes[0]
+    agreeing, odd = [], {}
+    for worker, state in flushes:
+        if what := reducer.disagreement(first, state):
+            odd[worker] = what
+        else:
+            agreeing.append((worker, state))
+    if not odd:
+        return flushes, None
+    worker, what = next(iter(odd.items()))
+    more = f", as are {len(odd) - 1} more" if len(odd) > 1 else ""
+    return agreeing, f"unlike worker {lowest}, worker {worker} has {what} and is left out{more}"
 
 
 def _parts(reducer: Reducer[Any], flushes: Sequence[tuple[str, Any]]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from runfold.core.numbers import refuse_negative, to_floats, weights_for, without_torch
-from runfold.core.options import Options, Percents
+from runfold.core.options import Bins, Options, Percents
 from runfold.core.reducers.base import Fields, require
 from runfold.core.reducers.items import item_text
 from runfold.core.tally import Tally
@@ -33,8 +33,9 @@ class Metric:
         window: int | None = None,
         ema_coeff: float | None = None,
         percentiles: Percents = None,
+        bins: Bins = None,
     ) -> None:
-        self._tally = Tally(Options(reduce, window, ema_coeff, percentiles).resolve())
+        self._tally = Tally(Options(reduce, window, ema_coeff, percentiles, bins=bins).resolve())
 
     @np.errstate(all="ignore")  # A total may overflow; it then shows as inf.
     def push(self, *values: Any, weight: Any = None) -> None:
@@ -59,7 +60,7 @@ class Metric:
     def merge(self, later: Self) -> Self:
         """A new metric: this one and a `later` flush of the same worker, as one part."""
         tallies = self._tallies(later)
-        states = [state for tally in tallies if (state := tally.state()) is not None]
+        states = _states(tallies)
         state = self._tally.reducer.combine(states) if states else None
         return self._with(state, sum(t.nan for t in tallies), sum(t.inf for t in tallies))
 
@@ -67,7 +68,7 @@ class Metric:
     def compute(self, *others: Self) -> Fields:
         """The fields across this worker and `others`, by suffix: `""` is the key's own value."""
         tallies = self._tallies(*others)
-        parts = [state for tally in tallies if (state := tally.state()) is not None]
+        parts = _states(tallies)
         counts = {":nan": sum(t.nan for t in tallies), ":inf": sum(t.inf for t in tallies)}
         spoiled = {suffix: count for suffix, count in counts.items() if count}
         if not parts:
@@ -112,3 +113,11 @@ class Metric:
         names = sorted({tally.spec.reduce for tally in tallies})
         require(len(names) == 1, f"can't merge different reducers: {', '.join(names)}")
         return tallies
+
+
+def _states(tallies: list[Tally]) -> list[Any]:
+    states = [state for tally in tallies if (state := tally.state()) is not None]
+    for state in states[1:]:
+        odd = tallies[0].reducer.disagreement(states[0], state)
+        require(odd is None, f"can't merge a metric that has {odd}")
+    return states

@@ -1,18 +1,20 @@
 """The options of a logging call, checked and turned into a `Spec`."""
 
-from collections.abc import Iterable
+import reprlib
+from collections.abc import Collection, Iterable
 from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from runfold.core.limits import MAX_PERCENTILES, MAX_WINDOW
-from runfold.core.numbers import as_int_if_whole
+from runfold.core.limits import MAX_BINS, MAX_PERCENTILES, MAX_WINDOW
+from runfold.core.numbers import as_int_if_whole, to_floats, without_torch
 from runfold.core.reducers import CHOICES, DEFAULT_REDUCER
 from runfold.core.reducers.base import Spec, require
 
 Percents = Iterable[float] | bool | None
+Bins = int | Iterable[float] | None
 
 
 class Options(NamedTuple):
@@ -24,6 +26,7 @@ class Options(NamedTuple):
     percentiles: Percents = None
     with_throughput: bool = False
     weighted: bool = False
+    bins: Bins = None
 
     def resolve(self, first: Spec | None = None) -> Spec:
         """The key's spec. Raises if the options are invalid, or differ from the `first` call's."""
@@ -42,7 +45,8 @@ class Options(NamedTuple):
             if option == "percentiles" and value is True:
                 value = given[option] = reducer.options[option]
             if first and value is not True and value != (fixed := getattr(first, option)):
-                raise ValueError(f"it was first logged with {option}={fixed!r}, not {value!r}")
+                before, now = reprlib.repr(fixed), reprlib.repr(value)
+                raise ValueError(f"it was first logged with {option}={before}, not {now}")
         if first:
             changed = self.with_throughput and not first.with_throughput
             require(not changed, "it was first logged without with_throughput=True")
@@ -67,6 +71,8 @@ class Options(NamedTuple):
             require(0 < coeff <= 1, f"ema_coeff must be above 0 and at most 1, not {coeff}")
         if self.percentiles is not None and self.percentiles is not False:
             given["percentiles"] = self.percentiles is True or percents(self.percentiles)
+        if self.bins is not None:
+            given["bins"] = bins_of(self.bins)
         if self.with_throughput:
             given["with_throughput"] = True
         return given
@@ -80,6 +86,20 @@ def percents(values: Any) -> tuple[float, ...]:
     require(1 <= len(unique) <= MAX_PERCENTILES, f"give from 1 to {MAX_PERCENTILES} percentiles")
     require(all(0 <= value <= 100 for value in unique), "percentiles must be from 0 to 100")
     return tuple(sorted(unique))
+
+
+def bins_of(bins: Any) -> int | tuple[float, ...]:
+    """The most bins that a histogram may choose, or its edges."""
+    if isinstance(most := as_int_if_whole(bins), Integral):
+        require(2 <= int(most) <= MAX_BINS, f"bins must be from 2 to {MAX_BINS}, not {bins!r}")
+        return int(most)
+    is_list = isinstance(bins, Collection) and not isinstance(bins, str | bytes)
+    require(is_list, "bins must be a number of bins, or a list of edges")
+    require(2 <= len(bins) <= MAX_BINS + 1, f"give from 2 to {MAX_BINS + 1} edges as bins")
+    edges = to_floats(without_torch(bins))
+    ascend = edges.ndim == 1 and np.isfinite(edges).all() and (edges[1:] > edges[:-1]).all()
+    require(ascend, "the edges in bins must be finite, and ascend")
+    return tuple(edges.tolist())
 
 
 def _as_typed(value: Any, what: str) -> float:

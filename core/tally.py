@@ -38,6 +38,10 @@ class Tally:
     def push_items(self, texts: Sequence[str]) -> None:
         self._push(texts, None)
 
+    def push_state(self, state: Any) -> None:
+        """Adds values that are reduced already."""
+        self._state = state if self._state is None else self.reducer.combine([self._state, state])
+
     def _push(self, values: Any, weights: Floats | None) -> None:
         if not len(values):
             return

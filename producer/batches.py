@@ -45,6 +45,12 @@ class Chunk(NamedTuple):
     weights: Floats | Promise | None
 
 
+class Reduced(NamedTuple):
+    """An entry for values that came as a state of their key's reducer."""
+
+    state: Any
+
+
 def as_array(floats: Sequence[float]) -> Floats:
     return np.frombuffer(struct.Struct(f"{len(floats)}d").pack(*floats))  # 4× as fast as np.array.
 
@@ -77,8 +83,8 @@ class Batch:
 
     kind: Kind
     keys: Sequence[LoggedKey] = ()
-    # For each key, a list of its entries: floats, `(value, weight)` tuples, `Chunk`s, or items'
-    # texts. In a fold, a list of floats may have become an array.
+    # For each key, a list of its entries: floats, `(value, weight)` tuples, `Chunk`s, `Reduced`
+    # states, or items' texts. In a fold, a list of floats may have become an array.
     entries: list[Any] = field(default_factory=list)
     iteration: int | None = None  # None stands for the next one.
     cost: int = 0  # The work of packing it, counted in plain values.

@@ -7,7 +7,7 @@ from typing import Any, Self
 from runfold.config.settings import load_settings
 from runfold.core.epochs.stats_record import record_of
 from runfold.core.names import Key, metric_key, run_name
-from runfold.core.options import Percents
+from runfold.core.options import Bins, Percents
 from runfold.core.reducers.base import Spec, require
 from runfold.core.reducers.record import Record
 from runfold.producer.batches import Chunk
@@ -112,6 +112,7 @@ class Producer:
         ema_coeff: float | None = None,
         percentiles: Percents = None,
         with_throughput: bool = False,
+        bins: Bins = None,
     ) -> None:
         """Logs one number or item. A key's first call fixes its reducer and options."""
         # Every nanosecond here is in someone's hottest loop, hence one flat function.
@@ -126,9 +127,11 @@ class Producer:
             or ema_coeff is not None
             or percentiles is not None
             or with_throughput
+            or bins is not None
             or weight is not None
         ):
-            options = reduce, window, ema_coeff, percentiles, with_throughput, weight is not None
+            weighted = weight is not None
+            options = reduce, window, ema_coeff, percentiles, with_throughput, weighted, bins
             if (track := self._track(key, options, first=value)) is None:
                 return
         if weight is None and (
@@ -153,9 +156,10 @@ class Producer:
         ema_coeff: float | None = None,
         percentiles: Percents = None,
         with_throughput: bool = False,
+        bins: Bins = None,
     ) -> None:
         """Logs a 1-D sequence, array or tensor. `weight` is one number, or one for each value."""
-        options = reduce, window, ema_coeff, percentiles, with_throughput, weight is not None
+        options = reduce, window, ema_coeff, percentiles, with_throughput, weight is not None, bins
         first = values if isinstance(values, list | tuple) else 0.0
         if track := self._track(key, options, first=first):
             for entry in calls.entries_for(track, values, weight, several=True):
@@ -173,6 +177,7 @@ class Producer:
         ema_coeff: float | None = None,
         percentiles: Percents = None,
         with_throughput: bool = False,
+        bins: Bins = None,
     ) -> None:
         """Logs each leaf of a nested mapping under its path, with `key` as a prefix.
 
@@ -180,7 +185,7 @@ class Producer:
         """
         if self._worker is None:
             return
-        options = reduce, window, ema_coeff, percentiles, with_throughput, weight is not None
+        options = reduce, window, ema_coeff, percentiles, with_throughput, weight is not None, bins
         if as_samples := calls.log_leaves(self._recorder, mapping, key, options, weight):
             self._worker.warn("samples", _AS_SAMPLES.format(as_samples[:5]))
 
@@ -194,10 +199,11 @@ class Producer:
         ema_coeff: float | None = None,
         percentiles: Percents = None,
         with_throughput: bool = False,
+        bins: Bins = None,
         device: Any = None,
     ) -> Timer:
         """A context manager and decorator that logs seconds; with `device`, those of a GPU."""
-        options = reduce, window, ema_coeff, percentiles, with_throughput, False
+        options = reduce, window, ema_coeff, percentiles, with_throughput, False, bins
         if (track := self._track(key, options, timed=True)) is None:
             return Timer(_ignore)
         try:
@@ -227,9 +233,11 @@ class Producer:
         ema_coeff: float | None = None,
         percentiles: Percents = None,
         with_throughput: bool = False,
+        bins: Bins = None,
     ) -> Callable[..., None]:
         """A function `(value, weight=None)` bound to one key, for the hottest loops."""
-        track = self._track(key, (reduce, window, ema_coeff, percentiles, with_throughput, False))
+        options = reduce, window, ema_coeff, percentiles, with_throughput, False, bins
+        track = self._track(key, options)
         return _ignore if track is None else _Handle(self, track).log
 
     @compiled.never_traced
@@ -333,6 +341,27 @@ class Producer:
         if self._worker is None:
             return None
         return calls.track_for(self._recorder, key, options, timed, first)
+
+    @compiled.never_traced
+    def _log_histogram(
+        self,
+        key: Key,
+        counts: Any,
+        edges: Any,
+        *,
+        total: float | None = None,
+        low: float | None = None,
+        high: float | None = None,
+    ) -> None:
+        """Logs values that are binned already to a `histogram` key: n counts, and n + 1 edges.
+
+        Give the values' `total` and their extremes if they are known; else the bins' middles and
+        outer edges stand in. The number of values is the sum of the counts. The result keeps these
+        edges if all that the iteration has for the key came with the same ones. Otherwise each
+        bin's count goes to the key's own bins, as that many values at its middle.
+        """
+        if self._worker is not None:
+            calls.log_binned(self._recorder, key, counts, edges, (total, low, high))
 
     def _log(self, track: Track, value: Any, weight: Any) -> None:
         self._recorder.add(track, calls.entries_for(track, value, weight)[0])

@@ -5,8 +5,9 @@ from typing import Any
 from runfold.core.reducers.base import Reducer
 from runfold.core.reducers.ema import Ema
 from runfold.core.reducers.extremes import Max, Min
+from runfold.core.reducers.histogram import Histogram
 from runfold.core.reducers.items import Item, ItemSeries
-from runfold.core.reducers.means import Mean, PooledMean
+from runfold.core.reducers.means import Mean, Perplexity, PooledMean
 from runfold.core.reducers.percentiles import Percentiles
 from runfold.core.reducers.record import Record
 from runfold.core.reducers.rolling import Rolling
@@ -30,6 +31,8 @@ _ALL: list[Reducer[Any]] = [
     Sketch(),
     Rolling(),
     Same(),
+    Perplexity(),
+    Histogram(),
 ]
 
 DEFAULT_REDUCER = Mean.name

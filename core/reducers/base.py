@@ -35,6 +35,7 @@ class Spec(NamedTuple):
     window: int | None = None
     ema_coeff: float | None = None
     with_throughput: bool = False
+    bins: int | tuple[float, ...] | None = None  # At most so many, or their edges.
 
 
 class Reducer(ABC, Generic[State]):
@@ -66,6 +67,10 @@ class Reducer(ABC, Generic[State]):
     def finish(self, state: State, spec: Spec, time: float, elapsed_s: float) -> State:
         """The state as it is flushed at wall-clock `time`, `elapsed_s` after it last was."""
         return state
+
+    def disagreement(self, first: State, other: State) -> str | None:
+        """What `other` has that keeps it from merging with `first`, such as "other bins"."""
+        return None
 
     def combine(self, flushes: Sequence[State]) -> State:
         """One worker's part of an iteration, from its flushes in order."""

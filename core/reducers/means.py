@@ -1,4 +1,7 @@
-"""`mean`, in which every worker weighs the same, and `pooled_mean`, in which values do."""
+"""`mean`, in which every worker weighs the same, and `pooled_mean`, in which values do.
+
+`perplexity` is e to the latter.
+"""
 
 from typing import Any, ClassVar
 
@@ -37,7 +40,7 @@ class PooledMean(Columnar):
     name = "pooled_mean"
     columns = ("count", "total", "weight")
     takes_weights = True
-    implied_by = "weight"
+    implied_by: ClassVar[str | None] = "weight"
     suffixes = (":weight", ":count")
 
     def lift(self, values: Floats, weights: Floats | None) -> Floats:
@@ -54,3 +57,14 @@ class PooledMean(Columnar):
 
     def possible(self, states: Floats) -> bool:
         return super().possible(states) and bool((states[2] > 0).all())
+
+
+class Perplexity(PooledMean):
+    """e to the pooled mean of a loss in nats. A mean of batches' perplexities would be too high."""
+
+    name = "perplexity"
+    implied_by = None
+
+    def fields(self, states: Floats, starts: Indexes) -> dict[str, list[Any]]:
+        fields = super().fields(states, starts)
+        return {**fields, "": np.exp(fields[""]).tolist()}

@@ -17,7 +17,7 @@ from runfold.core.reducers.base import Columnar, Floats, Spec
 from runfold.core.stored.text import render
 from runfold.core.tally import Tally
 from runfold.core.wire.snapshot import Body
-from runfold.producer.batches import LoggedKey, Promise, as_array
+from runfold.producer.batches import LoggedKey, Promise, Reduced, as_array
 
 NO_VALUE: Any = object()
 
@@ -64,7 +64,7 @@ class Tallies:
             elif isinstance(entries, np.ndarray):
                 tally.push_numbers(entries)
             elif logged.mixed:
-                tally.push_numbers(*_joined(list(_pieces(entries))))
+                _push_mixed(tally, entries)
             else:
                 tally.push_numbers(as_array(entries))
 
@@ -149,13 +149,21 @@ def _add_in_bulk(spec: Spec, taken: Taken, body: Body) -> bool:
     return True
 
 
-def _pieces(entries: Sequence[Any]) -> Iterator[tuple[Floats, Floats | None]]:
+def _push_mixed(tally: Tally, entries: Sequence[Any]) -> None:
+    if pieces := list(_pieces(entries, tally)):
+        tally.push_numbers(*_joined(pieces))
+
+
+def _pieces(entries: Sequence[Any], tally: Tally) -> Iterator[tuple[Floats, Floats | None]]:
+    """The values and their weights. What is reduced already goes straight to the tally."""
     for kind, run in groupby(entries, type):
         if kind is float:
             yield as_array(list(run)), None
         elif kind is tuple:
             values, weights = zip(*run, strict=True)
             yield as_array(values), as_array(weights)
+        elif kind is Reduced:
+            tally.push_state(tally.reducer.combine([entry.state for entry in run]))
         else:
             for chunk in run:
                 floats = _read(chunk.values)

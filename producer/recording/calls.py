@@ -4,9 +4,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from runfold.core.names import Key, metric_key
+from runfold.core.numbers import to_floats, without_torch
 from runfold.core.reducers import CHOICES, DEFAULT_REDUCER
 from runfold.core.reducers.base import require
+from runfold.core.reducers.histogram import Histogram, already_binned
 from runfold.core.reducers.record import Record
+from runfold.producer.batches import Reduced
 from runfold.producer.recording.entries import item_entry, many_entries, number_entry, refuse_items
 from runfold.producer.recording.recorder import Recorder
 from runfold.producer.recording.tracks import Track
@@ -31,7 +34,7 @@ def track_for(
         track = recorder.by_spelling[key]
         if options == track.accepted and (not timed or track.spec.timed):
             return track
-    except (KeyError, TypeError, ValueError):  # New; unhashable; percentiles as an array.
+    except (KeyError, TypeError, ValueError, RuntimeError):  # New; unhashable; an array or tensor.
         pass
     text = metric_key(key)
     try:
@@ -87,6 +90,21 @@ def log_leaves(
         for entry in entries:
             recorder.add(track, entry)
     return as_samples
+
+
+def log_binned(
+    recorder: Recorder, key: Key, counts: Any, edges: Any, known: tuple[float | None, ...]
+) -> None:
+    """`known` has the values' total, lowest and highest."""
+    track = track_for(recorder, key, (Histogram.name,))
+    try:
+        total, low, high = (None if each is None else float(each) for each in known)
+        counts, edges = to_floats(without_torch(counts)), to_floats(without_torch(edges))
+        state = already_binned(counts, edges, total, low, high, track.spec)
+    except MISUSE as error:
+        raise naming(track.key, error) from None
+    if state is not None:
+        recorder.add(track, Reduced(state))
 
 
 def naming(key: str, error: Exception) -> Exception:

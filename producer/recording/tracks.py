@@ -67,8 +67,9 @@ class Track:
         self.spec = options.resolve(spec)._replace(timed=timed or spec.timed)
         self._restored = False
         self.is_chosen = self.is_chosen or options.reduce is not None
-        # A list is copied, since the caller may change it before the next call.
-        self.accepted = tuple(list(each) if type(each) is list else each for each in given)
+        # A list is copied, since the caller may change it before the next call. So may an array.
+        copies = tuple(list(each) if type(each) is list else each for each in given)
+        self.accepted = () if any(hasattr(each, "ndim") for each in given) else copies
 
     def add(self, entry: Any) -> None:
         if type(entry) is not float:

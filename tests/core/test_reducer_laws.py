@@ -85,6 +85,31 @@ def rolling(workers):
     return percentiles(windows, (0, 10, 50, 90, 100)) | moments | {":count": len(joined(workers))}
 
 
+def perplexity(workers):
+    fields = weighted_mean(workers)
+    return fields | {"": math.exp(fields[""])}
+
+
+def histogram(workers, most=8):
+    values = joined(workers)
+    low, high = Fraction(min(values)), Fraction(max(values))
+    edges = [low - Fraction(1, 2), high + Fraction(1, 2)]
+    if low < high:
+        width = Fraction(math.ulp(max(-low, high)))
+        while high // width - low // width >= most:
+            width *= 2
+        edges = [n * width for n in range(low // width, high // width + 2)]
+    counts, edges = np.histogram(values, [*map(float, edges)])
+    bins = {":counts": counts.tolist(), ":edges": edges.tolist()}
+    return {
+        "": mean(values),
+        **bins,
+        ":count": len(values),
+        ":min": min(values),
+        ":max": max(values),
+    }
+
+
 def commonest(workers):
     lasts = [json.loads(json.dumps(values[-1], sort_keys=True)) for values in workers]
     return {"": parse(statistics.mode(render(parse(render(last))) for last in lasts))}
@@ -124,6 +149,8 @@ CASES = {
     "sketch": Case(lambda workers: percentiles(workers, method="lower"), error=0.01),
     "rolling": Case(rolling, {"window": 4}),
     "same": Case(commonest, values=ITEMS),
+    "perplexity": Case(perplexity, values=st.floats(0, 20) | st.just(math.nan)),
+    "histogram": Case(histogram, {"bins": 8}),
 }
 
 every_reducer = pytest.mark.parametrize("name", CASES)
@@ -151,7 +178,7 @@ def plain(name, values, **options):
 
 def snapshots(name, workers, **options):
     """Of workers of flushes of pushes. A push of one value goes the way of `log_value`."""
-    options |= {"reduce": name, **CASES[name].options}
+    options = {"reduce": name, **CASES[name].options, **options}
     payloads = []
     for rank, flushes in enumerate(workers):
         producer = Offline(rank * 5)  # As text, 10 would come before 5.
@@ -182,6 +209,9 @@ def assert_agree(name, actual, wanted):
     if case.values is ITEMS:
         assert render(actual) == render(parse(render(wanted)))  # An item of -0.0 is read as 0.
     else:
+        lists = {suffix: value for suffix, value in wanted.items() if isinstance(value, list)}
+        assert {suffix: actual[suffix] for suffix in lists} == lists
+        actual, wanted = (each | dict.fromkeys(lists, 0) for each in (actual, wanted))
         rounding = 1e-7 if case.error == 1e-9 else 0  # Of sums near 1e6 that cancel.
         assert actual == approx(wanted, rel=case.error, abs=rounding, nan_ok=True)
 
@@ -223,6 +253,7 @@ def test_any_grouping_into_flushes_and_any_order_of_arrival_give_the_same_result
 def test_a_reducer_gives_the_fields_that_it_declares_and_no_others(name):
     reducer = REDUCERS[name]
     options = {"with_throughput": True} if "with_throughput" in reducer.options else {}
+    options |= {"bins": [1.5, 3]} if "bins" in reducer.options else {}
     fields = fields_of(snapshots(name, [[[[1.0, 2.0]]], [[[4.0]]]], **options))
     assert {base_key(field) for field in fields} == {"x"}
     suffixes = by_suffix(fields).keys() - {""}
