@@ -103,8 +103,11 @@ class RunHistory:
         table: str = RESULTS,
     ) -> dict[str, Curve]:
         """Those of `fields` that have a row. It reads little else, so it is the fast way."""
-        blocks = list(self.blocks(start, stop, frozenset(fields), table))
-        return dict(Rows.joined(blocks).by_field().curves()) if blocks else {}
+        pieces: dict[str, list[Curve]] = defaultdict(list)
+        for rows in self.blocks(start, stop, frozenset(fields), table):
+            for field, curve in rows.curves():
+                pieces[field].append(curve)
+        return {field: Curve.joined(pieces[field]) for field in sorted(pieces)}
 
     def iterations(self, start: int = 0, stop: int | None = None, table: str = RESULTS) -> Integers:
         """Those that have a result, in rising order."""

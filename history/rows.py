@@ -33,6 +33,20 @@ class Curve(NamedTuple):
     # By row, as in a hash, what is no number, and also a whole number that a float can't hold.
     texts: dict[int, str]
 
+    @classmethod
+    def joined(cls, pieces: Sequence["Curve"]) -> "Curve":
+        """One after the other. There must be a piece."""
+        if len(pieces) == 1:
+            return pieces[0]
+        texts: dict[int, str] = {}
+        before = 0
+        for piece in pieces:
+            rows = (np.fromiter(piece.texts, np.intp) + before).tolist()
+            texts.update(zip(rows, piece.texts.values(), strict=True))
+            before += len(piece.iterations)
+        iterations, numbers, is_number, _ = zip(*pieces, strict=True)
+        return cls(*map(np.concatenate, (iterations, numbers, is_number)), texts)
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -143,7 +157,12 @@ class Rows:
         return Rows(self.fields, self.codes[start:stop], self.iterations[start:stop], cells)
 
     def where(self, kept: NDArray[np.bool_]) -> "Rows":
-        return self if kept.all() else self.take(np.flatnonzero(kept))
+        if kept.all():
+            return self
+        places = np.flatnonzero(kept)
+        if len(places) and places[-1] - places[0] == len(places) - 1:  # Which needs no copy.
+            return self.slice(int(places[0]), int(places[-1]) + 1)
+        return self.take(places)
 
     def within(self, start: int, stop: int | None) -> "Rows":
         after = self.iterations >= start
@@ -175,7 +194,10 @@ class Rows:
                 kept = own.drop_null()
                 kept = pc.utf8_trim(kept, '"') if field == _STATUS else kept
                 places = np.flatnonzero(own.is_valid().to_numpy()).tolist()
-                found = dict(zip(places, kept.to_numpy().tolist(), strict=True))
+                if pc.all(pc.equal(kept, kept[0])).as_py():  # As `:status` mostly is.
+                    found = dict.fromkeys(places, kept[0].as_py())
+                else:
+                    found = dict(zip(places, kept.to_numpy().tolist(), strict=True))
             rows = slice(start, stop)
             yield field, Curve(self.iterations[rows], numbers[rows], is_number[rows], found)
 

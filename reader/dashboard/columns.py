@@ -8,7 +8,6 @@ import math
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import repeat
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +17,7 @@ from runfold.reader.sources.values import Column, Flags, Floats, Iterations, Spa
 
 NONFINITE = ":nonfinite_workers"
 
+_ITERATION = ":iteration"
 _SAMPLE_ROWS = 512
 _FLAGS = {"true": 1.0, "false": 0.0, "partial": 1.0, "complete": 0.0}
 
@@ -103,18 +103,26 @@ class ColumnCache:
             column.unread = np.insert(column.unread[stays], places, True)
 
     def _fetch(self, columns: dict[str, _CachedColumn], rows: NDArray[np.intp]) -> None:
-        for field, read in self._run.columns(self.iterations[rows], list(columns)).items():
-            columns[field].values[rows] = _charted(field, read)
-            columns[field].unread[rows] = False
+        iterations = self.iterations[rows]
+        read = self._run.columns(iterations, [field for field in columns if field != _ITERATION])
+        for field, column in columns.items():
+            is_known = field == _ITERATION
+            column.values[rows] = iterations if is_known else _charted(field, read[field])
+            column.unread[rows] = False
 
 
 def _charted(field: str, column: Column) -> Floats:
     """A bool or a `:status` is 0 or 1, and a list of those who sent NaNs is 1."""
     values = np.where(column.is_number & ~np.isfinite(column.numbers), np.inf, column.numbers)
-    rows = np.fromiter(column.texts, np.intp, len(column.texts))
-    flags = map(_FLAGS.get, column.texts.values(), repeat(math.nan))
-    values[rows] = 1.0 if field.endswith(NONFINITE) else np.fromiter(flags, float, len(rows))
+    if len(column.texts) == len(values) and len(texts := set(column.texts.values())) == 1:
+        return np.full(len(values), _flag(field, texts.pop()))  # As `:status` mostly is.
+    for row, text in column.texts.items():
+        values[row] = _flag(field, text)
     return values
+
+
+def _flag(field: str, text: str) -> float:
+    return 1.0 if field.endswith(NONFINITE) else _FLAGS.get(text, math.nan)
 
 
 def _sample(rows: NDArray[np.intp], is_quick: Flags) -> NDArray[np.intp]:
