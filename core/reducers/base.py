@@ -55,6 +55,9 @@ class Reducer(ABC, Generic[State]):
     suffixes: ClassVar[tuple[str, ...]] = ()
     worker_suffixes: ClassVar[tuple[str, ...]] = ()  # Those that `name_workers` may give.
 
+    # `combine` may also join different workers' parts, and `dump` takes what that gives.
+    adds_up: ClassVar[bool] = False
+
     # What it remembers.
     carries_over: ClassVar[bool] = False  # The state outlasts a flush; `dump` must give floats.
     # The aggregator adds all earlier iterations to the key, so `:delta` must repeat its value.
@@ -75,6 +78,13 @@ class Reducer(ABC, Generic[State]):
     def combine(self, flushes: Sequence[State]) -> State:
         """One worker's part of an iteration, from its flushes in order."""
         return flushes[-1]
+
+    def condense(self, parts: Mapping[str, State]) -> Mapping[str, State] | None:
+        """Fewer parts that can stand for these beside any other workers', and that `dump` takes.
+
+        Without this, a sealed iteration that waits for a worker keeps everyone's state.
+        """
+        return {next(iter(parts)): self.combine(list(parts.values()))} if self.adds_up else None
 
     @abstractmethod
     def compute(self, parts: Sequence[State], spec: Spec) -> Fields:
@@ -111,13 +121,23 @@ class Columnar(Reducer[Floats]):
     def pool(self, states: Floats, starts: Indexes) -> Floats:
         """One state for each group of one worker's states."""
 
+    def over_workers(self, states: Floats, starts: Indexes) -> Floats:
+        """The totals of each group of workers' states: their `pool`, and below it any sums."""
+        return self.pool(states, starts)
+
+    def join(self, totals: Floats, starts: Indexes) -> Floats:
+        """The totals of each group of totals."""
+        pooled, sums = np.split(totals, [len(self.columns)])
+        return np.concatenate((self.pool(pooled, starts), add_up(sums, starts)))
+
     @abstractmethod
-    def fields(self, states: Floats, starts: Indexes) -> dict[str, list[Any]]:
-        """Suffix → a value for each group of workers' states, or None where it has none."""
+    def fields(self, totals: Floats) -> dict[str, list[Any]]:
+        """Suffix → a value for each column of totals, or None where it has none."""
 
     def own_values(self, states: Floats) -> Floats:
         """The key's value from each state alone."""
-        return np.array(self.fields(states, np.arange(states.shape[1]))[""], np.float64)
+        totals = self.over_workers(states, np.arange(states.shape[1]))
+        return np.array(self.fields(totals)[""], np.float64)
 
     def lift(self, values: Floats, weights: Floats | None) -> Floats:
         """One state for each value."""
@@ -137,7 +157,7 @@ class Columnar(Reducer[Floats]):
         return self.pool(np.array(flushes).T, _ONE_GROUP)[:, 0]
 
     def compute(self, parts: Sequence[Floats], spec: Spec) -> Fields:
-        fields = self.fields(np.array(parts).T, _ONE_GROUP)
+        fields = self.fields(self.over_workers(np.array(parts).T, _ONE_GROUP))
         return {suffix: value for suffix, (value,) in fields.items() if value is not None}
 
     def dump(self, state: Floats) -> bytes:

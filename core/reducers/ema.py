@@ -29,5 +29,10 @@ class Ema(Columnar):
     def pool(self, states: Floats, starts: Indexes) -> Floats:
         return states[:, starts + lengths(starts, states.shape[1]) - 1]
 
-    def fields(self, states: Floats, starts: Indexes) -> dict[str, list[Any]]:
-        return {"": (add_up(states[1], starts) / lengths(starts, states.shape[1])).tolist()}
+    def over_workers(self, states: Floats, starts: Indexes) -> Floats:
+        averages, workers = add_up(states[1], starts), lengths(starts, states.shape[1])
+        return np.array([*self.pool(states, starts), averages, workers])
+
+    def fields(self, totals: Floats) -> dict[str, list[Any]]:
+        *_, averages, workers = totals
+        return {"": (averages / workers).tolist()}

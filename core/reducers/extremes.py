@@ -17,8 +17,8 @@ class _Extreme(Columnar):
     def pool(self, states: Floats, starts: Indexes) -> Floats:
         return np.array([add_up(states[0], starts), self.pick.reduceat(states[1], starts)])
 
-    def fields(self, states: Floats, starts: Indexes) -> dict[str, list[Any]]:
-        return {"": self.pick.reduceat(states[1], starts).tolist()}
+    def fields(self, totals: Floats) -> dict[str, list[Any]]:
+        return {"": totals[1].tolist()}
 
     def possible(self, states: Floats) -> bool:
         return super().possible(states) and bool(np.isfinite(states[1]).all())

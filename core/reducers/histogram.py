@@ -49,6 +49,7 @@ class Histogram(Reducer[Binned]):
     options: ClassVar = {"bins": DEFAULT_BINS}
     implied_by = "bins"
     suffixes = (":counts", ":edges", ":count", ":min", ":max", ":below", ":above")
+    adds_up = True
 
     def push(self, state: Binned | None, values: Any, weights: Floats | None, spec: Spec) -> Binned:
         extremes = float(values.min()), float(values.max())

@@ -1,7 +1,7 @@
 """`item` and `item_series`: values kept as they are, as the text that will stand in the hash."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from runfold.core.limits import MAX_ITEM_BYTES, MAX_ITEM_DEPTH
@@ -52,6 +52,10 @@ class Item(Reducer[Stamped]):
 
     def finish(self, state: Stamped, spec: Spec, time: float, elapsed_s: float) -> Stamped:
         return Stamped(time, state.text)
+
+    def condense(self, parts: Mapping[str, Stamped]) -> Mapping[str, Stamped]:
+        last = max(reversed(list(parts)), key=lambda worker: parts[worker].time)
+        return {last: parts[last]}
 
     def compute(self, parts: Sequence[Stamped], spec: Spec) -> Fields:
         return {"": parse(max(reversed(parts), key=lambda part: part.time).text)}

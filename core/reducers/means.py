@@ -24,11 +24,14 @@ class Mean(Columnar):
     def own_values(self, states: Floats) -> Floats:
         return np.asarray(states[1] / states[0], np.float64)
 
-    def fields(self, states: Floats, starts: Indexes) -> dict[str, list[Any]]:
-        count, total = self.pool(states, starts)
-        of_means = add_up(states[1] / states[0], starts) / lengths(starts, states.shape[1])
+    def over_workers(self, states: Floats, starts: Indexes) -> Floats:
+        means, workers = add_up(states[1] / states[0], starts), lengths(starts, states.shape[1])
+        return np.array([*self.pool(states, starts), means, workers])
+
+    def fields(self, totals: Floats) -> dict[str, list[Any]]:
+        count, total, means, workers = totals
         return {
-            "": of_means.tolist(),
+            "": (means / workers).tolist(),
             ":pooled": (total / count).tolist(),
             ":count": count.tolist(),
         }
@@ -51,8 +54,8 @@ class PooledMean(Columnar):
     def pool(self, states: Floats, starts: Indexes) -> Floats:
         return add_up(states, starts)
 
-    def fields(self, states: Floats, starts: Indexes) -> dict[str, list[Any]]:
-        count, total, weight = self.pool(states, starts)
+    def fields(self, totals: Floats) -> dict[str, list[Any]]:
+        count, total, weight = totals
         return {"": (total / weight).tolist(), ":weight": weight.tolist(), ":count": count.tolist()}
 
     def possible(self, states: Floats) -> bool:
@@ -65,6 +68,6 @@ class Perplexity(PooledMean):
     name = "perplexity"
     implied_by = None
 
-    def fields(self, states: Floats, starts: Indexes) -> dict[str, list[Any]]:
-        fields = super().fields(states, starts)
+    def fields(self, totals: Floats) -> dict[str, list[Any]]:
+        fields = super().fields(totals)
         return {**fields, "": np.exp(fields[""]).tolist()}

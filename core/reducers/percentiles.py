@@ -1,7 +1,7 @@
 """`percentiles`: exact, from each flush's values as one sorted run."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -54,6 +54,9 @@ class Percentiles(Reducer[Runs]):
 
     def combine(self, flushes: Sequence[Runs]) -> Runs:
         return [run for runs in flushes for run in runs]
+
+    def condense(self, parts: Mapping[str, Runs]) -> Mapping[str, Runs]:
+        return {next(iter(parts)): [np.sort(np.concatenate(self.combine(list(parts.values()))))]}
 
     def compute(self, parts: Sequence[Runs], spec: Spec) -> Fields:
         runs = self.combine(parts)

@@ -43,6 +43,7 @@ class Sketch(Reducer[Buckets]):
     name = "sketch"
     options: ClassVar = {"percentiles": DEFAULT_PERCENTILES}
     suffixes = (ANY_PERCENTILE, ":count")
+    adds_up = True
 
     def push(
         self, state: Buckets | None, values: Any, weights: Floats | None, spec: Spec

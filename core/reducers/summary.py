@@ -30,8 +30,8 @@ class Summary(Columnar):
         low, high = np.minimum.reduceat(lows, starts), np.maximum.reduceat(highs, starts)
         return np.array([count, means[starts] + shift, spread, low, high])
 
-    def fields(self, states: Floats, starts: Indexes) -> dict[str, list[Any]]:
-        count, mean, squares, low, high = self.pool(states, starts)
+    def fields(self, totals: Floats) -> dict[str, list[Any]]:
+        count, mean, squares, low, high = totals
         return {
             "": mean.tolist(),
             ":std": np.sqrt(squares / count).tolist(),

@@ -25,14 +25,23 @@ class Sum(Columnar):
     def pool(self, states: Floats, starts: Indexes) -> Floats:
         return add_up(states, starts)
 
-    def fields(self, states: Floats, starts: Indexes) -> dict[str, list[Any]]:
-        _, totals, elapsed_s = states
-        _, total, timed = self.pool(states, starts).tolist()
+    def over_workers(self, states: Floats, starts: Indexes) -> Floats:
+        pooled, rate = self.pool(states, starts), np.zeros(len(starts))
+        if pooled[2].any():
+            _, totals, elapsed_s = states
+            rates = np.divide(totals, elapsed_s, out=np.zeros(len(totals)), where=elapsed_s > 0)
+            rate = add_up(rates, starts)
+        return np.array([*pooled, rate])
+
+    def fields(self, totals: Floats) -> dict[str, list[Any]]:
+        _, total, timed, rates = totals.tolist()
         if not any(timed):
             return {"": total}
-        rates = np.divide(totals, elapsed_s, out=np.zeros(len(totals)), where=elapsed_s > 0)
-        per_s = zip(add_up(rates, starts).tolist(), timed, strict=True)
+        per_s = zip(rates, timed, strict=True)
         return {"": total, ":per_s": [rate if has_rate else None for rate, has_rate in per_s]}
+
+    def own_values(self, states: Floats) -> Floats:
+        return np.asarray(states[1])
 
     def own_value(self, state: Floats, spec: Spec) -> float:
         return state.item(1)  # Far cheaper than `compute`, and every flush asks.
@@ -49,6 +58,6 @@ class LifetimeSum(Sum):
     suffixes = (":per_s", ":delta")
     accumulates = True
 
-    def fields(self, states: Floats, starts: Indexes) -> dict[str, list[Any]]:
-        fields = super().fields(states, starts)
+    def fields(self, totals: Floats) -> dict[str, list[Any]]:
+        fields = super().fields(totals)
         return {**fields, ":delta": fields[""]}

@@ -29,8 +29,8 @@ class Energy(Columnar):
     def pool(self, states, starts):
         return add_up(states, starts)
 
-    def fields(self, states, starts):
-        count, total = self.pool(states, starts)
+    def fields(self, totals):
+        count, total = totals
         return {"": total.tolist(), ":delta": total.tolist(), ":pushes": count.tolist()}
 '''
 
