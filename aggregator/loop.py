@@ -29,13 +29,16 @@ from runfold.aggregator.store.run_store import Store
 from runfold.aggregator.store.snapshots import HeldSnapshots
 from runfold.aggregator.tiers.keeper import Keeper
 from runfold.config.settings import Settings
+from runfold.core.stored.extremes import EXTREMES_FIELD
 from runfold.core.stored.records import UNNUMBERED, Layer, LayerBody, RunState, Stack
 from runfold.core.stored.run_record import RECORD_FIELD
+from runfold.core.stored.troubles import TROUBLES_FIELD
 from runfold.core.wire.decoder import Decoder
 from runfold.core.wire.snapshot import Header, Snapshot
 
 _COMMIT_WORDS = 50_000  # Redis does nothing else during a commit, so a long backlog gets several.
 _REMOVAL_PAGE = 200
+_IDLE_MEND_PAGES = 20
 _SAVE_REPORTS_EVERY_S = 20.0  # While workers live and no result comes.
 _MOST_LOST = 2**63  # It must fit msgpack.
 
@@ -63,7 +66,8 @@ class Run:
         self._liveness = Liveness(settings, now, bool(processes))
         self._roster = Roster(processes, tree, forgotten, state.floor, self._liveness)
         self._windows = Windows(state, self._held.waiting_windows(), self._held.window)
-        self._results = Results(keeper.results, state, store.troubles())
+        troubles, extremes = store.meta_fields(TROUBLES_FIELD, EXTREMES_FIELD)
+        self._results = Results(keeper.results, state, troubles, extremes)
         self._retention = Retention(settings, store.first_published())
         self._statements = Statements(*store.meta_fields(STATEMENTS_FIELD, RECORD_FIELD))
         self._commentary = Commentary(store.keys)
@@ -72,6 +76,7 @@ class Run:
         self._open = Commit(store.keys)
         self._stored: tuple[RunState, float | None] = state, None
         self._forget_at = math.inf
+        self._is_mending = False
         self._removed_through = -1  # Saves looking through what history has yet to drop.
         self._roster.hear(store.beats())
         self._judge()
@@ -85,8 +90,8 @@ class Run:
 
     @property
     def is_saving(self) -> bool:
-        """Whether history lacks something, and is in a state to take it."""
-        return self._keeper.is_busy
+        """Whether history or the extremes lack something, and are in a state to take it."""
+        return self._keeper.is_busy or self._is_mending
 
     @property
     def is_writing(self) -> bool:
@@ -109,7 +114,9 @@ class Run:
         if allowed and not self._keeper.is_crowded:
             self._correct_totals(allowed)
         self._keep_within_limits()
-        self._keeper.tend(hurries=not entries and self.is_idle(now))
+        if is_idle := not entries and self.is_idle(now):
+            self._complete_extremes(_IDLE_MEND_PAGES)
+        self._keeper.tend(hurries=is_idle)
 
     def tend(self, now: float) -> None:
         """What is needed about once a second: heartbeats, and sealing by age or for room."""
@@ -126,7 +133,7 @@ class Run:
             self._add(roster.forget_guests(now - patience_s))
         self._forget_at = roster.first_guest_heard() + 1.1 * patience_s
         self._keeper.ledger.note_liveness(0.0 if self.is_idle(now) else _SAVE_REPORTS_EVERY_S)
-        self._commit()
+        self._complete_extremes(pages=1)
 
     def drain(self, now: float) -> None:
         """Publishes all that is waiting, deadlines aside."""
@@ -141,6 +148,7 @@ class Run:
             while self._correct_totals(LARGEST_BATCH):
                 self._make_room()
             self._keep_within_limits()
+            self._complete_extremes(math.inf)
 
     def save(self, within_s: float = math.inf) -> Exception | None:
         """Waits until history has all that is published. Returns why it has not, if so."""
@@ -329,6 +337,19 @@ class Run:
         self._add(self._results.correct_totals(max(len(page), 1), self._roster.attempt))
         self._commit()
         return True
+
+    def _complete_extremes(self, pages: float) -> None:
+        """Takes in the newest results, and reads again some that a change has left uncovered."""
+        bests, stored = self._results.bests, self._keeper.results
+        bests.settle()
+        self._commit()
+        while (gap := bests.next_gap()) and pages > 0:
+            if (page := stored.newest_at_hand(*gap)) is None:
+                break
+            bests.mend(min(page, default=gap[0]), gap[1], page)
+            self._commit()
+            pages -= 1
+        self._is_mending = gap is not None and pages <= 0
 
     # Letting go
 

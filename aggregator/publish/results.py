@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from runfold.aggregator import changes as change
 from runfold.aggregator.changes import Change
+from runfold.aggregator.publish.bests import Bests
 from runfold.aggregator.publish.latest import Latest
 from runfold.aggregator.publish.layering import Draft
 from runfold.aggregator.publish.lifetime import Lifetime
@@ -32,11 +33,14 @@ class Written(NamedTuple):
 class Results:
     """Owns the public results, which are always those of the last attempt."""
 
-    def __init__(self, store: ResultStore, state: RunState, troubles: bytes | None) -> None:
+    def __init__(
+        self, store: ResultStore, state: RunState, troubles: bytes | None, extremes: bytes | None
+    ) -> None:
         self.highest = state.highest
         self.published = state.published
         self.notices = state.notices
         self.lifetime = Lifetime(store, state)
+        self.bests = Bests(extremes, state.highest)
         self._latest = Latest(store)
         self._store = store
         self._troubles = Troubles.unpack(troubles) if troubles else Troubles(state.highest + 1)
@@ -45,7 +49,7 @@ class Results:
     def changes(self) -> list[Change]:
         """What is gathered, to be written once for each commit."""
         self.lifetime.committed()
-        changes = self._latest.changes()
+        changes = self._latest.changes() + self.bests.changes()
         if self._has_new_troubles:
             self._has_troubles_stored, self._has_new_troubles = True, False
             changes.append(change.SetMeta({TROUBLES_FIELD: self._troubles.pack()}))
@@ -83,6 +87,7 @@ class Results:
         """Forgets all that follows from results past `kept`, which `rewrite` then goes through."""
         self.highest = next(self._store.iterations_down_from(kept), [-1])[0]
         self._latest.rewind(kept)
+        self.bests.rewind(kept)
         return self.lifetime.rewind(kept)
 
     def rewrite(self, drafts: Sequence[Draft], lineage: Lineage, now: float) -> list[Written]:
@@ -100,6 +105,7 @@ class Results:
             if not (gone := each in shown) or each.deltas
         ]
         self.published -= 1
+        self.bests.note(stack.iteration, {})
         draft = Draft(stack.iteration, stack.layers, layers)
         changes = [_save_stack(draft, layers, {}), change.RemoveResult(stack.iteration)]
         if not deltas_of(shown):  # Its totals are then those of the iteration before.
@@ -116,6 +122,9 @@ class Results:
             self._latest.retract(iteration, [key for key, texts in replaced.items() if not texts])
             for key, text in values.items():
                 self._latest.correct(iteration, key, text)
+            gone = [key for key, texts in replaced.items() if not texts]
+            come = {key: texts[""] for key, texts in replaced.items() if texts}
+            self.bests.patch(iteration, values | come, gone)
         if corrected:
             changes.append(self.notice("totals", attempt, corrected[0], through=corrected[-1]))
         return changes
@@ -156,10 +165,12 @@ class Results:
         if result:
             changes.append(change.SaveResult(iteration, result.fields(), not was_published))
             self._show_in_latest(iteration, result)
+            self.bests.note(iteration, result.metrics)
             is_news = self._troubles.note(iteration, result.metrics)
             self._has_new_troubles |= is_news or not self._has_troubles_stored
         elif was_published:
             changes.append(change.RemoveResult(iteration))
+            self.bests.note(iteration, {})
         return Written(changes, layers, result)
 
     def _show_in_latest(self, iteration: int, result: Composed) -> None:

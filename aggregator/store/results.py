@@ -63,6 +63,10 @@ class ResultStore:
         stored = self._server.client.hgetall(self._keys.current.result(iteration))
         return {name.decode(): text.decode() for name, text in stored.items()}
 
+    def results(self, iterations: Sequence[int]) -> dict[int, dict[str, str]]:
+        hashes = self._layers.hashes(list(map(self._keys.current.result, iterations)))
+        return dict(zip(iterations, hashes, strict=True))
+
     def fields_present(self, iterations: Sequence[int], names: Sequence[str]) -> list[set[str]]:
         """Which of `names` each iteration's result has."""
         pipe = self._server.client.pipeline(transaction=False)

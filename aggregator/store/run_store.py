@@ -25,7 +25,6 @@ from runfold.core.stored.records import (
     stored_state,
 )
 from runfold.core.stored.tree import Tree
-from runfold.core.stored.troubles import TROUBLES_FIELD
 
 # Every owner reads under one name, so what a dead one left pending is simply the next one's.
 _CONSUMER = "owner"
@@ -168,10 +167,6 @@ class Store:
 
     def meta_fields(self, *names: str) -> list[bytes | None]:
         return list(self.server.client.hmget(self.keys.meta, names))
-
-    def troubles(self) -> bytes | None:
-        packed: bytes | None = self.server.client.hget(self.keys.meta, TROUBLES_FIELD)
-        return packed
 
     def beats(self) -> dict[str, float]:
         stored = self.server.client.hgetall(self.keys.beats)

@@ -148,6 +148,14 @@ class TieredResults(ResultStore):
             return found
         return self._saved_result(iteration)
 
+    def newest_at_hand(self, first: int, last: int, most: int) -> dict[int, dict[str, str]] | None:
+        """Some of the highest results from `first` to `last`; none only if there are none."""
+        with self._briefly():
+            page = [n for n in next(self.iterations_down_from(last), [])[:most] if n >= first]
+            found = self.results(page)
+            return {n: fields or self.result(n) for n, fields in found.items()}
+        return None
+
     def fields_present(self, iterations: Sequence[int], names: Sequence[str]) -> list[set[str]]:
         first, last = min(iterations), max(iterations)
         found = dict(zip(iterations, super().fields_present(iterations, names), strict=True))

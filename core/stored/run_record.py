@@ -70,7 +70,9 @@ class RunRecord:
         for name in sorted(edited, key=lambda name: (edited[name][0], name)):
             if name.startswith(_TAG):
                 tags[name.removeprefix(_TAG)] = edited[name][1]
-        texts = {name: edited[name][1] or None for name in edited.keys() & {"group", "notes"}}
+        texts: dict[str, Any] = {
+            n: edited[n][1] or None for n in edited.keys() & {"group", "notes"}
+        }
         return replace(record, tags=[tag for tag, is_on in tags.items() if is_on], **texts)
 
 

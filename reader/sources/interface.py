@@ -13,6 +13,7 @@ from runfold.core.stored.run_record import RunRecord
 from runfold.core.stored.system import Reading
 from runfold.core.stored.troubles import Troubles
 from runfold.reader.sources.health import DeadLetter, RunHealth, ServiceHealth
+from runfold.reader.sources.overview import Overview
 from runfold.reader.sources.values import (
     WHOLE_RUN,
     Block,
@@ -56,6 +57,9 @@ class RunSource(Protocol):
 
     def run(self, name: str, attempt: int | None = None) -> "StoredRun":
         """A run as it stands, or one attempt as it was left. It reads nothing yet."""
+
+    def overviews(self, names: Sequence[str]) -> Iterator[tuple[str, Overview | ValueError]]:
+        """Each run with its overview, or with why it can't be read. Far faster than one by one."""
 
     def service_health(self) -> ServiceHealth: ...
 

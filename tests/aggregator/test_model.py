@@ -16,6 +16,7 @@ from support import naive_run
 from support.histories import in_turn
 from support.naive_run import Flush
 from support.simulation import Simulation
+from support.summaries import check_summary
 
 ITERATIONS = st.integers(0, 6)
 # How many workers, whether they say so, and whether they have a launch id.
@@ -188,6 +189,7 @@ class RandomRun(RuleBasedStateMachine):
                 self._locate_floating()
                 self._compare_results()
                 self._compare_counts()
+                check_summary(self.sim, may_read_results=False)
         finally:
             self.sim.close()
 

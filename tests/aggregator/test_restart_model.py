@@ -21,6 +21,7 @@ from support.histories import Mount, in_turn, queried
 from support.naive_restarts import attempts_of, cells_of, hidden_iterations, results_of
 from support.random_history import RandomHistory
 from support.simulation import Simulation
+from support.summaries import check_summary
 
 BATCH = 10
 GUESSES = ("goes on from attempt", "begins a new attempt", "disagree on resume_from")
@@ -116,6 +117,7 @@ def check_against_oracle(sim, starts):
         assert {words for words in GUESSES if words in said} == attempt.said
     state = sim.state()
     assert (state.refused, state.lost, state.published) == (0, 0, len(wanted))
+    check_summary(sim, may_read_results=False)
 
 
 @pytest.mark.parametrize("batch", range(int(os.environ.get("HISTORIES", 30)) // BATCH))

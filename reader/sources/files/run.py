@@ -16,6 +16,7 @@ from runfold.reader.sources.files.saved_layers import SavedLayers
 from runfold.reader.sources.files.saved_results import SavedResults
 from runfold.reader.sources.health import DeadLetter, HistoryHealth, RunHealth
 from runfold.reader.sources.interface import RunSource
+from runfold.reader.sources.overview import Overview, overview_of
 from runfold.reader.sources.records import META_FIELDS, RunMeta, recorded_health, run_meta
 from runfold.reader.sources.results import BaseRun, ResultSource
 from runfold.reader.sources.values import WHOLE_RUN, Changes, Span, joined
@@ -70,8 +71,15 @@ class FileRun(BaseRun):
         time.sleep(min(wait_s, _POLL_DISK_S if self._address.scheme == "file" else _POLL_STORE_S))
         return self._changes(since)
 
+    def overview(self) -> Overview:
+        meta = self.meta()
+        return overview_of(self._health(meta), meta, *map(self._hash, ("meta", "latest", "edits")))
+
     def health(self) -> RunHealth:
-        meta, manifest, now = self.meta(), self.files.manifest, time.time()
+        return self._health(self.meta())
+
+    def _health(self, meta: RunMeta) -> RunHealth:
+        manifest, now = self.files.manifest, time.time()
         processes, beats, endings = map(self._hash, ("processes", "beats", "endings"))
         records = self.name, meta, processes, beats, endings
         health = recorded_health(*records, now, self._silence_s)

@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from runfold.config.history import HistoryAddress
 from runfold.config.settings import Settings
@@ -9,7 +11,9 @@ from runfold.history.errors import HistoryError
 from runfold.history.folder import History
 from runfold.reader.sources.files.run import FileRun
 from runfold.reader.sources.health import ServiceHealth
+from runfold.reader.sources.overview import Overview
 
+_REQUESTS_AT_ONCE = 32
 _LIST_STORE_EVERY_S = 10.0  # Listing costs a request for each run, and pages ask every second.
 
 
@@ -54,8 +58,21 @@ class FileSource:
     def run(self, name: str, attempt: int | None = None) -> FileRun:
         return FileRun(self, self._history, name, attempt, self._silence_s)
 
+    def overviews(self, names: Sequence[str]) -> Iterator[tuple[str, Overview | ValueError]]:
+        if self._history.address.scheme == "file":
+            yield from zip(names, map(self._overview, names), strict=True)
+            return
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            yield from zip(names, pool.map(self._overview, names), strict=True)
+
     def service_health(self) -> ServiceHealth:
         return ServiceHealth(aggregators={}, memory=[], hazards=[], is_live=False)
 
     def close(self) -> None:
         """It holds nothing open."""
+
+    def _overview(self, name: str) -> Overview | ValueError:
+        try:
+            return self.run(name).overview()
+        except ValueError as error:
+            return error

@@ -23,6 +23,11 @@ from runfold.reader.sources.values import WHOLE_RUN, Changes, Span
 _BOTH = " "  # Between Redis's part of a version and the history's.
 
 
+def with_live_part(saved: RunHealth, live: RunHealth) -> RunHealth:
+    """For a run of which Redis has no state, though it may have workers and snapshots."""
+    return replace(saved, aggregator=live.aggregator, backlog=live.backlog, heard_s=live.heard_s)
+
+
 class JoinedRun(BaseRun):
     """A `StoredRun`. While Redis has no state of the run, its history answers for it."""
 
@@ -55,10 +60,7 @@ class JoinedRun(BaseRun):
         live = self._live.health()
         if (whole := self._in_history_alone()) is None:
             return live
-        saved = whole.health()
-        return replace(
-            saved, aggregator=live.aggregator, backlog=live.backlog, heard_s=live.heard_s
-        )
+        return with_live_part(whole.health(), live)
 
     def launches(self) -> set[str]:
         return self._live.launches()

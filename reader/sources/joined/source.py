@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from runfold.config.history import HistoryAddress
@@ -10,8 +11,9 @@ from runfold.config.settings import Settings
 from runfold.history.errors import HistoryError
 from runfold.reader.sources.files.source import FileSource
 from runfold.reader.sources.health import ServiceHealth
-from runfold.reader.sources.joined.run import JoinedRun
+from runfold.reader.sources.joined.run import JoinedRun, with_live_part
 from runfold.reader.sources.joined.tiers import Tiers
+from runfold.reader.sources.overview import Overview
 from runfold.reader.sources.redis.source import RedisSource
 
 _ASK_EVERY_S = 1.0
@@ -56,6 +58,18 @@ class JoinedSource:
         live = self._live.run(name)
         tiers = Tiers(live, lambda address: self._at(address).run(name), self._own, self._find_home)
         return JoinedRun(self, live, tiers, attempt)
+
+    def overviews(self, names: Sequence[str]) -> Iterator[tuple[str, Overview | ValueError]]:
+        found = dict(self._live.overviews(names))
+        lacking = {n: o for n, o in found.items() if isinstance(o, Overview) and not o.is_stored}
+        if lacking and (home := self._find_home()):
+            for name, saved in self._at(home).overviews(list(lacking)):
+                if isinstance(saved, ValueError):
+                    found[name] = saved
+                elif saved.is_stored:
+                    health = with_live_part(saved.health, lacking[name].health)
+                    found[name] = saved._replace(health=health)
+        return iter(found.items())
 
     def service_health(self) -> ServiceHealth:
         self._saved_names()

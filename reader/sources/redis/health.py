@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -23,6 +24,8 @@ from runfold.reader.sources.health import (
     ServiceHealth,
 )
 from runfold.reader.sources.records import META_FIELDS, recorded_health, run_meta
+
+HEALTH_REPLIES = 8
 
 
 def service_health(server: Server, settings: Settings) -> ServiceHealth:
@@ -70,15 +73,23 @@ def _live_aggregators(server: Server, settings: Settings, now: float) -> dict[st
 
 def run_health(server: Server, keys: RunKeys, silence_s: float) -> RunHealth:
     pipe = server.client.pipeline(transaction=False)
-    pipe.xlen(keys.snapshots).hmget(keys.meta, META_FIELDS)
+    ask_for_health(pipe, keys)
+    return health_from(keys.run, pipe.execute(), server.time(keys.meta), silence_s)
+
+
+def ask_for_health(pipe: Any, keys: RunKeys) -> None:
+    """Adds `HEALTH_REPLIES` commands."""
+    pipe.xlen(keys.snapshots).hmget(keys.meta, *META_FIELDS, MARK_FIELD)
     pipe.hmget(keys.lease, "owner", "until").hgetall(keys.processes).hgetall(keys.beats)
-    pipe.scard(keys.waiting).scard(keys.spared).hget(keys.meta, MARK_FIELD)
-    *replies, endings = pipe.hgetall(keys.endings).execute()
-    entries, fields, lease, processes, beats, unpublished, spared, packed = replies
+    pipe.scard(keys.waiting).scard(keys.spared).hgetall(keys.endings)
+
+
+def health_from(run: str, replies: Sequence[Any], now: float, silence_s: float) -> RunHealth:
+    entries, (*fields, packed), lease, processes, beats, unpublished, spared, endings = replies
     (owner, until_ms), mark = lease, packed and HistoryMark.unpack(packed)
-    now, meta = server.time(keys.meta), run_meta(*fields)
+    meta = run_meta(*fields)
     return replace(
-        recorded_health(keys.run, meta, processes, beats, endings, now, silence_s),
+        recorded_health(run, meta, processes, beats, endings, now, silence_s),
         aggregator=owner.decode() if owner and int(until_ms) > 1000 * now else None,
         backlog=max(0, entries - spared - meta.state.held_entries),
         unpublished=unpublished,

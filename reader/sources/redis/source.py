@@ -1,5 +1,7 @@
 """A Redis server as a source of runs."""
 
+from collections.abc import Iterator, Sequence
+
 from runfold.config.history import HistoryAddress
 from runfold.config.redis.announced import announced_history
 from runfold.config.redis.client import Server
@@ -7,7 +9,9 @@ from runfold.config.redis.faults import FAULTS, Fault, fault_of
 from runfold.config.settings import Settings
 from runfold.core.stored.keys import RunKeys, runs_key
 from runfold.reader.sources.health import ServiceHealth
+from runfold.reader.sources.overview import Overview
 from runfold.reader.sources.redis.health import service_health
+from runfold.reader.sources.redis.overviews import read_overviews
 from runfold.reader.sources.redis.run import LONGEST_WAIT_S, RedisRun
 
 
@@ -44,6 +48,9 @@ class RedisSource:
     def run(self, name: str) -> RedisRun:
         keys = RunKeys(self._settings.prefix, name)
         return RedisRun(self._server, self._patient_server, keys, self._settings.silence_s)
+
+    def overviews(self, names: Sequence[str]) -> Iterator[tuple[str, Overview | ValueError]]:
+        return read_overviews(self._server, self._settings, names)
 
     def announced_history(self) -> HistoryAddress | None:
         return announced_history(self._server, self._settings.prefix)
