@@ -42,13 +42,13 @@ _BURST = 200  # Iterations that are sent at once.
 _MEASURED = """
 import json, os, sys, time, pandas, pyarrow.parquet, psutil
 from runfold import Reader
-from runfold.cli.app import dispatch
+from runfold.cli.main import execute
 url, run, work = sys.argv[1:]
 before, start = psutil.Process().memory_info().rss, time.process_time()
 if work == "to_pandas":
     frame = Reader(run, url=url).to_pandas()
 else:
-    assert not dispatch(["export", run, "--url", url, "--to", "parquet", "--out", work])
+    assert not execute(["export", run, "--url", url, "--to", "parquet", "--out", work])
 seconds = time.process_time() - start
 peak = next(int(l.split()[1]) for l in open("/proc/self/status") if "VmHWM" in l) * 1024
 if work != "to_pandas":

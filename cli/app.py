@@ -1,25 +1,13 @@
 """The subcommands, and their errors turned into a line or two."""
 
 import sys
-from importlib.metadata import version
+from collections.abc import Sequence
+from importlib import import_module, metadata
 from typing import Annotated
 
 import typer
 
 from runfold.aggregator.local.server import LocalServerError
-from runfold.cli.commands.alert import alert
-from runfold.cli.commands.dashboard import dashboard
-from runfold.cli.commands.export import export
-from runfold.cli.commands.mv import mv
-from runfold.cli.commands.rm import rm
-from runfold.cli.commands.run import run
-from runfold.cli.commands.runs import runs
-from runfold.cli.commands.serve import aggregate, up
-from runfold.cli.commands.show import show
-from runfold.cli.commands.status import status
-from runfold.cli.commands.sync import sync
-from runfold.cli.commands.tail import tail
-from runfold.cli.commands.why import why
 from runfold.cli.display.format import without_credentials
 from runfold.cli.errors import CommandError
 from runfold.config.extras import MissingExtraError
@@ -27,26 +15,48 @@ from runfold.config.redis.faults import FAULTS, fault_of
 from runfold.config.settings import SettingsError
 from runfold.reader.wording import printable
 
-app = typer.Typer(
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-# All that follows the training command's name is its own, with or without `--`.
-app.command(context_settings={"allow_interspersed_args": False})(run)
-_READING = (runs, show, tail, status, why, dashboard, export, alert)
-for _command in (up, aggregate, *_READING, sync, mv, rm):
-    app.command()(_command)
+# Each command's module in `commands/` and its function, in the order of the help.
+_COMMANDS = {
+    "run": "run.run",
+    "up": "serve.up",
+    "aggregate": "serve.aggregate",
+    "runs": "runs.runs",
+    "show": "show.show",
+    "tail": "tail.tail",
+    "status": "status.status",
+    "why": "why.why",
+    "dashboard": "dashboard.dashboard",
+    "export": "export.export",
+    "alert": "alert.alert",
+    "sync": "sync.sync",
+    "mv": "mv.mv",
+    "rm": "rm.rm",
+}
+
+
+def app_for(arguments: Sequence[str]) -> typer.Typer:
+    """With only the command that they name, if they name one, so that no other is imported."""
+    app = typer.Typer(
+        callback=_options,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name in _COMMANDS.keys() & arguments[:1] or _COMMANDS:
+        module, function = _COMMANDS[name].split(".")
+        command = getattr(import_module(f"runfold.cli.commands.{module}"), function)
+        # All that follows the training command's name is its own, with or without `--`.
+        app.command(name, context_settings={"allow_interspersed_args": name != "run"})(command)
+    return app
 
 
 def _print_version(is_asked: bool) -> None:
     if is_asked:
-        print(f"runfold {version('runfold')}")
+        print(f"runfold {metadata.version('runfold')}")
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     _: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
@@ -58,7 +68,7 @@ def _options(
     """
 
 
-def dispatch(arguments: list[str]) -> int:
+def dispatch(app: typer.Typer, arguments: list[str]) -> int:
     """Runs one command line, and returns its exit status."""
     try:
         return app(arguments or ["--help"], prog_name="runfold", standalone_mode=False) or 0

@@ -1,7 +1,7 @@
 """Alert rules, as `runfold.toml` states them. docs/alerts.md describes each."""
 
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -9,10 +9,13 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    SecretStr,
+    TypeAdapter,
+    ValidationError,
     field_validator,
     model_validator,
 )
+
+from runfold.config.checks import not_a_bool
 
 
 def _listed(patterns: Any) -> Any:
@@ -23,13 +26,6 @@ def _printable(pattern: str) -> str:
     if not pattern.isprintable():
         raise ValueError(f"{pattern!r} has a character that no name may have, so nothing can match")
     return pattern
-
-
-def not_a_bool(value: Any) -> Any:
-    """For a setting that is no switch, where pydantic would take `true` for 1."""
-    if isinstance(value, bool):
-        raise ValueError("it takes a value, not true or false")
-    return value
 
 
 _Text = Annotated[str, Field(min_length=1)]
@@ -43,8 +39,7 @@ _NUMBERS = ("clear_after_s", "for_s", "for_iterations", "skew", "above", "below"
 class _Rule(BaseModel):
     """The options that every alert rule has."""
 
-    # Built on first use, since every worker imports this and few have rules.
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     name: _Text | None = None
     runs: _Patterns = ("*",)
@@ -121,18 +116,29 @@ RULES: dict[str, type[BaseModel]] = {
 }
 
 
-def checked_webhook(secret: SecretStr) -> SecretStr:
-    """The URL is the webhook's password, so no error repeats any of it."""
-    url = secret.get_secret_value().strip()
+def checked_rules(given: Any, where: str, settings: Collection[str]) -> tuple[Rule, ...]:
+    """Raises a ValueError that names the rule, and `where` it is. `settings` has their names."""
     try:
-        parts = urlsplit(url)
-        is_sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        is_sound = False
-    if not is_sound:
-        raise ValueError("it must be an http:// or https:// URL")
-    if not (url.isascii() and url.isprintable()) or " " in url:
-        raise ValueError("percent-encode the spaces and other special characters in the URL")
-    if parts.username is not None:
-        raise ValueError("a user name and password in the URL are not supported")
-    return SecretStr(url)
+        return TypeAdapter(tuple[Rule, ...]).validate_python(given)
+    except ValidationError as error:
+        raise ValueError(_explain(error.errors(include_input=False)[0], where, settings)) from None
+
+
+def _explain(problem: Mapping[str, Any], where: str, settings: Collection[str]) -> str:
+    inside = problem["loc"]
+    kind, why = problem["type"], problem["msg"].removeprefix("Value error, ")
+    if not inside:
+        return f"invalid setting 'alerts'{where}: it is a list, so head each rule with [[alerts]]"
+    rule = f"alert rule {inside[0] + 1}{where}"
+    if kind.startswith("union_tag"):
+        return f"{rule}: `when` must be one of {', '.join(RULES)}"
+    if len(inside) < 3:
+        return f"{rule}: {why}"
+    _, when, option, *_ = inside
+    if kind == "missing":
+        return f"{rule} needs {option!r}"
+    if kind != "extra_forbidden":
+        return f"{rule} has an invalid {option!r}: {why}"
+    if option in settings and option != "run":
+        return f"{rule} holds the setting {option!r}; move it above the first [[alerts]]"
+    return f"{rule} has no option {option!r}; it takes {', '.join(RULES[when].model_fields)}"

@@ -1,4 +1,4 @@
-"""What can go wrong with a history. This module does not import pyarrow."""
+"""What can go wrong with a history."""
 
 from enum import Enum
 

@@ -14,9 +14,8 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
+from runfold.history.arrow import pa, pq
 from runfold.history.rows import Rows
 
 _GROUP_ROWS = 65_536

@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from runfold.core.layers import body_in
 from runfold.core.own_values import OwnValues
 from runfold.core.stored.records import Layer, LayerBody, Place
 from runfold.core.stored.tiers import OWN, SHELF, HistoryMark, SavedRecords
 from runfold.history import parquet
+from runfold.history.arrow import pa
 from runfold.history.errors import Cause, HistoryError
 from runfold.history.manifest import Manifest, Part, parse_run_file
 from runfold.history.names import LOG, OWN_FILE, RECORDS, RESULTS, RUN_FILE, STAGED, WORKERS

@@ -7,13 +7,12 @@ from itertools import chain, pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from runfold.core.own_values import OwnValues
 from runfold.core.stored.text import render
 from runfold.core.stored.tiers import Lines, SavedRecords
+from runfold.history.arrow import pa, pc
 
 Integers = NDArray[np.int64]
 Texts = Mapping[str, str] | Mapping[bytes, bytes]  # A result hash: field → value, as in Redis.

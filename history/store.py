@@ -7,10 +7,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import unquote, urlencode
 
-import pyarrow as pa
-from pyarrow import fs
-
 from runfold.config.history import HistoryAddress
+from runfold.history.arrow import fs, pa
 from runfold.history.errors import Cause, HistoryError
 
 _BY_ERRNO = {

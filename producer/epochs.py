@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from runfold.core.epochs.stats import EpochStats, InfoStats, SequenceSummaryStats, flat_floats
+from runfold.core.epochs.shapes import flat_floats
+from runfold.core.epochs.stats import EpochStats, InfoStats, SequenceSummaryStats
 from runfold.core.reducers.base import Floats, require
 from runfold.producer.process.identity import whole_number
 

@@ -10,15 +10,14 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pydantic import SecretStr
-
 from runfold.aggregator.local import at_rest
 from runfold.aggregator.local.folder import Folder, Listing, this_machine
+from runfold.config.secret import Secret
 from runfold.config.settings import Settings
 
 IN_MEMORY = (
@@ -50,8 +49,8 @@ class LocalServer:
         return f"redis://127.0.0.1:{self.port}/0"
 
     def put_in(self, settings: Settings) -> Settings:
-        history = settings.history or SecretStr(settings.local_history.path)
-        return settings.model_copy(update={"url": SecretStr(self.url), "history": history})
+        history = settings.history or Secret(settings.local_history.path)
+        return replace(settings, url=Secret(self.url), history=history)
 
 
 def has_local_server(path: Path) -> bool:

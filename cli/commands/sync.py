@@ -2,7 +2,7 @@
 
 import logging
 import resource
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated
 
 import typer
@@ -56,7 +56,7 @@ def sync(
         with connected(url, config) as settings:
 
             def aggregate(prefix: str, run: str) -> None:
-                Aggregator(settings.model_copy(update={"prefix": prefix}), only_run=run).drain()
+                Aggregator(replace(settings, prefix=prefix), only_run=run).drain()
 
             outcomes = send_spools(settings, aggregate)
     if as_json:

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from runfold.cli.display.format import ALARM, QUIET, cell, value_cell
-from runfold.core.epochs.stats import has_epoch
+from runfold.core.epochs.shapes import has_epoch
 from runfold.core.fields import base_key
 from runfold.reader.wording import some_of
 

@@ -1,47 +1,13 @@
 """Typed epoch reports, in the shape that Tianshou users know."""
 
-import dataclasses
-import math
-from collections import deque
-from collections.abc import Mapping, ValuesView
+from collections.abc import Mapping
 from typing import Annotated, Any, Self, TypeVar
 
-import numpy as np
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from runfold.core.epochs.shapes import fields_of, flat_floats, has_epoch, is_summary, summary_fields
 from runfold.core.fields import base_key
-from runfold.core.numbers import to_floats, without_torch
-from runfold.core.reducers.base import Floats
-from runfold.core.reducers.record import SUMMARY_FIELDS, join
-
-
-def fields_of(stats: Any) -> dict[Any, Any] | None:
-    """The fields of a mapping, named tuple, dataclass or pydantic model; None for all else."""
-    if isinstance(stats, Mapping):
-        return dict(stats)
-    if isinstance(stats, tuple) and hasattr(stats, "_fields"):
-        return dict(zip(stats._fields, stats, strict=True))
-    if isinstance(stats, BaseModel):
-        computed = {name: getattr(stats, name) for name in type(stats).model_computed_fields}
-        return dict(stats) | computed
-    if not dataclasses.is_dataclass(stats) or isinstance(stats, type):
-        return None
-    fields = {field.name: getattr(stats, field.name, None) for field in dataclasses.fields(stats)}
-    if hasattr(type(stats), "wrapped_stats"):  # Tianshou's wrappers declare none of their fields.
-        wrapper: Any = stats
-        fields = (fields_of(wrapper.wrapped_stats) or {}) | vars(stats) | fields
-    return {name: value for name, value in fields.items() if not name.startswith("_")}
-
-
-def flat_floats(values: Any) -> Floats:
-    """Numbers of any shape as one row. Tensors are read now, which waits for their device."""
-    if isinstance(values, np.ma.MaskedArray):
-        values = values.compressed()
-    elif isinstance(values, deque | ValuesView):
-        values = list(values)
-    if isinstance(values, list | tuple) and any(hasattr(each, "detach") for each in values):
-        return np.concatenate([flat_floats(each) for each in values])
-    return to_floats(without_torch(values)).reshape(-1)
+from runfold.core.reducers.record import join
 
 
 def _as_mapping(stats: Any) -> Any:
@@ -75,11 +41,7 @@ class SequenceSummaryStats(_Stats):
     def from_sequence(cls, values: Any) -> Self:
         """Of a sequence, array or tensor. An empty one has count 0, and is left out of a merge."""
         floats = flat_floats(values if hasattr(values, "shape") else list(values))
-        if not len(floats):
-            return cls(mean=math.nan, std=math.nan, min=math.nan, max=math.nan, count=0)
-        with np.errstate(all="ignore"):
-            mean, std, low, high = floats.mean(), floats.std(), floats.min(), floats.max()
-        return cls(mean=mean, std=std, min=low, max=high, count=len(floats))
+        return cls(**summary_fields(floats))
 
 
 class TimingStats(_Stats):
@@ -122,15 +84,6 @@ class EpochStats(_Stats):
     train_collect_stat: _Section = None
     test_collect_stat: _Section = None
     training_stat: _Section = None
-
-
-def is_summary(fields: Mapping[Any, Any]) -> bool:
-    return fields.keys() | {"count"} == set(SUMMARY_FIELDS)
-
-
-def has_epoch(fields: Mapping[str, Any], key: str = "") -> bool:
-    """Whether a result's fields hold an epoch report under `key`."""
-    return all(join(key, name) in fields for name in ("epoch", "info_stat/timing/total_time"))
 
 
 def epoch_from(fields: Mapping[str, Any], key: str = "") -> EpochStats | None:

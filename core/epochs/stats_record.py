@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from runfold.core.epochs.stats import SequenceSummaryStats, fields_of, flat_floats, is_summary
+from runfold.core.epochs.shapes import fields_of, flat_floats, is_summary, summary_fields
 from runfold.core.limits import MAX_ITEM_DEPTH
 from runfold.core.names import Key, metric_key
 from runfold.core.reducers.base import Floats, require
@@ -108,8 +108,7 @@ class _LeafCollector:
 
     def _add_values(self, path: str, floats: Floats) -> None:
         self._count_nonfinite(join(path, "mean"), floats)
-        summary = SequenceSummaryStats.from_sequence(floats[np.isfinite(floats)])
-        self._add_summary(path, dict(summary))
+        self._add_summary(path, summary_fields(floats[np.isfinite(floats)]))
 
     def _add_summary(self, path: str, fields: Mapping[str, Any]) -> None:
         count = fields.get("count")

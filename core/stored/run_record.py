@@ -9,10 +9,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Annotated, Any, Self
 
-from pydantic import Field, StrictBool, StrictStr
-
 from runfold.core.limits import MAX_COMMAND_CHARS, MAX_NAME_CHARS, MAX_NOTES_CHARS, MAX_TAGS
 from runfold.core.names import identifier
+from runfold.core.schemas import Strict
 
 RECORD_FIELD = "record"  # Of the run's `meta` hash.
 LABELS = "group", "tags", "notes"
@@ -20,7 +19,8 @@ LABELS = "group", "tags", "notes"
 _TAG = "tag:"  # With a tag after it, a field of the `edits` hash. The others are group and notes.
 _MOST_VERSIONS = 100
 
-_Short = Annotated[StrictStr, Field(max_length=MAX_NAME_CHARS)]
+_Short = Annotated[str, Strict(max_length=MAX_NAME_CHARS)]
+_Flag = Annotated[bool, Strict()]
 
 Edits = Mapping[bytes, bytes]  # What was edited → the JSON of when, and of its new value.
 
@@ -30,13 +30,13 @@ class Statement:
     """What one process says of its run. None is what it does not say. Validated by pydantic."""
 
     group: _Short | None = None
-    tags: Annotated[list[_Short], Field(max_length=MAX_TAGS)] | None = None
-    notes: Annotated[StrictStr, Field(max_length=MAX_NOTES_CHARS)] | None = None
+    tags: Annotated[list[_Short], Strict(max_length=MAX_TAGS)] | None = None
+    notes: Annotated[str, Strict(max_length=MAX_NOTES_CHARS)] | None = None
     host: _Short | None = None
-    command: Annotated[StrictStr, Field(max_length=MAX_COMMAND_CHARS)] | None = None
+    command: Annotated[str, Strict(max_length=MAX_COMMAND_CHARS)] | None = None
     commit: _Short | None = None
-    dirty: StrictBool | None = None
-    versions: Annotated[dict[_Short, _Short], Field(max_length=_MOST_VERSIONS)] | None = None
+    dirty: _Flag | None = None
+    versions: Annotated[dict[_Short, _Short], Strict(max_length=_MOST_VERSIONS)] | None = None
 
     def said(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in self.__slots__}

@@ -6,18 +6,19 @@ from typing import Annotated, Any, Literal
 
 import msgpack
 import numpy as np
-from pydantic import Field, StrictBool, StrictFloat, StrictInt, StrictStr
 
 from runfold.core.limits import MAX_NAME_CHARS, MAX_WHOLE, MAX_WORLD_SIZE
 from runfold.core.reducers import REDUCERS
 from runfold.core.reducers.base import WIRE_FLOAT, Columnar, Floats, Spec, dump_floats
+from runfold.core.schemas import Strict
 from runfold.core.stored.run_record import Statement
 from runfold.core.wire.table import KeyTable, pack_table
 
 FORMAT_VERSION = 1
 
-_Name = Annotated[StrictStr, Field(min_length=1, max_length=MAX_NAME_CHARS, pattern=r"^\P{Cc}*$")]
-_Time = Annotated[StrictFloat, Field(ge=0, le=2**40)]
+_Name = Annotated[str, Strict(min_length=1, max_length=MAX_NAME_CHARS, pattern=r"^\P{Cc}*$")]
+_Time = Annotated[float, Strict(ge=0, le=2**40)]
+_Flag = Annotated[bool, Strict()]
 
 
 # Validated by pydantic. As a BaseModel it would weigh 1.3 KB, a third of a typical snapshot.
@@ -28,20 +29,20 @@ class Header:
     worker: _Name
     process: _Name  # Unique to one Producer.
     started: _Time  # When that Producer was made, by its wall clock.
-    seq: Annotated[StrictInt, Field(ge=1, le=MAX_WHOLE)]  # Counts the process's snapshots, from 1.
+    seq: Annotated[int, Strict(ge=1, le=MAX_WHOLE)]  # Counts the process's snapshots, from 1.
     time: _Time  # Of the flush, by the worker's wall clock.
     # "rest" is the flush that `close` makes; "drop" is the close of a Producer no longer in use.
     kind: Literal["join", "flush", "rest", "close", "drop"] = "flush"
     # A guest may leave the iteration out.
-    iteration: Annotated[StrictInt, Field(ge=0, le=MAX_WHOLE)] | None = None
-    world_size: Annotated[StrictInt, Field(ge=1, le=MAX_WORLD_SIZE)] | None = None
+    iteration: Annotated[int, Strict(ge=0, le=MAX_WHOLE)] | None = None
+    world_size: Annotated[int, Strict(ge=1, le=MAX_WORLD_SIZE)] | None = None
     launch: _Name | None = None
-    resume_from: Annotated[StrictInt, Field(ge=-1, le=MAX_WHOLE)] | None = None
-    guest: StrictBool = False
-    lone: StrictBool = False  # Made with no rank, worker id or world size.
+    resume_from: Annotated[int, Strict(ge=-1, le=MAX_WHOLE)] | None = None
+    guest: _Flag = False
+    lone: _Flag = False  # Made with no rank, worker id or world size.
     parent: _Name | None = None  # The process that this one is a copy of.
-    from_scratch: StrictBool = False  # A framework says that its training begins at step 0.
-    sparse: StrictBool = False  # A stand-in's: any rank may skip any iteration, or all of them.
+    from_scratch: _Flag = False  # A framework says that its training begins at step 0.
+    sparse: _Flag = False  # A stand-in's: any rank may skip any iteration, or all of them.
 
 
 @dataclass(slots=True)

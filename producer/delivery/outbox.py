@@ -15,7 +15,7 @@ from itertools import islice, takewhile
 from typing import NamedTuple
 
 from runfold.config.settings import Settings
-from runfold.core.limits import MAX_SNAPSHOT_BYTES
+from runfold.core.limits import MAX_SNAPSHOT_BYTES, MIB
 from runfold.producer.delivery.link import BATCH_BYTES, BATCH_PARCELS
 from runfold.producer.delivery.rolling import RollingSpool
 from runfold.producer.delivery.spool import Label, Parcel, Spool
@@ -250,7 +250,7 @@ class Outbox:
         spool = self._rolling or self._spool
         room = self._settings.spool_bytes - (spool.size if spool else 0)
         if sum(map(_size, parcels)) > room:
-            limit = self._settings.spool_bytes.human_readable()
+            limit = f"{self._settings.spool_bytes / MIB:g} MiB"
             self._warn("spool full", f"the spool is at its limit of {limit} (spool_bytes)")
             return False
         try:

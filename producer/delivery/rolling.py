@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from runfold.core.limits import MIB
@@ -22,7 +23,7 @@ class RollingSpool:
 
     def __init__(self, folder: Path, label: Label, limit_bytes: int) -> None:
         self._folder = folder
-        self._label = label.model_copy(update={"offline": True})
+        self._label = replace(label, offline=True)
         self._full_bytes = min(limit_bytes // _FILES_AT_LIMIT, _LARGEST_BYTES)
         self._newest: Spool | None = None
         self._older: dict[Path, int] = {}  # With their sizes.

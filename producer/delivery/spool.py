@@ -6,15 +6,16 @@ An offline Producer's files are read while they grow, and need no lock: see `rol
 
 import errno
 import fcntl
+import json
 import os
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import asdict, dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple, Self
-
-from pydantic import BaseModel
 
 from runfold.core.limits import MAX_SNAPSHOT_BYTES
 from runfold.core.wire.unpacking import is_cut_short
@@ -39,7 +40,8 @@ class Parcel(NamedTuple):
     data: bytes
 
 
-class Label(BaseModel):
+@dataclass(frozen=True)
+class Label:
     """Whose snapshots a file holds: its second line."""
 
     prefix: str
@@ -48,6 +50,17 @@ class Label(BaseModel):
     server: str  # Where they were meant to go, without credentials.
     beginning: Beginning | None = None  # In the file that has a process's join.
     offline: bool | None = None  # True if its process will never send it.
+
+    def as_json(self) -> bytes:
+        said = {name: value for name, value in asdict(self).items() if value is not None}
+        return json.dumps(said, ensure_ascii=False, separators=(",", ":")).encode()
+
+
+@cache
+def _label_reader() -> Callable[[bytes], Label]:
+    from pydantic import TypeAdapter  # A worker only writes labels, and is spared the import.
+
+    return TypeAdapter(Label).validate_json
 
 
 class Spool:
@@ -75,10 +88,8 @@ class Spool:
             with suppress(OSError) if label.offline else nullcontext():
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if parcels[0].seq == 1:
-                label = label.model_copy(
-                    update={"beginning": beginning(folder, SUFFIX, descriptor)}
-                )
-            head = _MAGIC + label.model_dump_json(exclude_none=True).encode() + b"\n"
+                label = replace(label, beginning=beginning(folder, SUFFIX, descriptor))
+            head = _MAGIC + label.as_json() + b"\n"
             _write(descriptor, head, 0)
             spool = cls(path, descriptor, label, len(head))
             spool.append(parcels)
@@ -98,7 +109,7 @@ class Spool:
             if not head.startswith(_MAGIC):
                 raise ValueError("not a spool file of a version that this runfold knows")
             line = head[len(_MAGIC) :].partition(b"\n")[0]
-            if not (label := Label.model_validate_json(line)).offline:
+            if not (label := _label_reader()(line)).offline:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return cls(path, descriptor, label, len(_MAGIC + line) + 1)
         except (OSError, ValueError):

@@ -8,19 +8,19 @@ import os
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
-
-from pydantic import BaseModel
 
 _TOLERANCE_S = 2.0  # File systems round their times, some to whole seconds.
 _MOST_LOOKED_AT, _MOST_NAMED = 256, 64  # Thousands of ranks may be doing this at once.
 _GAP_S = 0.001
 
 
-class Beginning(BaseModel):
+@dataclass(frozen=True)
+class Beginning:
     """What a process found in the folder when it made its first spool."""
 
     time: float  # By its own clock.

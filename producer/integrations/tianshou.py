@@ -11,7 +11,7 @@ import numpy as np
 
 from runfold.config.extras import import_extra
 from runfold.config.redis.client import Server
-from runfold.core.epochs.stats import is_summary
+from runfold.core.epochs.shapes import is_summary
 from runfold.core.stored.keys import RunKeys
 from runfold.core.stored.text import parse
 from runfold.producer.integrations.managed import (

@@ -13,10 +13,9 @@ from dataclasses import asdict, fields, replace
 from enum import Enum
 from typing import Any
 
-from pydantic import SecretStr
-
 from runfold.config.history import is_history_url
 from runfold.config.redis.address import Address, without_passwords
+from runfold.config.secret import Secret
 from runfold.config.settings import Settings, SettingsError, load_settings
 from runfold.producer.plan import Plan
 from runfold.producer.process.identity import Identity, has_died, is_this_process
@@ -54,7 +53,7 @@ def dump(worker: Worker) -> dict[str, Any]:
     plan = worker.plan
     url = plan.settings.url and url_to_pickle(plan.settings.url.get_secret_value(), worker.warn)
     return {
-        "settings": dict(plan.settings, url=url and SecretStr(url), **_NOT_FOR_WORKERS),
+        "settings": dict(vars(plan.settings), url=url and Secret(url), **_NOT_FOR_WORKERS),
         "run": plan.run,
         "identity": asdict(plan.identity),
         "every_s": plan.every_s,
@@ -70,10 +69,10 @@ def load(saved: Any) -> Plan:
         saved = vars(saved) | {"settings": vars(saved.settings), "identity": vars(saved.identity)}
     known = {each.name for each in fields(Identity)}
     identity = Identity(**{name: v for name, v in saved["identity"].items() if name in known})
-    url = saved["settings"]["url"] and SecretStr(
+    url = saved["settings"]["url"] and Secret(
         url_from_pickle(saved["settings"]["url"].get_secret_value())
     )
-    settings = Settings.model_construct(**saved["settings"] | {"url": url})
+    settings = Settings.restored(saved["settings"] | {"url": url})
     plan = Plan(settings, saved["run"], identity, None, saved["every_s"]).for_copy()
     if _is_checkpoint(saved, identity):
         return replace(plan, every_s=None, from_checkpoint=True)

@@ -3,7 +3,6 @@
 import dataclasses
 import re
 import sys
-from argparse import Namespace
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from contextlib import suppress
 from enum import Enum
@@ -11,8 +10,6 @@ from functools import partial
 from inspect import ismodule, isroutine
 from types import SimpleNamespace
 from typing import Any
-
-from pydantic import BaseModel
 
 from runfold.core.limits import MAX_CONFIG_BYTES, MAX_ITEM_DEPTH
 from runfold.core.reducers.base import require
@@ -114,15 +111,15 @@ def _fields(value: Any, is_config: bool) -> tuple[Collection[Any], Callable[[Any
         return [each.name for each in dataclasses.fields(value) if each.repr], attribute
     if hasattr(kind, "__attrs_attrs__"):
         return [each.name for each in kind.__attrs_attrs__ if each.repr], attribute
-    if isinstance(value, BaseModel):
+    if _is_instance(value, "pydantic.main", "BaseModel"):
         hidden = {name for name, f in kind.model_fields.items() if f.exclude or not f.repr}
         return [name for name, _ in value if name not in hidden], attribute
-    if isinstance(value, getattr(sys.modules.get("pydantic.v1"), "BaseModel", ())):
+    if _is_instance(value, "pydantic.v1", "BaseModel"):
         fields = {name: each.field_info for name, each in kind.__fields__.items()}
         return [name for name, f in fields.items() if f.repr and not f.exclude], attribute
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
         return kind._fields, attribute
-    if isinstance(value, Namespace | SimpleNamespace):
+    if isinstance(value, SimpleNamespace) or _is_instance(value, "argparse", "Namespace"):
         return list(vars(value)), attribute
     if isinstance(value, Sequence):
         return None
@@ -158,3 +155,8 @@ def _text(value: object) -> str:
         return str(value)
     except Exception:
         return f"<{type(value).__name__}>"
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    """Imports nothing: a class whose module is not loaded has no instances."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))

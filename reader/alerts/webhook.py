@@ -11,9 +11,8 @@ from http.client import HTTPException
 from typing import NamedTuple
 from urllib.error import HTTPError
 
-from pydantic import SecretStr
-
 from runfold.config.redis.backoff import Backoff
+from runfold.config.secret import Secret
 
 _TIMEOUT_S = 10.0
 _LONGEST_PAUSE_S = 60.0
@@ -46,7 +45,7 @@ def payload(text: str) -> bytes:
     return json.dumps({"text": plain, "mrkdwn": False, "unfurl_links": False}).encode()
 
 
-def post(url: SecretStr, text: str) -> Failure | None:
+def post(url: Secret, text: str) -> Failure | None:
     headers = {"Content-Type": "application/json", "User-Agent": "runfold"}
     request = urllib.request.Request(url.get_secret_value(), payload(text), headers)
     try:
@@ -66,7 +65,7 @@ def post(url: SecretStr, text: str) -> Failure | None:
 class Webhook:
     """Delivers in order from a thread of its own, so that no check waits for it."""
 
-    def __init__(self, url: SecretStr) -> None:
+    def __init__(self, url: Secret) -> None:
         self._url = url
         self._waiting: deque[str] = deque()
         self._is_posting = False

@@ -37,11 +37,12 @@ def serve(
     """
     check_access(host, token)
     uvicorn, *_ = (import_extra(m, extra="dashboard") for m in ("uvicorn", "starlette", "plotly"))
-    import pyarrow
+    import pyarrow.compute
+    import pyarrow.parquet
 
     from runfold.reader.dashboard.app import Dashboard
 
-    pyarrow.array([0.0])  # Its first use imports pandas, for which the first chart must not wait.
+    pyarrow.array([0.0])  # This imports pandas. The first chart must wait for no import.
 
     with _listen(host, port) as listener, closing(Dashboard(settings, token)) as dashboard:
         config = uvicorn.Config(

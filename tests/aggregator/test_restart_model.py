@@ -7,6 +7,7 @@ For a longer search: HISTORIES=2000 pytest tests/aggregator/test_restart_model.p
 import os
 import random
 from contextlib import closing, nullcontext
+from dataclasses import replace
 from functools import partial
 
 import msgpack
@@ -67,7 +68,7 @@ def play_backlog(sim, live):
 
 def play_spools(sim, live, folder, monkeypatch):
     """Every process has left a spool in one folder, whose clock is right."""
-    settings = sim.settings.model_copy(update={"spool_dir": folder})
+    settings = replace(sim.settings, spool_dir=folder)
     for sender in live.senders:
         headers = [msgpack.unpackb(data)["header"] for data in sender.sent]
         parcels = [

@@ -5,6 +5,7 @@ import json
 import shutil
 import threading
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
@@ -68,7 +69,7 @@ def everywhere(sim, key):
 
 
 def change_settings(sim, **changes):
-    sim.settings = sim.settings.model_copy(update=changes)
+    sim.settings = replace(sim.settings, **changes)
     sim.take_over()
 
 

@@ -6,9 +6,9 @@ import signal
 from pathlib import Path
 
 import pytest
-from pydantic import SecretStr
 
 from runfold.cli.main import execute
+from runfold.config.secret import Secret
 from runfold.reader.alerts.monitor import Monitor
 from runfold.reader.alerts.webhook import Webhook, post
 from runfold.reader.patterns import Patterns
@@ -137,7 +137,7 @@ def test_an_outage_is_one_alert_of_its_own_and_is_not_blamed_on_the_run(own_serv
 
 
 def deliver(server, *texts):
-    webhook = Webhook(SecretStr(server.url))
+    webhook = Webhook(Secret(server.url))
     for text in texts:
         webhook.send(text)
     return webhook.close(timeout_s=60)
@@ -161,13 +161,13 @@ def test_a_message_that_is_refused_or_redirected_is_logged_and_the_next_goes_on(
 
 def test_a_rate_limit_says_how_long_to_wait():
     with WebhookServer(429) as server:
-        assert post(SecretStr(server.url), "x") == ("answers with status 429", True, 7)
+        assert post(Secret(server.url), "x") == ("answers with status 429", True, 7)
 
 
 def test_a_webhook_that_hangs_holds_up_no_caller():
     with WebhookServer() as server:
         server.answering.clear()
-        webhook = Webhook(SecretStr(server.url))
+        webhook = Webhook(Secret(server.url))
         webhook.send("one")
         poll(lambda: server.requests)
         webhook.send("two")

@@ -104,6 +104,12 @@ def test_a_wrong_setting_is_named_with_its_file(text, message):
     assert message in refusal()
 
 
+@pytest.mark.parametrize("size", ["1500", "1.5e3", "1500.5", "'1.5 kB'"])
+def test_a_size_may_be_any_number_or_have_a_unit(size):
+    write(f"seal_bytes = {size}")
+    assert load_settings().seal_bytes == 1500
+
+
 def test_a_wrong_variable_is_named_and_not_blamed_on_the_file(monkeypatch):
     write("deadline_s = 1")
     monkeypatch.setenv("RUNFOLD_DEADLINE_S", "soon")
@@ -132,7 +138,7 @@ def test_folders_stay_put_when_the_script_changes_directory(monkeypatch, tmp_pat
 
 def test_settings_never_show_their_secrets():
     settings = load_settings(url="redis://:hunter2@db.test", alert_webhook="https://x.test/hunter2")
-    assert "hunter2" not in f"{settings} {settings!r} {settings.address!r} {settings.model_dump()}"
+    assert "hunter2" not in f"{settings} {settings!r} {settings.address!r} {vars(settings)}"
 
 
 @pytest.mark.parametrize(

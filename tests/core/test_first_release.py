@@ -149,8 +149,7 @@ def test_a_producer_goes_on_from_a_pickled_state_dict(rig):
 
 
 def test_pickled_settings_get_a_default_for_each_setting_added_since():
-    state = Settings(prefix="old").__getstate__()
-    state["__dict__"] = {name: v for name, v in state["__dict__"].items() if name != "lease_s"}
+    state = {name: v for name, v in vars(Settings(prefix="old")).items() if name != "lease_s"}
     settings = Settings.__new__(Settings)
     settings.__setstate__(state)
     assert (settings.prefix, settings.lease_s) == ("old", Settings().lease_s)

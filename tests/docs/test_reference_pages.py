@@ -42,7 +42,7 @@ def test_every_setting_is_listed_with_its_default(monkeypatch):
     monkeypatch.delenv("RUNFOLD_URL")
     monkeypatch.delenv("RUNFOLD_PREFIX")
     listed = {code_in(name)[0]: text for name, text in rows(page("settings").split("## URLs")[0])}
-    assert listed.keys() == Settings.model_fields.keys()
+    assert listed.keys() == vars(Settings()).keys()
     defaults, state = load_settings(), os.environ["XDG_STATE_HOME"] + "/runfold"
     for name, text in listed.items():
         if text == "none":

@@ -245,7 +245,7 @@ def test_memory_and_spool_are_bounded_and_what_is_dropped_is_counted_at_both_end
             producer.flush(iteration)
 
     flush_samples(range(30))
-    poll(lambda: "the spool is at its limit of 1.0MiB" in caplog.text)
+    poll(lambda: "the spool is at its limit of 1 MiB" in caplog.text)
     tracemalloc.start()
     try:
         flush_samples(range(30, 530))  # 40 MB.

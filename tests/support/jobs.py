@@ -1,6 +1,7 @@
 """A job that takes every path through Redis, for trying a kind of server or a set of rights."""
 
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 from pytest import approx
@@ -43,7 +44,7 @@ def check_whole_job(url, aggregator_url=None, reader_url=None, run="run"):
             assert (poll(lambda: earlier.get(4))["steps"], earlier.get(3)["steps"]) == (1085, 85)
         assert [each["steps"] for each in reader.history()] == [25, 45, 46]
 
-    with Aggregator(settings.model_copy(update={"keep_iterations": 2, "seal_after_s": 0.01})):
+    with Aggregator(replace(settings, keep_iterations=2, seal_after_s=0.01)):
         with Producer(f"{run} alone", url=url) as lone:
             for _ in range(3):
                 lone.log_value("steps", 1, reduce="lifetime_sum")

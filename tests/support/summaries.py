@@ -2,10 +2,10 @@
 
 import math
 from contextlib import closing, nullcontext
+from dataclasses import replace
 from unittest import mock
 
-from pydantic import SecretStr
-
+from runfold.config.secret import Secret
 from runfold.reader.comparing.summaries import read_summaries
 from runfold.reader.sources.opening import open_source
 from runfold.reader.sources.results import BaseRun
@@ -14,7 +14,7 @@ from runfold.reader.sources.results import BaseRun
 def summary_of(sim, from_files=False, may_read_results=True):
     settings = sim.settings
     if from_files:
-        settings = settings.model_copy(update={"url": SecretStr(settings.history_address.url)})
+        settings = replace(settings, url=Secret(settings.history_address.url))
     forbidden = mock.patch.object(BaseRun, "columns", side_effect=AssertionError("read results"))
     with closing(open_source(settings)) as source, nullcontext() if may_read_results else forbidden:
         found, unreadable = read_summaries(source, [sim.keys.run])

@@ -1,7 +1,7 @@
 """One run, read from Redis."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runfold.config.redis.client import Server
 from runfold.config.redis.layers import LayerReader
@@ -12,7 +12,6 @@ from runfold.core.stored import layout1
 from runfold.core.stored.held import unpack_held
 from runfold.core.stored.keys import RunKeys
 from runfold.core.stored.records import Process, WindowRecord
-from runfold.core.wire.decoder import Decoder
 from runfold.core.wire.snapshot import Snapshot
 from runfold.reader.sources.health import DeadLetter, RunHealth
 from runfold.reader.sources.records import META_FIELDS, RunMeta, run_meta
@@ -20,6 +19,9 @@ from runfold.reader.sources.redis import health, notices
 from runfold.reader.sources.redis.stored_results import StoredResults
 from runfold.reader.sources.redis.tiers import Split, read_split
 from runfold.reader.sources.values import Changes, Span
+
+if TYPE_CHECKING:
+    from runfold.core.wire.decoder import Invalid
 
 LONGEST_WAIT_S = 1.0
 
@@ -71,7 +73,7 @@ class RedisRun:
         client = self._server.client
         hosts = unpack_held(client.get(self._keys.held(iteration)) if iteration >= 0 else None)
         payloads = self._server.payloads(self._keys.snapshots, list(hosts))
-        decoded = zip(hosts, Decoder().decode([data or b"" for data in payloads]), strict=True)
+        decoded = zip(hosts, _decoded([data or b"" for data in payloads]), strict=True)
         snapshots = {entry_id: each for entry_id, each in decoded if isinstance(each, Snapshot)}
         if not snapshots or len(snapshots) < len(hosts):  # It is sealed, perhaps just now.
             return {}
@@ -111,7 +113,7 @@ class RedisRun:
     def launches(self) -> set[str]:
         # The stream first: a snapshot leaves it only after its process has got a record.
         entries = self._server.client.xrevrange(self._keys.snapshots, count=_NEWEST_SNAPSHOTS)
-        decoded = Decoder().decode([fields.get(b"data", b"") for _, fields in entries])
+        decoded = _decoded([fields.get(b"data", b"") for _, fields in entries])
         found = {each.header.launch for each in decoded if isinstance(each, Snapshot)}
         records = self._server.client.hvals(self._keys.processes)
         found |= {Process.unpack(record).launch for record in records}
@@ -122,3 +124,9 @@ class RedisRun:
 
     def dead_letters(self, most: int) -> list[DeadLetter]:
         return health.dead_letters(self._server, self._keys, most)
+
+
+def _decoded(payloads: list[bytes]) -> "list[Snapshot | Invalid]":
+    from runfold.core.wire.decoder import Decoder  # It imports pydantic, which results don't need.
+
+    return Decoder().decode(payloads)
