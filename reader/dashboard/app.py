@@ -2,7 +2,8 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -23,7 +24,7 @@ from runfold.core.stored.text import strict_json
 from runfold.reader.dashboard import prometheus
 from runfold.reader.dashboard.guard import Guard
 from runfold.reader.dashboard.runs import RunDirectory
-from runfold.reader.dashboard.view import ChartQuery
+from runfold.reader.dashboard.view import ChartQuery, RunView
 from runfold.reader.sources.opening import open_source
 
 _STATIC = Path(__file__).with_name("static")
@@ -41,15 +42,22 @@ class _RunRequest(BaseModel):
     run: _Run
 
 
-class _ChartsRequest(_RunRequest):
+class _AttemptRequest(_RunRequest):
+    """The query of a request about a run as it stands, or about one of its attempts."""
+
+    attempt: Annotated[int, Field(ge=0)] | None = None
+
+
+class _ChartsRequest(_AttemptRequest):
     """The query of `/api/charts`."""
 
     keys: Annotated[list[_Key], Field(max_length=64)]
     x: Annotated[str, AfterValidator(lambda x: x if x in _AXES else metric_key(x))] = ChartQuery.x
     low: float = ChartQuery.low
     high: float = ChartQuery.high
-    points: Annotated[int, Field(ge=8, le=4_000)] = ChartQuery.points
+    points: Annotated[int, Field(ge=8, le=10**9)] = ChartQuery.points
     bands: bool = ChartQuery.bands
+    smoothing: Annotated[float, Field(ge=0, lt=1)] = ChartQuery.smoothing
 
 
 class _WorkersRequest(_RunRequest):
@@ -75,6 +83,7 @@ class Dashboard:
     def __init__(self, settings: Settings, token: str | None = None) -> None:
         self.stopping = threading.Event()
         self._source = source = open_source(settings)
+        self._is_live = not settings.files_address  # Files trail a run.
         self._runs = RunDirectory(source, settings)
         of_plotly = StaticFiles(directory=str(files("plotly") / "package_data"))
         routes = [
@@ -109,19 +118,29 @@ class Dashboard:
                 overview = await run_in_threadpool(self._runs.overview, chosen)
             except self._source.faults as error:
                 overview = {"fault": self._source.explain(error)}
-            yield f"retry: 1000\ndata: {strict_json(overview)}\n\n"
+            yield f"data: {strict_json({**overview, 'is_live': self._is_live})}\n\n"
             for _ in range(_TICKS_FOR_CHOSEN if chosen else _TICKS_FOR_ALL):
                 if not self.stopping.is_set():
                     await asyncio.sleep(_TICK_S)
 
     def _keys(self, request: Request) -> Response:
-        with self._runs.view(_parse(_RunRequest, request).run) as view:
+        with self._attempt(_parse(_AttemptRequest, request)) as view:
             return _json(view.keys())
 
     def _charts(self, request: Request) -> Response:
         query = _parse(_ChartsRequest, request, keys=request.query_params.getlist("key"))
-        with self._runs.view(query.run) as view:
-            return _json(view.charts(ChartQuery(**query.model_dump(exclude={"run"}))))
+        with self._attempt(query) as view:
+            return _json(view.charts(ChartQuery(**query.model_dump(exclude={"run", "attempt"}))))
+
+    @contextmanager
+    def _attempt(self, query: _AttemptRequest) -> Iterator[RunView]:
+        try:
+            with self._runs.view(query.run, query.attempt) as view:
+                yield view
+        except LookupError as error:
+            if query.attempt is None:
+                raise
+            raise HTTPException(404, str(error)) from None
 
     def _workers(self, request: Request) -> Response:
         query = _parse(_WorkersRequest, request)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from runfold.reader.dashboard.smoothing import smoothed
 from runfold.reader.sources.values import Flags, Floats, Iterations
 
 Rows = NDArray[np.intp]
@@ -39,6 +40,7 @@ def curve(
     spoiled: Flags,
     bands: Mapping[str, tuple[Floats, Floats]],
     points: int,
+    smoothing: float = 0.0,
 ) -> dict[str, Any]:
     """One run's part of one chart, with at most `points` points in its line.
 
@@ -46,6 +48,8 @@ def curve(
         values: NaN where there is none, and inf where it is not finite.
         spoiled: Where workers logged NaN or ±inf, whether or not a finite value was left.
         bands: The lower and the upper edge of each, by label.
+        smoothing: Above 0, the line's points also have their `smoothed` values, and the bands are
+            smoothed.
     """
     rows = np.flatnonzero(axis.shown & np.isfinite(values))
     y, starts = values[rows], _bucket_starts(len(rows), points)
@@ -56,17 +60,16 @@ def curve(
         "iteration": axis.iterations[line].tolist(),
         "x": axis.x[line].tolist(),
         "y": values[line].tolist(),
-        # Smoothing starts from these means: a line through the extremes would give it a bias.
+        **({"smoothed": smoothed(values, smoothing)[line].tolist()} if smoothing else {}),
         "buckets": {
             "size": int(sizes.max(initial=1)),
             "x": axis.x[rows[starts + sizes // 2]].tolist(),
-            "mean": np.add.reduceat(y / sizes.repeat(sizes), starts).tolist(),
         },
         "bands": [
             {
                 "label": label,
-                "low": _or_none(np.fmin.reduceat(low[rows], starts)),
-                "high": _or_none(np.fmax.reduceat(high[rows], starts)),
+                "low": _or_none(np.fmin.reduceat(smoothed(low, smoothing)[rows], starts)),
+                "high": _or_none(np.fmax.reduceat(smoothed(high, smoothing)[rows], starts)),
             }
             for label, (low, high) in bands.items()
         ],

@@ -12,7 +12,8 @@ from runfold.reader.dashboard.access import names_loopback
 _HEADERS = {
     # plotly.js adds <style> elements whose text differs by release, so no hash can allow them.
     "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self'; "
+        "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; "
+        "img-src 'self' blob: data:; "  # A chart passes through both on its way to a PNG.
         "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
     ),
     "Cross-Origin-Resource-Policy": "same-origin",

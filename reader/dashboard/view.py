@@ -38,6 +38,7 @@ class ChartQuery:
     high: float = math.inf
     points: int = 600
     bands: bool = True
+    smoothing: float = 0.0
 
 
 class RunView:
@@ -83,6 +84,7 @@ class RunView:
                     columns[base_key(key) + NONFINITE] == 1,
                     {band.label: self._edges(key, band) for band in bands[key]},
                     query.points,
+                    query.smoothing,
                 )
                 for key in query.keys
             ]

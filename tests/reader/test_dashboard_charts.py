@@ -3,8 +3,10 @@
 import math
 import random
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,6 +16,7 @@ from runfold.core.stored.keys import RunKeys
 from runfold.reader.dashboard.catalog import Catalog
 from runfold.reader.dashboard.columns import ColumnCache
 from runfold.reader.dashboard.curves import Axis, curve, resume_marks, within
+from runfold.reader.dashboard.smoothing import smoothed
 from runfold.reader.dashboard.tiles import OwnParts, most_telling, tiles
 from runfold.reader.dashboard.view import ChartQuery, RunView
 from runfold.reader.findings.finding import Finding
@@ -74,10 +77,37 @@ def test_the_line_keeps_its_ends_and_every_buckets_extremes(values, points):
     assert drawn[:1] + drawn[-1:] == present[:1] + present[-1:]
     size = found["buckets"]["size"]
     buckets = [dict(present[start : start + size]) for start in range(0, len(present), size)]
-    for bucket, mean in zip(buckets, found["buckets"]["mean"], strict=True):
+    for bucket in buckets:
         kept, all_ = [y for n, y in drawn if n in bucket], list(bucket.values())
         assert (min(kept), max(kept)) == (min(all_), max(all_))
-        assert mean == pytest.approx(np.mean(all_), abs=1e-9 * max(map(abs, all_)) + 1e-300)
+
+
+@given(
+    st.lists(st.floats(-1e300, 1e300) | st.sampled_from([math.nan, math.inf]), max_size=200),
+    st.floats(0.001, 0.9999),
+)
+def test_smoothing_is_pandas_moving_average_of_the_finite_values(values, weight):
+    values = np.array(values, float)
+    finite = np.isfinite(values)
+    expected = pd.Series(values[finite]).ewm(alpha=1 - weight).mean().to_numpy()
+    found = smoothed(values, weight)
+    slack = 1e-9 * np.abs(values[finite]).max(initial=0) + 1e-300
+    assert found[finite] == pytest.approx(expected, abs=slack)
+    np.testing.assert_array_equal(found[~finite], values[~finite])
+
+
+def test_smoothing_depends_neither_on_a_runs_length_nor_on_the_zoom():
+    values = np.random.default_rng(0).random(5_000)
+
+    def smooth_line(count, low=-math.inf):
+        axis = replace(axis_of(count), shown=np.arange(count) >= low)
+        found = curve(axis, values[:count], np.zeros(count, bool), {}, 600, smoothing=0.9)
+        return dict(zip(found["iteration"], found["smoothed"], strict=True))
+
+    short = smooth_line(600)
+    for other in (smooth_line(5_000), smooth_line(600, low=500)):
+        shared = {n: y for n, y in other.items() if n < 600}
+        assert len(shared) > 30 and shared == pytest.approx({n: short[n] for n in shared})
 
 
 def test_a_new_iteration_does_not_shift_the_earlier_buckets():

@@ -102,5 +102,5 @@ def drawn(page, key, place=0):
 def point_at(page, key, share):
     """The place on the screen that is `share` of the way along a chart's x-axis."""
     card(page, key).scroll_into_view_if_needed()
-    box = card(page, key).locator(".nsewdrag").bounding_box()
+    box = card(page, key).locator(".area").bounding_box()
     return box["x"] + share * box["width"], box["y"] + box["height"] / 2

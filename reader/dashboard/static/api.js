@@ -1,18 +1,10 @@
 // Talking to the server.
 
-import { byId } from "./dom.js";
+import { report, request } from "./connection.js";
 
 const RETRY_MS = 2000;
-
-const faults = new Map();
-
-/** Shows what went wrong with one source, or with `null`, that it works again. */
-export function report(source, message) {
-  if (message) faults.set(source, message);
-  else faults.delete(source);
-  byId("fault").textContent = faults.get("events") ?? [...faults.values()][0] ?? "";
-  byId("fault").hidden = !faults.size;
-}
+const PATIENCE_MS = 60_000;
+const AT_ONCE = 4; // Of a browser's six connections to a host, the overviews have one.
 
 export async function get(route, parameters) {
   const pairs = Object.entries(parameters).flatMap(([name, values]) =>
@@ -21,9 +13,18 @@ export async function get(route, parameters) {
       .filter((value) => value != null && value !== "")
       .map((value) => [name, value]),
   );
-  const response = await fetch(`api/${route}?${new URLSearchParams(pairs)}`);
-  if (!response.ok) throw new Error(await response.text());
-  return response.json();
+  const url = `api/${route}?${new URLSearchParams(pairs)}`;
+  return (await request(url, AbortSignal.timeout(PATIENCE_MS))).json();
+}
+
+/** The results of `work` on each item, of which only a few are under way at once. */
+export async function inTurns(items, work) {
+  const [results, waiting] = [[], items.entries()];
+  const lane = async () => {
+    for (const [place, item] of waiting) results[place] = await work(item);
+  };
+  await Promise.all(Array.from({ length: AT_ONCE }, lane));
+  return results;
 }
 
 /**
@@ -49,32 +50,5 @@ export function job(name, work) {
       }
     }
     isRunning = false;
-  };
-}
-
-let stream = null;
-
-/** Listens for overviews of `runs`. A hidden tab hangs up: browsers allow few connections to a host. */
-export function listen(runs, onOverview, onState) {
-  const url = `api/events?${new URLSearchParams(runs.map((run) => ["run", run]))}`;
-  if (stream?.url === url && !document.hidden) return;
-  stream?.source.close();
-  stream = null;
-  if (document.hidden) return;
-  const source = new EventSource(url);
-  stream = { url, source };
-  source.onmessage = (event) => {
-    const overview = JSON.parse(event.data);
-    report("events", overview.fault && `${overview.fault}. Trying again…`);
-    onState(!overview.fault);
-    if (!overview.fault) onOverview(overview);
-  };
-  source.onerror = () => {
-    const isRefused = source.readyState === EventSource.CLOSED;
-    const remedy = isRefused
-      ? "refuses this page. Open its link again."
-      : "does not answer. Trying again…";
-    report("events", `The dashboard's server ${remedy}`);
-    onState(false);
   };
 }

@@ -16,21 +16,36 @@ export function h(selector, properties, ...children) {
   return element;
 }
 
-/** Sets an element's children. Only what differs is replaced, which keeps focus and selection. */
-export function fill(element, ...children) {
+/** Sets an element's children. Only what differs is replaced, which keeps a selection. */
+export const fill = (element, ...children) => keepingFocus(element, () => patch(element, children));
+
+function patch(element, children) {
   const next = present(children).map((each) => (each instanceof Node ? each : new Text(each)));
   const old = [...element.childNodes];
   if (old.length !== next.length) return element.replaceChildren(...next);
   next.forEach((node, place) => {
     if (node.isEqualNode(old[place])) return;
     if (node.cloneNode().isEqualNode(old[place].cloneNode()))
-      fill(old[place], [...node.childNodes]);
+      patch(old[place], [...node.childNodes]);
     else old[place].replaceWith(node);
   });
 }
 
+/** Makes a change within `element`. If that takes the focused control away, its twin is focused. */
+export function keepingFocus(element, change) {
+  const focused = document.activeElement;
+  if (!element.contains(focused)) return change();
+  const kin = () => [...element.querySelectorAll(focused.localName)];
+  const nameOf = (each) => each.ariaLabel ?? each.textContent;
+  const [name, place] = [nameOf(focused), kin().indexOf(focused)];
+  change();
+  if (document.activeElement === focused) return;
+  const twins = [focused, kin()[place], ...kin()].filter((each) => each?.isConnected);
+  (twins.find((each) => nameOf(each) === name) ?? kin()[place])?.focus({ preventScroll: true });
+}
+
 function present(children) {
-  return children.flat(2).filter((each) => each !== false && each != null && each !== "");
+  return children.flat(Infinity).filter((each) => each !== false && each != null && each !== "");
 }
 
 export function setOptions(select, options, value) {
@@ -51,7 +66,8 @@ export function table(headings, rows) {
       headings.map((each) => h("th", null, each)),
     ),
   );
-  return h("div.table", null, h("table", null, head, h("tbody", null, rows)));
+  // It may scroll sideways, for which the keyboard must reach it.
+  return h("div.table", { tabIndex: 0 }, h("table", null, head, h("tbody", null, rows)));
 }
 
 export const swatch = (place) => h("span.swatch", { style: { "--tint": runColor(place) } });
@@ -60,12 +76,25 @@ export const whole = (value) => value.toLocaleString("en-US");
 
 export const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 
-/** The server writes NaN and ±inf as text, which passes through. */
+/** Every digit. The server writes NaN and ±inf as text, which passes through. */
+export const exact = (value) => String(value ?? "–");
+
+/** In short: four digits, or up to eight where fewer would make a fraction look whole. */
 export function number(value) {
-  if (typeof value !== "number") return value == null ? "–" : String(value);
+  if (typeof value !== "number") return exact(value);
   const size = Math.abs(value);
   if (size >= 1e12 || (size > 0 && size < 1e-4)) return value.toExponential(2);
-  return size >= 1000 ? whole(Math.round(value)) : String(Number(value.toPrecision(4)));
+  if (size >= 1e5 || Number.isInteger(value)) return whole(Math.round(value) + 0);
+  let digits = 4;
+  while (digits < 8 && Number.isInteger(Number(value.toPrecision(digits)))) digits++;
+  return value.toLocaleString("en-US", { maximumSignificantDigits: digits });
+}
+
+/** Unix seconds in local time, as 2025-03-01 14:05:09.25. */
+export function moment(seconds) {
+  const offsetS = 60 * new Date(1000 * seconds).getTimezoneOffset();
+  const text = new Date(Math.round(1000 * (seconds - offsetS))).toISOString();
+  return text.replace("T", " ").replace(/\.?0*Z$/, "");
 }
 
 export function duration(seconds) {

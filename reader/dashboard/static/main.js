@@ -1,8 +1,9 @@
 // Shows the page again whenever the view changes or the server sends an overview.
 
 import { TABS } from "./address.js";
-import { listen } from "./api.js";
 import { showCharts } from "./charts.js";
+import { isConnected, listen } from "./connection.js";
+import { Cursor } from "./cursor.js";
 import { byId, fill, h } from "./dom.js";
 import { plotly } from "./plot.js";
 import { showConfig, showHeader, showOverview, showRunList } from "./runs.js";
@@ -14,26 +15,38 @@ const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 let overview = null; // The last one, with the runs that it was asked for.
 
 function show() {
-  const runs = view.runs;
-  listen(
-    runs,
-    (next) => ((overview = { ...next, asked: runs.join("\n") }), render()),
-    showConnection,
-  );
-  byId("tooltip").hidden = true;
+  const asked = view.runs.join("\n");
+  const hear = (next) => {
+    overview = { ...next, asked, at: Date.now() };
+    render();
+  };
+  listen(view.runs, hear, render);
+  const focused = document.activeElement;
   render();
+  Cursor.tidyUp();
+  // The control that led here has gone, and the keyboard must not start over from the top.
+  if (!focused.checkVisibility()) byId("content").focus({ preventScroll: true });
+}
+
+/** The runs' summaries. While no newer ones come, they age, and are marked as unconfirmed. */
+function aged({ runs, at }) {
+  if (isConnected()) return runs;
+  const sinceS = (Date.now() - at) / 1000;
+  const age = ({ idle_s }) => (idle_s == null ? null : idle_s + sinceS);
+  return runs.map((summary) => ({ ...summary, idle_s: age(summary), is_stale: true }));
 }
 
 function render() {
   const isCurrent = overview?.asked === view.runs.join("\n");
-  const summaries = (overview?.runs ?? []).filter(({ run }) => view.runs.includes(run));
+  const all = overview ? aged(overview) : [];
+  const summaries = view.runs.flatMap((run) => all.find((each) => each.run === run) ?? []);
   showTheme();
   document.title = [...view.runs, "runfold"].join(" · ");
   byId("home").href = linkToRuns([]);
   byId("overview").hidden = view.runs.length > 0;
   byId("run").hidden = !view.runs.length;
   if (overview) showRunList(overview.names);
-  if (!view.runs.length) return isCurrent && showOverview(overview);
+  if (!view.runs.length) return isCurrent && showOverview({ ...overview, runs: all });
   showTabs();
   showHeader(isCurrent ? summaries : null);
   showCharts(summaries);
@@ -60,12 +73,11 @@ function showTheme() {
   byId("theme").textContent = isDark ? "Light" : "Dark";
 }
 
-function showConnection(isLive) {
-  byId("connection").textContent = isLive ? "Live" : "Offline";
-  byId("connection").className = `status ${isLive ? "fine" : "nonfinite"}`;
-}
-
 byId("theme").onclick = () => adjust({ theme: byId("theme").textContent.toLowerCase() });
+byId("skip").onclick = (event) => {
+  event.preventDefault(); // A fragment in the URL would be a step for Back.
+  byId("content").focus();
+};
 byId("run-filter").oninput = render;
 prefersDark.onchange = render;
 document.addEventListener("visibilitychange", show);

@@ -1,8 +1,9 @@
 // plotly.js, which is given numbers and nothing else. Its labels take HTML, so titles, legends
 // and the tooltip are elements of this page.
 
-import { byId, fill, h } from "./dom.js";
+import { h } from "./dom.js";
 import { faded, runColor } from "./palette.js";
+import { hideTooltip, showTooltip } from "./tooltip.js";
 
 const CONFIG = {
   displayModeBar: false,
@@ -49,7 +50,6 @@ export const wholeTicks = (xs) => Math.max(...xs) - Math.min(...xs) < 6 && { dti
 export async function draw(element, traces, { xaxis, yaxis, ...layout }) {
   const Plotly = await plotly();
   const axis = { gridcolor: color("grid"), zeroline: false, exponentformat: "SI" };
-  const spikes = { showspikes: true, spikemode: "across", spikethickness: -2, spikedash: "solid" };
   await Plotly.react(
     element,
     traces,
@@ -63,8 +63,6 @@ export async function draw(element, traces, { xaxis, yaxis, ...layout }) {
       showlegend: false,
       xaxis: {
         ...axis,
-        ...spikes,
-        spikecolor: color("faint"),
         showgrid: false,
         nticks: 7,
         tickangle: 0,
@@ -80,8 +78,22 @@ export async function draw(element, traces, { xaxis, yaxis, ...layout }) {
       },
       ...layout,
     },
-    CONFIG,
+    { ...CONFIG, staticPlot: !layout.hovermode },
   );
+}
+
+/** Where a drawn plot's area is, as cursor.js needs it. A date axis must give its `x` range. */
+export function frameOf(element, x) {
+  const { xaxis, yaxis } = element._fullLayout; // plotly.js has no public way to tell.
+  return {
+    left: xaxis._offset,
+    top: yaxis._offset,
+    width: xaxis._length,
+    height: yaxis._length,
+    x: x ?? xaxis.range,
+    y: yaxis.range,
+    isLog: yaxis.type === "log",
+  };
 }
 
 export function erase(element) {
@@ -90,18 +102,11 @@ export function erase(element) {
 
 /** Shows `describe(points, event)` beside the pointer while it is over a drawn plot. */
 export function explain(element, describe) {
-  const tooltip = byId("tooltip");
   element.removeAllListeners("plotly_hover");
   element.removeAllListeners("plotly_unhover");
-  element.on("plotly_hover", ({ points, event }) => {
-    fill(tooltip, describe(points, event));
-    tooltip.hidden = false;
-    const { offsetWidth: width, offsetHeight: height } = tooltip;
-    const fits = event.clientX + width + 24 < innerWidth;
-    tooltip.style.left = `${Math.max(4, fits ? event.clientX + 16 : event.clientX - width - 16)}px`;
-    tooltip.style.top = `${Math.max(4, Math.min(event.clientY + 12, innerHeight - height - 8))}px`;
-  });
-  const hide = () => (tooltip.hidden = true);
-  element.on("plotly_unhover", hide);
-  element.onmouseleave = hide;
+  element.on("plotly_hover", ({ points, event }) =>
+    showTooltip(describe(points, event), { x: event.clientX, y: event.clientY }),
+  );
+  element.on("plotly_unhover", hideTooltip);
+  element.onmouseleave = hideTooltip;
 }

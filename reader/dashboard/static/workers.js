@@ -1,7 +1,7 @@
 // The workers tab, and its findings in brief above the other tabs.
 
 import { get, job } from "./api.js";
-import { numericKeys } from "./charts.js";
+import { numericKeys } from "./catalogs.js";
 import { byId, counted, fill, h, number, setOptions, whole } from "./dom.js";
 import { KINDS, chips, verdicts } from "./findings.js";
 import { color, draw, explain, faded, line, wholeTicks } from "./plot.js";

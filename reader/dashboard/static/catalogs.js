@@ -1,0 +1,47 @@
+// The keys of the runs on show, with their latest values.
+
+import { get, inTurns } from "./api.js";
+import { CLOCKS } from "./readout.js";
+import { view } from "./view.js";
+
+const catalogs = new Map(); // [run, attempt] as JSON → {version, keys, derived, items}.
+
+const idOf = ({ run, attempt }) => JSON.stringify([run, attempt]);
+
+/** {keys, derived, items}, each a Map to the latest value. Undefined until it has been fetched. */
+export const catalogOf = (run, attempt) => catalogs.get(idOf({ run, attempt }));
+
+export const numericKeys = (run) => [...(catalogOf(run)?.keys.keys() ?? [])];
+
+/** The names in one of the three lists, of any run on show. */
+export const named = (list) => [
+  ...new Set([...catalogs.values()].flatMap((catalog) => [...catalog[list].keys()])),
+];
+
+/** `wanted` has {run, attempt, version} for each. */
+export function keepCatalogs(wanted) {
+  const ids = new Set(wanted.map(idOf));
+  for (const id of catalogs.keys()) if (!ids.has(id)) catalogs.delete(id);
+}
+
+/** Fetches those that have changed. `onFirst` is called as soon as there is one to lay out. */
+export function fetchCatalogs(wanted, onFirst) {
+  return inTurns(wanted, async ({ run, attempt, version }) => {
+    const known = catalogOf(run, attempt);
+    if (known && known.version === version) return;
+    const lists = Object.entries(await get("keys", { run, attempt }));
+    const maps = Object.fromEntries(lists.map(([name, pairs]) => [name, new Map(pairs)]));
+    const isFirst = !catalogs.size;
+    catalogs.set(idOf({ run, attempt }), { version, ...maps });
+    if (isFirst) onFirst();
+  });
+}
+
+/** The view's {x, from, to}. If no run has that x, iterations, to which its zoom doesn't apply. */
+export function axis() {
+  const { x, from, to } = view;
+  const has = ({ keys, derived }) => keys.has(x) || derived.has(x);
+  const isUnknown = catalogs.size > 0 && ![...catalogs.values()].some(has);
+  if (isUnknown && !Object.hasOwn(CLOCKS, x)) return { x: ":iteration", from: null, to: null };
+  return { x, from, to };
+}

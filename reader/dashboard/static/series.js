@@ -1,0 +1,105 @@
+// What the lines of the charts are, and fetching them.
+//
+// A source gives one line to every chart: {id, label, place, version, route, query}. `place` is its
+// colour, and it is asked again when `version` changes. That of one run also has `run`, and
+// `attempt` if it is an earlier one.
+//
+// `api/ROUTE` gets the source's `query`, each `key`, and x, low, high, points, bands and smoothing.
+// It answers {progress, curves, resumes}, with a curve for each key. A curve needs only `x` and `y`.
+// For a mean over runs it adds `count`, how many stand behind each point, and `bands`:
+// [{label, low, high}], null where there is none. All of these have a place for each x.
+// So a new kind of line is a route, and its sources in `sourcesOf`.
+//
+// A series is a source with its `curve` and `resumes` for one key.
+
+import { get, inTurns } from "./api.js";
+import { placeOf, view } from "./view.js";
+
+const MOST_POINTS = 600;
+const FEWEST_POINTS = 150;
+const POINTS_IN_A_CHART = 18_000;
+const EVERY_POINT = 1e9;
+const NO_MARKS = { count: 0, iteration: [], x: [], y: [] };
+
+/** `summaries` are those of the runs on show that can be read. */
+export function sourcesOf(summaries) {
+  return summaries.flatMap(({ run, version, attempt: newest }) => {
+    const source = (attempt, label, version) => ({
+      id: JSON.stringify([run, attempt]),
+      label,
+      place: placeOf(run),
+      version,
+      route: "charts",
+      query: { run, attempt },
+      run,
+      attempt,
+    });
+    const earlier = Array.from({ length: view.attempts ? newest : 0 }, (_, attempt) =>
+      source(attempt, `${run}, attempt ${attempt}`, version),
+    );
+    return [source(undefined, run, version), ...earlier];
+  });
+}
+
+/** Each bucket keeps its extremes, so fewer points for many lines lose no spike. */
+export function queryFor({ x, from, to }, sources) {
+  const share = Math.floor(POINTS_IN_A_CHART / sources.length);
+  const points = Math.min(Math.max(share, FEWEST_POINTS), MOST_POINTS);
+  return { x, low: from, high: to, points, bands: view.bands, smoothing: view.smooth };
+}
+
+const stampOf = (source, query) => JSON.stringify([source, query]);
+
+const ownSeries = (chart, { id }) => chart.series.find((each) => each.id === id);
+
+/** Whether a chart has the exact series of `sources`, and no others. */
+export const isCurrent = (chart, sources, query) =>
+  chart.series.length === sources.length &&
+  sources.every((source, place) => chart.series[place].stamp === stampOf(source, query));
+
+/**
+ * The series of each of `charts`, of which only those that have changed are fetched. A source that
+ * fails is left out, so that it hides no other; `fault` is then the first error.
+ */
+export async function fetchSeries(charts, sources, query) {
+  let [progress, fault] = [0, null];
+  const bySource = await inTurns(sources, async (source) => {
+    const stamp = stampOf(source, query);
+    const stale = charts.filter((chart) => ownSeries(chart, source)?.stamp !== stamp);
+    try {
+      const keys = stale.map(({ key }) => key);
+      const { progress: share, series } = await ask(source, keys, query);
+      progress += share;
+      for (const each of series) each.stamp = share === 1 ? stamp : null;
+      return charts.map((chart) => series[stale.indexOf(chart)] ?? ownSeries(chart, source));
+    } catch (error) {
+      fault ??= error;
+      return [];
+    }
+  });
+  const series = charts.map((_, place) => bySource.flatMap((each) => each[place] ?? []));
+  return { series, progress: sources.length ? progress / sources.length : 1, fault };
+}
+
+/** A chart's series with no point left out, however long that takes to read. */
+export function wholeSeries({ key, series, axis }) {
+  const query = { ...queryFor(axis, series), points: EVERY_POINT };
+  return inTurns(series, async (source) => {
+    while ((await ask(source, [key], { ...query, points: FEWEST_POINTS })).progress < 1);
+    for (;;) {
+      const answer = await ask(source, [key], query);
+      if (answer.progress === 1) return answer.series[0];
+    }
+  });
+}
+
+async function ask(source, key, query) {
+  if (!key.length) return { progress: 1, series: [] };
+  const answer = await get(source.route, { ...source.query, key, ...query });
+  const series = answer.curves.map((curve) => ({
+    ...source,
+    curve: { bands: [], partial: NO_MARKS, nonfinite: NO_MARKS, ...curve },
+    resumes: (source.attempt === undefined && answer.resumes) || [],
+  }));
+  return { progress: answer.progress, series };
+}
