@@ -23,3 +23,6 @@ MAX_SNAPSHOT_TEXT = 16 * MIB  # Items cost far more to check and merge than samp
 MAX_TABLE_VALUES = 20 * MAX_KEYS  # Each percentile of each key is one.
 MAX_SAMPLES = 16_000_000  # What fits in one snapshot as float64.
 MAX_WHOLE = 2**53 - 1  # Counts travel as float64, and iterations are sorted-set scores.
+
+# Of a server's `maxclients`. Past it, a worker connects for each send.
+WORKERS_SHARE_OF_CLIENTS = 0.8

@@ -56,11 +56,26 @@ class Server:
         client, self._client = self._client, None
         if client is None:
             return
-        is_watched = self.address.topology == "sentinel"
-        sentinels = client.connection_pool.sentinel_manager.sentinels if is_watched else []
-        for each in (client, *sentinels):
+        for each in (client, *self._sentinels(client)):
             with suppress(*FAULTS):
                 each.close()
+
+    def hang_up(self, but_for: str | None = None) -> None:
+        """Closes its sockets, but that to the holder of a key. It remembers where servers are."""
+        if (client := self._client) is None:
+            return
+        with suppress(*FAULTS):
+            if self.address.topology == "cluster":
+                kept = but_for and client.get_node_from_key(but_for)
+                others = [node.redis_connection for node in client.get_nodes() if node is not kept]
+            else:
+                others = [*self._sentinels(client), None if but_for else client]
+            for each in filter(None, others):
+                each.connection_pool.disconnect()
+
+    def _sentinels(self, client: Any) -> list[Any]:
+        is_watched = self.address.topology == "sentinel"
+        return list(client.connection_pool.sentinel_manager.sentinels) if is_watched else []
 
     def explain(self, error: BaseException) -> str:
         return explain(self.address, error)

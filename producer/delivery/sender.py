@@ -14,6 +14,7 @@ from runfold.core.stored.keys import RunKeys
 from runfold.producer.bulletins import Bulletins
 from runfold.producer.delivery.link import Link, Origin, Reply
 from runfold.producer.delivery.outbox import Outbox
+from runfold.producer.delivery.seat import Seat
 from runfold.producer.delivery.spool import Parcel
 from runfold.producer.plan import Plan
 from runfold.producer.system.duty import HostDuty
@@ -40,6 +41,7 @@ class Sender(Courier):
         self._warn = warn
         self._server = Server(settings)
         self._link = Link(settings, keys, plan.identity.process, self._server)
+        self._seat = Seat(self._server, keys.snapshots, settings.heartbeat_s)
         self._introduced = False
         self._beat_due = self._look_due = 0.0
         self._unserved_beats = 0
@@ -65,12 +67,17 @@ class Sender(Courier):
                 # redis-py lets more than its own errors out when a connection breaks.
                 except Exception as error:
                     self._note_fault(error, began)
-                    self._orders.wait_for(lambda: self._hurried, backoff.next_s())
-                    self._hurried = False
+                    pause_s = backoff.next_s()
                 else:
                     self.fault_since = None
                     backoff.reset()
+                    has_more = outbox.acknowledged < seen or outbox.complete
+                    pause_s = 0.0 if has_more else self._seat.between_visits_s
+                self._seat.make_room()
                 on_progress()
+                if pause_s:
+                    self._orders.wait_for(lambda: self._hurried, pause_s)
+                    self._hurried = False
 
     def post_once_more(self) -> None:
         """Once `run` has returned."""
@@ -101,6 +108,7 @@ class Sender(Courier):
             if origin == "live":
                 with suppress(ResponseError):  # Snapshots may get through where this does not.
                     self._duty.tend(self._link.claim_host)
+        self._seat.look_if_due()
         return reply
 
     def _post_bulletins(self) -> None:
@@ -134,6 +142,7 @@ class Sender(Courier):
             record = reply.record()
             if record and record.seq >= reply.mark:
                 break
+            self._seat.make_room()
             time.sleep(pause_s := min(2 * pause_s, 0.05))
             reply = self._check()
         self._pass_on_warnings(reply)
@@ -164,6 +173,7 @@ class Sender(Courier):
                 self._exchange(self._outbox.next_batch()[0], [], "full")
         else:
             self._introduced = False
+            self._seat.forget()
             self._server.close()
 
     def _pass_on_warnings(self, reply: Reply) -> None:

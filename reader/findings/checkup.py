@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from runfold.core.limits import WORKERS_SHARE_OF_CLIENTS
 from runfold.reader.findings.finding import Finding, headline, is_mild
 from runfold.reader.sources.health import DeadLetter, RunHealth, ServiceHealth
 from runfold.reader.wording import counted, duration, size, some_of
@@ -13,6 +14,7 @@ RECENT_S = 600.0
 _LAGGING_S = 60.0
 _HISTORY_LAGGING_S = 120.0
 _NEARLY_FULL = 0.9
+_NEAR_WORKERS_SHARE = 0.9 * WORKERS_SHARE_OF_CLIENTS
 _FINDINGS = 5
 _RESTART_WARNINGS = 5  # A notebook cell that is run all day has one for each time.
 
@@ -76,13 +78,16 @@ def _of_server(service: ServiceHealth) -> list[Remark]:
             found.append(Remark(is_problem, f"{use}; raise maxmemory, or `runfold rm` old runs"))
     for clients in service.clients:
         is_full = clients.connected >= _NEARLY_FULL * clients.limit
-        if is_full or clients.rejected:
+        is_near = clients.connected >= _NEAR_WORKERS_SHARE * clients.limit
+        if is_near or clients.rejected:
             use = f"Redis has {counted(clients.connected, 'client')} of {clients.limit:,} allowed"
             if clients.rejected:
                 use += (
                     f", and has refused {counted(clients.rejected, 'connection')} since its start"
                 )
-            found.append(Remark(is_full, f"{use}; raise maxclients"))
+            seats = int(WORKERS_SHARE_OF_CLIENTS * clients.limit)
+            cost = f". Past {seats:,}, workers connect anew for each send" if is_near else ""
+            found.append(Remark(is_full, f"{use}; raise maxclients{cost}"))
     return found
 
 

@@ -3,6 +3,7 @@
 import socket
 import socketserver
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
@@ -28,9 +29,62 @@ def server(own_server, own_rig):
 @pytest.mark.parametrize("url", ["redis://{}/0", "redis://{}/2", "redis+cluster://{}"])
 def test_a_server_that_takes_no_more_clients_is_said_to_every_time(server, runfold, url):
     server.client.config_set("maxclients", 1)
-    for _ in range(10):  # The server's hanging up races with the client's first words.
-        said = runfold("status", "--url", url.format(f"127.0.0.1:{server.port}")).error()
-        assert "its maxclients allows" in said and "raise maxclients" in said
+    # It tries several times, in each of which the server's hanging up races with its first words.
+    said = runfold("status", "--url", url.format(f"127.0.0.1:{server.port}")).error()
+    assert "its maxclients allows" in said and "raise maxclients" in said
+
+
+def clients(server):
+    return server.client.info("clients")["connected_clients"]
+
+
+def test_more_workers_than_maxclients_leave_room_for_the_aggregator_and_readers(
+    server, own_rig, runfold
+):
+    server.client.config_set("maxclients", 30)
+    workers = own_rig.ranks(40)
+    for iteration in range(2):
+        for rank, worker in enumerate(workers):
+            worker.log_value("x", rank + iteration, reduce="sum")
+            worker.flush(iteration)
+    own_rig.send()
+    poll(lambda: clients(server) <= 24)
+    own_rig.serve()
+    results = [own_rig.reader().wait(n, timeout=60, complete=True) for n in range(2)]
+    assert [each["x"] for each in results] == [780, 820]
+    assert len(runfold("status", "--json").json()["runs"][0]["workers"]) == 40
+
+
+def test_workers_give_way_to_later_clients_and_settle_again_when_there_is_room(
+    server, own_rig, monkeypatch
+):
+    def workers():
+        return {each["id"] for each in server.client.client_list() if each["name"] == "worker"}
+
+    monkeypatch.setenv("RUNFOLD_HEARTBEAT_S", "0.02")
+    server.client.config_set("maxclients", 10)
+    with Producer("run", url=f"{server.url}?client_name=worker"), ExitStack() as others:
+        first = poll(workers)
+        for _ in range(8):
+            others.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+        poll(lambda: first.isdisjoint(workers()))
+        others.close()
+        poll(
+            lambda: [
+                e for e in server.client.client_list() if workers() == {e["id"]} and e["age"] != "0"
+            ]
+        )
+
+
+def test_a_client_that_is_turned_away_gets_in_once_there_is_room(server):
+    def make_room():
+        poll(lambda: server.client.info("stats")["rejected_connections"])
+        server.client.config_set("maxclients", 2)
+
+    server.client.config_set("maxclients", 1)
+    with ThreadPoolExecutor() as pool, Server(load_settings(url=server.url, timeout_s=100)) as late:
+        pool.submit(make_room)
+        assert late.client.ping()
 
 
 def test_a_worker_that_is_turned_away_names_maxclients_and_sends_later(server, own_rig, caplog):
@@ -45,23 +99,25 @@ def test_a_worker_that_is_turned_away_names_maxclients_and_sends_later(server, o
 
 
 def test_status_names_maxclients_near_the_limit_and_after_a_refusal(server, runfold):
-    def connected():
-        return server.client.info("clients")["connected_clients"]
-
     server.client.config_set("maxclients", 10)
     assert runfold("status").status == 0
-    poll(lambda: connected() == 1)
+    poll(lambda: clients(server) == 1)
     with ExitStack() as others:
-        for _ in range(7):
+        for _ in range(6):
             others.enter_context(socket.create_connection(("127.0.0.1", server.port)))
-        poll(lambda: connected() == 8)
+        poll(lambda: clients(server) == 7)
+        report = runfold("status", "--json").json()
+        assert report["healthy"] and "Past 8, workers connect anew" in report["warnings"][0]
+        poll(lambda: clients(server) == 7)
+        others.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+        poll(lambda: clients(server) == 8)
         [problem] = runfold("status", "--json").json()["problems"]
         assert "of 10 allowed; raise maxclients" in problem
         server.client.config_set("maxclients", 1)
         runfold("status").error()
     server.client.config_set("maxclients", 100)
     report = runfold("status", "--json").json()
-    assert report["healthy"] and "has refused 1 connection" in report["warnings"][0]
+    assert report["healthy"] and "and has refused" in report["warnings"][0]
 
 
 @pytest.mark.parametrize(

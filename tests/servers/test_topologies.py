@@ -4,6 +4,7 @@ import gc
 import os
 from contextlib import suppress
 
+import psutil
 import pytest
 
 from runfold import Producer
@@ -28,6 +29,20 @@ def servers(request, redis_binary, tmp_path_factory):
 
 def test_a_whole_job(servers):
     check_whole_job(servers.url)
+
+
+def test_a_worker_stays_connected_only_to_the_server_that_has_its_run(servers):
+    def sockets():
+        return {
+            each.raddr.port for each in psutil.Process().net_connections() if each not in before
+        }
+
+    port = servers.primary_of(RunKeys(load_settings().prefix, "run").snapshots).port
+    before = psutil.Process().net_connections()
+    with Producer("run", url=servers.url) as producer:
+        flush_numbers(producer, range(1))
+        assert producer.drain(30)
+        poll(lambda: sockets() == {port})
 
 
 def test_writes_lost_in_a_failover_are_sent_again(servers, rig_at):
