@@ -24,6 +24,7 @@ SECTIONS = {
     "history-memory": "long_runs.memory",
     "runs": "live.many_runs",
     "imports": "growth.imports",
+    "import": "importing.main",
     "findings": "findings.main",
     "cuda": "cuda.main",
     "release": "release.main",

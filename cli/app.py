@@ -29,6 +29,7 @@ _COMMANDS = {
     "export": "export.export",
     "alert": "alert.alert",
     "sync": "sync.sync",
+    "import": "import_.import_",
     "mv": "mv.mv",
     "rm": "rm.rm",
 }

@@ -5,7 +5,12 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from runfold.aggregator.local.server import has_local_server, is_all_in_history, local_server
+from runfold.aggregator.local.server import (
+    begin_local_history,
+    has_local_server,
+    is_all_in_history,
+    local_server,
+)
 from runfold.cli.display.format import tell
 from runfold.cli.errors import CommandError, explaining_faults
 from runfold.config.settings import DEFAULT_URL, Settings, load_settings
@@ -72,6 +77,16 @@ def changing(url: str | None, config: Path | None) -> Iterator[Settings]:
         settings = _local_history(settings)
     with _reached(settings) as reached:
         yield reached
+
+
+@contextmanager
+def adding(url: str | None, config: Path | None) -> Iterator[Settings]:
+    """As `changing`, for what brings runs of its own. With no URL, they go to the local history."""
+    settings = load_settings(config, url=url)
+    if settings.url is None:
+        begin_local_history(settings)
+    with changing(url, config) as settings:
+        yield settings
 
 
 def is_local_history(settings: Settings) -> bool:

@@ -66,6 +66,13 @@ def is_running(path: Path) -> bool:
         return folder.has_server()
 
 
+def begin_local_history(settings: Settings) -> None:
+    """From now on, commands with no URL look in it, even if the local server has never run."""
+    with _opened(settings.data_dir):
+        if settings.local_history.scheme == "file":
+            Path(settings.local_history.path).mkdir(parents=True, exist_ok=True)
+
+
 def is_all_in_history(settings: Settings, run: str | None) -> bool:
     """Whether the local server is stopped, and history has all of a run, or of all its runs."""
     path, history = settings.data_dir, settings.local_history

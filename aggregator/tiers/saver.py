@@ -52,7 +52,7 @@ class Saver:
             if not page.is_last:
                 return None
             self._earlier.update(writer, hashes, lineage)
-        self.manifest = writer.save({}, hashes=hashes, described=_described(hashes, lineage))
+        self.manifest = writer.save({}, hashes=hashes, described=described(hashes))
         return self.manifest
 
     def _edits(self, page: Page, lineage: Lineage, writer: RunWriter) -> dict[str, Edit]:
@@ -105,14 +105,16 @@ def _own_values(
     return {number: overlaid(own) for number, own in parts.items() if number in numbers}
 
 
-def _described(hashes: Hashes, lineage: Lineage) -> Mapping[str, Any]:
+def described(hashes: Hashes) -> Mapping[str, Any]:
+    """What run.json says of a run."""
+
     def config(field: str | None) -> Any:
         stored = hashes["meta"].get((field or "").encode())
         return parse(stored.decode()) if stored else {}
 
     attempts = [
         {"parent": each.parent, "resume_from": each.kept, "config": config(each.config)}
-        for each in lineage.tree.attempts
+        for each in lineage_in(hashes).tree.attempts
     ]
     record = RunRecord.load(hashes["meta"].get(RECORD_FIELD.encode()), hashes["edits"])
     return {"config": attempts[-1]["config"], "attempts": attempts, "record": record.as_dict()}
