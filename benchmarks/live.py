@@ -22,14 +22,19 @@ _EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
 @contextmanager
-def daemon(url: str) -> Iterator[psutil.Process]:
+def daemon(url: str, **settings: object) -> Iterator[psutil.Process]:
     command = [sys.executable, "-m", "runfold.cli", "aggregate", "--url", url]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+    variables = os.environ | {f"RUNFOLD_{name.upper()}": str(v) for name, v in settings.items()}
+    with subprocess.Popen(command, env=variables, stderr=subprocess.DEVNULL) as process:
         try:
             poll(lambda: redis.Redis.from_url(url).hlen("runfold:aggregators"), 90)
             yield psutil.Process(process.pid)
         finally:
             process.terminate()
+
+
+def cpu_s(process: psutil.Process) -> float:
+    return float(sum(process.cpu_times()[:2]))
 
 
 def latency(url: str) -> None:
@@ -69,11 +74,8 @@ def many_runs(url: str, runs: int = 200, seconds: int = 10) -> None:
     heading(f"{runs} runs on one aggregator", "Runs are", "Share of one core", "Memory", "Results")
     with daemon(url) as process:
 
-        def cpu_s() -> float:
-            return float(sum(process.cpu_times()[:2]))
-
         def report(state: str, flushes_per_s: int, workers: list[Producer]) -> None:
-            before, start = cpu_s(), time.monotonic()
+            before, start = cpu_s(process), time.monotonic()
             for tick in range(seconds * flushes_per_s):
                 for worker in workers:
                     for number in range(20):
@@ -86,7 +88,7 @@ def many_runs(url: str, runs: int = 200, seconds: int = 10) -> None:
             else:
                 time.sleep(seconds)
             elapsed_s = time.monotonic() - start
-            share, memory = (cpu_s() - before) / elapsed_s, process.memory_info().rss / 2**20
+            share, memory = (cpu_s(process) - before) / elapsed_s, process.memory_info().rss / 2**20
             results = f"{len(workers) * seconds * flushes_per_s / elapsed_s:.0f} a second"
             row(state, f"{share:.1%}", f"{memory:.0f} MiB", results)
 

@@ -23,6 +23,7 @@ SECTIONS = {
     "history-cpu": "long_runs.cpu",
     "history-memory": "long_runs.memory",
     "runs": "live.many_runs",
+    "crowd": "crowd.main",
     "imports": "growth.imports",
     "import": "importing.main",
     "findings": "findings.main",
