@@ -18,7 +18,8 @@ demo: $(VENV)/.demo  ## Trains CartPole on 4 workers, with or without a Redis in
 	$(BIN)/runfold run --run cartpole -- $(BIN)/python examples/cartpole.py
 
 # Random searches, and tests that start many processes or torch's compiler.
-LONG := $(addprefix tests/,aggregator/test_forgetting.py aggregator/test_restart_model.py \
+LONG := $(addprefix tests/,core/test_evaluation_oracle.py \
+	aggregator/test_forgetting.py aggregator/test_restart_model.py \
 	cli/test_cli_findings.py cli/test_cli_history.py cli/test_why.py docs/test_examples.py \
 	history/test_folder.py producer/test_children.py producer/test_compiled.py \
 	producer/test_signals.py producer/test_watching.py reader/test_history.py)
@@ -41,8 +42,8 @@ test-extras: $(VENV)/.extras .servers/axe/node_modules  ## The exports, and the 
 test-wheel: $(VENV)/.base
 	PYTHON=$(BIN)/python .ci/installed
 
-# Neither Python gets torch, and these files can't be imported without it.
-WITHOUT_TORCH := --ignore tests/core/test_same.py \
+# Neither Python gets torch or scikit-learn, and these files can't be imported without them.
+WITHOUT_TORCH := --ignore tests/core/test_same.py --ignore tests/core/test_evaluation_oracle.py \
 	$(foreach name,compiled devices producer_input,--ignore tests/producer/test_$(name).py)
 
 test-pythons: .servers/python-newest/.test .servers/python-free-threaded/.test  ## Needs micromamba.

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from runfold.core.fields import base_key
+from runfold.core.fields import base_key, evaluation_of
 from runfold.core.merge import Merged, drop_shadowed
 from runfold.core.result import ABOUT
 from runfold.core.stored.records import Layer, LayerBody, Process, Texts
@@ -142,9 +142,13 @@ def compose(iteration: int, shown: Sequence[tuple[Layer, LayerBody]], lineage: L
     for layer, body in shown:
         if metrics and not metrics.keys().isdisjoint(body.metrics):
             overwriters.append(layer.author)
+            # An evaluation gives way whole, even in a metric that the later one has left out.
+            metrics = {
+                k: t for k, t in metrics.items() if evaluation_of(k, metrics) not in body.metrics
+            }
         metrics.update(body.metrics)
     for layer, body in shown:
-        if len(shown) == 1 or any(metrics[key] is texts for key, texts in body.metrics.items()):
+        if len(shown) == 1 or any(metrics.get(key) is texts for key, texts in body.metrics.items()):
             standing.append((layer, body))
     standing = standing or [shown[-1]]
     # Attendance is the first start's, unless that would hide that a later one lacks a worker.

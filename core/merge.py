@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from runfold.core.gathering import Gathered, Totals, agreeing, gather, parts_of
-from runfold.core.own_values import OwnValues
+from runfold.core.own_values import ALL_UP_TO, OwnValues
 from runfold.core.reducers.base import Columnar, Fields, Reducer, Spec
 from runfold.core.reducers.record import Record, RecordState, merge_records
+from runfold.core.stored.matrix import expanded
 from runfold.core.wire.snapshot import Snapshot
 
 
@@ -26,7 +27,8 @@ class Merged:
     conflicts: set[str] = field(default_factory=set)
 
     def fields(self) -> dict[str, Any]:
-        return {k + suffix: v for k, fields in self.metrics.items() for suffix, v in fields.items()}
+        metrics = self.metrics.items()
+        return {k + suffix: expanded(v) for k, fields in metrics for suffix, v in fields.items()}
 
 
 def merge(snapshots: Iterable[Snapshot], own: OwnValues | None = None) -> Merged:
@@ -75,21 +77,20 @@ class _Merger:
         self._own = own
         self._merged = Merged(conflicts=set(gathered.conflicts))
         self._timed = gathered.seconds
+        self._evaluations: dict[str, dict[str, Fields]] = {}  # Key → each worker's own fields.
 
     def run(self) -> Merged:
-        """Records come last, because their fields give way to keys logged in any other way."""
+        """Records and subkeys come last, because they give way to keys logged in any other way."""
         gathered, merged = self._gathered, self._merged
         for columnar, totals in gathered.totals.items():
             self._merge_columns(columnar, totals)
         for (key, reducer), flushes in gathered.flushes.items():
             if not isinstance(reducer, Record):
                 spec = Spec(reducer.name, tuple(sorted(gathered.percentiles.get(key, ()))))
-                alike, problem = agreeing(reducer, flushes)
-                self._merge_key(key, reducer, spec, parts_of(reducer, alike))
-                if problem:
-                    merged.conflicts.add(key)
-                    merged.metrics[key].setdefault(":error", f"key {key!r}: {problem}")
+                self._merge_key(key, reducer, spec, flushes)
         _note_nonfinite(gathered.nonfinite, merged)
+        for key, own in self._evaluations.items():
+            self._split_subkeys(key, own)
         for (_, reducer), flushes in gathered.flushes.items():
             if isinstance(reducer, Record):
                 self._merge_records(parts_of(reducer, flushes))
@@ -111,19 +112,46 @@ class _Merger:
             metrics[key].update(_straggler(list(seconds), list(seconds.values())))
 
     def _merge_key(
-        self, key: str, reducer: Reducer[Any], spec: Spec, parts: Mapping[str, Any]
+        self, key: str, reducer: Reducer[Any], spec: Spec, flushes: Sequence[tuple[str, Any]]
     ) -> None:
-        fields = self._merged.metrics[key] = reducer.compute(list(parts.values()), spec)
-        fields.update(reducer.name_workers(parts))
+        alike, disagreement = agreeing(reducer, flushes)
+        parts = parts_of(reducer, alike)
+        fields = reducer.across(parts, spec)
+        if disagreement:
+            self._merged.conflicts.add(key)
+        if not fields:  # Each of its samples had a weight of 0.
+            return
+        self._merged.metrics[key] = fields
+        if error := fields.get(":error", disagreement):
+            fields[":error"] = f"key {key!r}: {error}"
         if reducer.accumulates:
             self._merged.deltas[key] = fields[""]
-        if self._own or key in self._timed:
+        if self._own and ":nonfinite_workers" in fields:
+            for worker in fields[":nonfinite_workers"]:
+                self._own.add_spoiler(worker, [key])
+        if reducer.subkeys:
+            self._evaluations[key] = _own_fields(reducer, spec, parts, fields) if self._own else {}
+        elif self._own or key in self._timed:
             own = [fields[""]] if len(parts) == 1 else []
             own = own or [reducer.own_value(part, spec) for part in parts.values()]
             if self._own:
                 self._own.add(key, dict(zip(parts, own, strict=True)))
             if key in self._timed:
                 fields.update(_straggler(list(parts), own))
+
+    def _split_subkeys(self, key: str, own: Mapping[str, Fields]) -> None:
+        """Makes a key of each "/NAME" among this key's fields, with its "/NAME:kind"."""
+        metrics, by_name = self._merged.metrics, defaultdict[str, Fields](dict)
+        for suffix in [suffix for suffix in metrics[key] if suffix[:1] == "/"]:
+            name, colon, rest = suffix.partition(":")
+            by_name[name][colon + rest] = metrics[key].pop(suffix)
+        taken = {name for name in by_name if key + name in metrics}
+        self._merged.conflicts |= {key + name for name in taken}
+        metrics.update({key + name: each for name, each in by_name.items() if name not in taken})
+        for name in ("", *by_name) if self._own else ():
+            values = {worker: fields[name] for worker, fields in own.items() if name in fields}
+            if self._own and values and name not in taken:
+                self._own.add(key + name, values)
 
     def _merge_records(self, parts: Mapping[str, RecordState]) -> None:
         """Gives each of a record's fields a key, unless that key was logged in another way."""
@@ -143,6 +171,21 @@ class _Merger:
                     by_key[name][worker] = value
             for name in by_key.keys() - taken:
                 self._own.add(name, by_key[name])
+
+
+def _own_fields(
+    reducer: Reducer[Any], spec: Spec, parts: Mapping[str, Any], together: Fields
+) -> dict[str, Fields]:
+    """Of each worker alone. Of very many, only the numbers, which are all that can be ranked."""
+    own = {}
+    for worker, part in parts.items():
+        fields = together if len(parts) == 1 else reducer.compute([part], spec)
+        own[worker] = {
+            suffix: value
+            for suffix, value in fields.items()
+            if len(parts) <= ALL_UP_TO or type(value) in (int, float, str)
+        }
+    return own
 
 
 def _straggler(workers: Sequence[str], seconds: Sequence[Any]) -> Fields:

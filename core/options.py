@@ -12,9 +12,12 @@ from runfold.core.limits import MAX_BINS, MAX_PERCENTILES, MAX_WINDOW
 from runfold.core.numbers import as_int_if_whole, to_floats, without_torch
 from runfold.core.reducers import CHOICES, DEFAULT_REDUCER
 from runfold.core.reducers.base import Spec, require
+from runfold.core.reducers.means import PooledMean
 
 Percents = Iterable[float] | bool | None
 Bins = int | Iterable[float] | None
+
+_OF_ONE_WORKER = ("window", "with_throughput")  # A worker applies these, before repeats are known.
 
 
 class Options(NamedTuple):
@@ -27,6 +30,7 @@ class Options(NamedTuple):
     with_throughput: bool = False
     weighted: bool = False
     bins: Bins = None
+    by_id: bool = False
 
     def resolve(self, first: Spec | None = None) -> Spec:
         """The key's spec. Raises if the options are invalid, or differ from the `first` call's."""
@@ -40,6 +44,11 @@ class Options(NamedTuple):
             raise ValueError(f"it was first logged with reduce={first.reduce!r}, not {name!r}")
         reducer = CHOICES[name]
         require(not self.weighted or reducer.takes_weights, f"{name!r} takes no weight=")
+        if first and first.by_id != self.by_id:
+            raise ValueError(f"it was first logged {'with' if first.by_id else 'without'} ids=")
+        if self.by_id:
+            require(reducer.takes_ids, f"{name!r} takes no ids=")
+            require(given.keys().isdisjoint(_OF_ONE_WORKER), "ids= takes no window or throughput")
         for option, value in given.items():
             require(option in reducer.options, f"{name!r} takes no {option}=")
             if option == "percentiles" and value is True:
@@ -51,12 +60,12 @@ class Options(NamedTuple):
             changed = self.with_throughput and not first.with_throughput
             require(not changed, "it was first logged without with_throughput=True")
             return first
-        return Spec(reducer.name, **{**reducer.options, **given})
+        return Spec(reducer.name, by_id=self.by_id, **{**reducer.options, **given})
 
     def _implied_reducer(self, given: dict[str, Any]) -> str:
         arguments = {*given, "weight"} if self.weighted else given
         implied = (name for name, reducer in CHOICES.items() if reducer.implied_by in arguments)
-        return next(implied, DEFAULT_REDUCER)
+        return next(implied, PooledMean.name if self.by_id else DEFAULT_REDUCER)
 
     def _given(self) -> dict[str, Any]:
         given: dict[str, Any] = {}

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from runfold.core.reducers import REDUCERS
+from runfold.core.reducers import reducer_of
 from runfold.core.reducers.base import Floats, Spec
+from runfold.core.reducers.samples import Samples
 
 
 class Tally:
@@ -16,7 +17,7 @@ class Tally:
 
     def __init__(self, spec: Spec, state: Any = None) -> None:
         self.spec = spec
-        self.reducer = REDUCERS[spec.reduce]
+        self.reducer = reducer_of(spec)
         self.nan = self.inf = 0
         self._state = state
         self._recent: Any = ()  # With a `window`, the last values, which the reducer has not seen.
@@ -37,6 +38,9 @@ class Tally:
 
     def push_items(self, texts: Sequence[str]) -> None:
         self._push(texts, None)
+
+    def push_samples(self, samples: Samples) -> None:
+        self._state = self.reducer.push(self._state, samples, None, self.spec)
 
     def push_state(self, state: Any) -> None:
         """Adds values that are reduced already."""

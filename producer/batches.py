@@ -15,6 +15,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from runfold.core.reducers.base import Floats, Spec
+from runfold.core.reducers.columns import Array
 from runfold.producer.threads import Notifier
 
 # The work that may wait in the queue, in units of `Batch.cost`: about a tenth of a second.
@@ -43,6 +44,9 @@ class Chunk(NamedTuple):
 
     values: Floats | Promise
     weights: Floats | Promise | None
+    # Only for a reducer of samples, whose arrays keep their shapes and types.
+    targets: Array | Promise | None = None
+    ids: Array | Promise | None = None
 
 
 class Reduced(NamedTuple):

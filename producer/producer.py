@@ -13,11 +13,12 @@ from runfold.core.reducers.record import Record
 from runfold.producer.batches import Chunk
 from runfold.producer.delivery.outbox import Counts
 from runfold.producer.delivery.tallies import NO_VALUE
+from runfold.producer.evaluating import Evaluating
 from runfold.producer.plan import Plan
 from runfold.producer.process import failures, lifecycle, pickles
 from runfold.producer.process.identity import identify, whole_number
 from runfold.producer.process.provenance import labels_of
-from runfold.producer.recording import calls, checkpoint, compiled
+from runfold.producer.recording import calls, checkpoint, compiled, evaluation
 from runfold.producer.recording.configs import config_text
 from runfold.producer.recording.entries import quick
 from runfold.producer.recording.tensors import DeviceTime, device_to_time
@@ -34,7 +35,7 @@ _AS_SAMPLES = (
 lifecycle.install()
 
 
-class Producer:
+class Producer(Evaluating):
     """Logs one worker's metrics, and hands them over once per iteration.
 
     Any thread may call it. A mistake in a call raises and names the key. A fault of Redis, the
@@ -157,9 +158,17 @@ class Producer:
         percentiles: Percents = None,
         with_throughput: bool = False,
         bins: Bins = None,
+        ids: Any = None,
     ) -> None:
-        """Logs a 1-D sequence, array or tensor. `weight` is one number, or one for each value."""
+        """Logs a 1-D sequence, array or tensor. `weight` is one number, or one for each value.
+
+        `ids` name the values. Each id then counts once in an iteration, over all workers.
+        """
         options = reduce, window, ema_coeff, percentiles, with_throughput, weight is not None, bins
+        if ids is not None:
+            if self._worker is not None:
+                evaluation.log_by_id(self._recorder, key, values, weight, ids, (*options, True))
+            return
         first = values if isinstance(values, list | tuple) else 0.0
         if track := self._track(key, options, first=first):
             for entry in calls.entries_for(track, values, weight, several=True):
@@ -247,12 +256,12 @@ class Producer:
         With no value, it returns `default` if given; else NaN, or KeyError for an unknown key.
         """
         if self._worker is not None:
-            if track := self._tracks.get(metric_key(key)):
-                value = self._worker.own_value(track)
-                if value is not NO_VALUE:
+            try:
+                if (value := self._worker.own_value(metric_key(key))) is not NO_VALUE:
                     return value
-            elif default is _MISSING:
-                raise KeyError(f"key {metric_key(key)!r} has not been logged")
+            except KeyError:
+                if default is _MISSING:
+                    raise
         return math.nan if default is _MISSING else default
 
     @compiled.never_traced
@@ -341,27 +350,6 @@ class Producer:
         if self._worker is None:
             return None
         return calls.track_for(self._recorder, key, options, timed, first)
-
-    @compiled.never_traced
-    def _log_histogram(
-        self,
-        key: Key,
-        counts: Any,
-        edges: Any,
-        *,
-        total: float | None = None,
-        low: float | None = None,
-        high: float | None = None,
-    ) -> None:
-        """Logs values that are binned already to a `histogram` key: n counts, and n + 1 edges.
-
-        Give the values' `total` and their extremes if they are known; else the bins' middles and
-        outer edges stand in. The number of values is the sum of the counts. The result keeps these
-        edges if all that the iteration has for the key came with the same ones. Otherwise each
-        bin's count goes to the key's own bins, as that many values at its middle.
-        """
-        if self._worker is not None:
-            calls.log_binned(self._recorder, key, counts, edges, (total, low, high))
 
     def _log(self, track: Track, value: Any, weight: Any) -> None:
         self._recorder.add(track, calls.entries_for(track, value, weight)[0])

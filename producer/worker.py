@@ -7,13 +7,14 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from runfold.core.fields import parent_key
 from runfold.core.reducers import REDUCERS
 from runfold.producer.batches import Batch, BatchQueue, Kind
 from runfold.producer.delivery.delivery import Delivery
+from runfold.producer.delivery.tallies import NO_VALUE
 from runfold.producer.plan import Plan
 from runfold.producer.recording import checkpoint
 from runfold.producer.recording.recorder import Recorder
-from runfold.producer.recording.tracks import Track
 from runfold.producer.threads import Notifier, start_thread, uninterrupted
 from runfold.producer.warner import Warner
 from runfold.producer.watching.watch import Watch
@@ -67,9 +68,15 @@ class Worker:
         """The flush that a close makes counts, too."""
         return self.queue.last_flush is not None or self.delivery.counts() != (0, 0, 0)
 
-    def own_value(self, track: Track) -> Any:
-        tallies = self.delivery.tallies
-        return self.recorder.once_reduced([track], lambda: tallies.own_value(track.key))
+    def own_value(self, key: str) -> Any:
+        """Of a key or of an evaluation's metric, or NO_VALUE. KeyError if it was never logged."""
+        tracks, tallies = self.recorder.by_spelling, self.delivery.tallies
+        if track := tracks.get(key):
+            return self.recorder.once_reduced([track], lambda: tallies.own_value(key))
+        if (track := tracks.get(parent_key(key))) and REDUCERS[track.reduce].subkeys:
+            metrics = self.own_value(track.key)
+            return metrics if metrics is NO_VALUE else metrics.get(key.rpartition("/")[2], NO_VALUE)
+        raise KeyError(f"key {key!r} has not been logged")
 
     def save(self) -> dict[str, Any]:
         tracks = [track for track in self.recorder.tracks if REDUCERS[track.reduce].carries_over]

@@ -7,6 +7,7 @@ from runfold.aggregator.changes import Refusal
 from runfold.aggregator.run.repeats import scripts_of
 from runfold.aggregator.run.roster import Roster
 from runfold.aggregator.run.windows import Held
+from runfold.core.fields import evaluation_of
 from runfold.core.layers import Composed, Lineage, keys_digest
 from runfold.core.merge import Merged, merge
 from runfold.core.own_values import OwnValues, Piece
@@ -133,6 +134,7 @@ def _supplement(
     texts = _texts(merged)
     there = {key + suffix for key, own in body.metrics.items() for suffix in own} if body else set()
     refused = {k for k, own in texts.items() if not body or any(k + s in there for s in own)}
+    refused |= {key for key in texts if evaluation_of(key, texts) in refused}  # It is one whole.
     for entry_id, snapshot in late.items():
         result.late[entry_id] = (
             sorted(refused & merge([snapshot]).metrics.keys()) if refused else []

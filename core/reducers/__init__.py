@@ -2,8 +2,13 @@
 
 from typing import Any
 
-from runfold.core.reducers.base import Reducer
+from runfold.core.reducers.arrays import Elementwise
+from runfold.core.reducers.base import Reducer, Spec
+from runfold.core.reducers.by_id import ById
 from runfold.core.reducers.ema import Ema
+from runfold.core.reducers.evaluation.classification import Classification
+from runfold.core.reducers.evaluation.multilabel import Multilabel
+from runfold.core.reducers.evaluation.regression import Regression
 from runfold.core.reducers.extremes import Max, Min
 from runfold.core.reducers.histogram import Histogram
 from runfold.core.reducers.items import Item, ItemSeries
@@ -37,4 +42,21 @@ _ALL: list[Reducer[Any]] = [
 
 DEFAULT_REDUCER = Mean.name
 CHOICES = {reducer.name: reducer for reducer in _ALL}  # What `reduce=` may name.
-REDUCERS = {**CHOICES, Record.name: Record()}  # What a snapshot may hold.
+
+_OF_OTHER_CALLS: list[Reducer[Any]] = [
+    Record(),
+    ById(CHOICES),
+    Elementwise(),
+    Classification(),
+    Multilabel(),
+    Regression(),
+]
+
+REDUCERS = {
+    reducer.name: reducer for reducer in _ALL + _OF_OTHER_CALLS
+}  # What a snapshot may hold.
+
+
+def reducer_of(spec: Spec) -> Reducer[Any]:
+    """The one that makes a worker's state."""
+    return REDUCERS[ById.name if spec.by_id else spec.reduce]

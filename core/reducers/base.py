@@ -3,8 +3,9 @@
 On a worker, `push` folds values into a state, and at a flush `finish` and `dump` make it data. The
 aggregator calls `load` on each, `combine` on one worker's flushes, and `compute` across workers.
 
-A state always stands for at least one finite value: where there is none, callers use None. Only
-`push` may change a state in place; a reducer whose `push` does so gives a copy from `finish`.
+A state stands for at least one finite value: where there is none, callers use None. Only a reducer
+of samples counts NaNs itself. Only `push` may change a state in place; a reducer whose `push` does
+so gives a copy from `finish`.
 """
 
 from abc import ABC, abstractmethod
@@ -36,6 +37,8 @@ class Spec(NamedTuple):
     ema_coeff: float | None = None
     with_throughput: bool = False
     bins: int | tuple[float, ...] | None = None  # At most so many, or their edges.
+    by_id: bool = False  # Its values come with ids.
+    form: tuple[Any, ...] = ()  # What the first call fixes, where a reducer has a call of its own.
 
 
 class Reducer(ABC, Generic[State]):
@@ -43,9 +46,11 @@ class Reducer(ABC, Generic[State]):
 
     name: ClassVar[str]  # As in `reduce=`, and in snapshots.
 
-    # Its inputs. With neither of these, it takes plain numbers.
+    # Its inputs. With none of these, it takes plain numbers.
     takes_items: ClassVar[bool] = False  # `push` gets any JSON-like values, each as text.
     takes_weights: ClassVar[bool] = False  # A call may give `weight=`.
+    takes_samples: ClassVar[bool] = False  # `push` gets `Samples`, finite or not.
+    logged_by: ClassVar[str | None] = None  # Its own call, if `reduce=` can't name it.
 
     # Its options.
     options: ClassVar[dict[str, Any]] = {}  # The fields of `Spec` that a call may set: defaults.
@@ -54,6 +59,7 @@ class Reducer(ABC, Generic[State]):
     # Its fields. Each is a regular expression for a suffix that `compute` may give, besides "".
     suffixes: ClassVar[tuple[str, ...]] = ()
     worker_suffixes: ClassVar[tuple[str, ...]] = ()  # Those that `name_workers` may give.
+    subkeys: ClassVar[tuple[str, ...]] = ()  # For the NAME of each "/NAME": a key in its own right.
 
     # `combine` may also join different workers' parts, and `dump` takes what that gives.
     adds_up: ClassVar[bool] = False
@@ -63,6 +69,11 @@ class Reducer(ABC, Generic[State]):
     # The aggregator adds all earlier iterations to the key, so `:delta` must repeat its value.
     accumulates: ClassVar[bool] = False
 
+    @property
+    def takes_ids(self) -> bool:
+        """Whether the aggregator could reduce an iteration's values, with nothing else to go on."""
+        return not (self.takes_items or self.carries_over or self.accumulates)
+
     @abstractmethod
     def push(self, state: State | None, values: Any, weights: Floats | None, spec: Spec) -> State:
         """The state after one or more finite `values`."""
@@ -70,6 +81,10 @@ class Reducer(ABC, Generic[State]):
     def finish(self, state: State, spec: Spec, time: float, elapsed_s: float) -> State:
         """The state as it is flushed at wall-clock `time`, `elapsed_s` after it last was."""
         return state
+
+    def problem(self, state: State) -> str | None:
+        """What was wrong with the input, if only a device knew that at the call."""
+        return None
 
     def disagreement(self, first: State, other: State) -> str | None:
         """What `other` has that keeps it from merging with `first`, such as "other bins"."""
@@ -93,6 +108,10 @@ class Reducer(ABC, Generic[State]):
     def name_workers(self, parts: Mapping[str, State]) -> Fields:
         """Fields that list workers, from each one's part by its id. A `Columnar` is not asked."""
         return {}
+
+    def across(self, parts: Mapping[str, State], spec: Spec) -> Fields:
+        """All fields, from each worker's part by its id. A `Columnar` is not asked."""
+        return self.compute(list(parts.values()), spec) | self.name_workers(parts)
 
     def own_value(self, state: State, spec: Spec) -> Any:
         """The key's value from one finished state alone."""

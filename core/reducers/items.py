@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from runfold.core.limits import MAX_ITEM_BYTES, MAX_ITEM_DEPTH
 from runfold.core.reducers.base import Fields, Floats, Reducer, Spec, require
+from runfold.core.stored.matrix import SPARSE_START
 from runfold.core.stored.text import parse, render, render_within
 
 
@@ -19,6 +20,7 @@ def item_text(value: object) -> str:
 def checked_item(text: Any) -> str:
     short = type(text) is str and len(text.encode()) <= MAX_ITEM_BYTES
     require(short, f"an item that is not text of at most {MAX_ITEM_BYTES} bytes")
+    require(not text.startswith(SPARSE_START), "an item that poses as a matrix")
     try:
         parse(text)
     except (ValueError, RecursionError):

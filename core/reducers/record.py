@@ -47,6 +47,7 @@ class Record(Reducer[RecordState]):
     """Keeps each worker's last stats object, and merges them leaf by leaf."""
 
     name = "record"
+    logged_by = "log_stats"
     takes_items = True  # Each is the JSON of what `dump` gives.
 
     def push(

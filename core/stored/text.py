@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from runfold.core.limits import MAX_ITEM_DEPTH
+from runfold.core.stored.matrix import SPARSE_START, Matrix, parse_sparse
 
 _NESTED_NAN = '"n\\u0061n"'
 _NESTED = {"nan": _NESTED_NAN, "inf": "1e999", "-inf": "-1e999"}
@@ -40,6 +41,8 @@ def render(value: object, unknown: Callable[[object], str] | None = None, depth:
         return str(int(value))
     if isinstance(value, Real | Decimal):
         return render(float(value), unknown, depth)
+    if type(value) is Matrix:
+        return value.text()
     if depth > MAX_ITEM_DEPTH and isinstance(value, Sequence | Mapping):
         raise ValueError(f"the value is nested more than {MAX_ITEM_DEPTH} deep")
     if isinstance(value, Sequence) and not isinstance(value, bytes | bytearray):
@@ -111,6 +114,8 @@ def parse(text: str) -> Any:
     """The value that `render` wrote."""
     if text in _NESTED:
         return float(text)
+    if text[:1] == "{" and text.startswith(SPARSE_START):
+        return parse_sparse(text)
     return json.loads(text.replace(_NESTED_NAN, "NaN"))
 
 

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from runfold.core.limits import MAX_CONFIG_BYTES, MAX_KEYS, MAX_WHOLE, MIB
 from runfold.core.names import metric_key
 from runfold.core.reducers.base import WIRE_FLOAT, require
+from runfold.core.stored.matrix import SPARSE_START
 from runfold.core.stored.run_record import Statement
 from runfold.core.stored.text import parse, render
 from runfold.core.wire.snapshot import FORMAT_VERSION, Header, Snapshot
@@ -127,6 +128,7 @@ def _nonfinite(data: Any) -> dict[str, Sequence[int]]:
 
 def _config(text: Any) -> str:
     require(type(text) is str and len(text) <= MAX_CONFIG_BYTES, "the config is not short text")
+    require(not text.startswith(SPARSE_START), "the config is not a mapping")
     try:
         config = parse(text)
     except (ValueError, RecursionError):

@@ -8,7 +8,7 @@ import msgpack
 import numpy as np
 
 from runfold.core.limits import MAX_NAME_CHARS, MAX_WHOLE, MAX_WORLD_SIZE
-from runfold.core.reducers import REDUCERS
+from runfold.core.reducers import REDUCERS, reducer_of
 from runfold.core.reducers.base import WIRE_FLOAT, Columnar, Floats, Spec, dump_floats
 from runfold.core.schemas import Strict
 from runfold.core.stored.run_record import Statement
@@ -100,10 +100,10 @@ class Body:
             return
         if spec.timed or spec.percentiles:
             self._specs[key] = spec
-        reducer = REDUCERS[spec.reduce]
-        self._keys.setdefault(spec.reduce, []).append(key)
+        reducer = reducer_of(spec)
+        self._keys.setdefault(reducer.name, []).append(key)
         data = state[:, None] if isinstance(reducer, Columnar) else reducer.dump(state)
-        self._states.setdefault(spec.reduce, []).append(data)
+        self._states.setdefault(reducer.name, []).append(data)
 
     def add_columns(self, keys: Sequence[str], spec: Spec, states: Floats) -> None:
         """Adds many keys of one columnar reducer."""

@@ -27,7 +27,7 @@ class Packer:
 
     def __init__(self, queue: BatchQueue, outbox: Outbox, plan: Plan, warn: Warner) -> None:
         identity = plan.identity
-        self.tallies = Tallies()
+        self.tallies = Tallies(warn)
         self.has_joined = False
         self._queue = queue
         self._outbox = outbox

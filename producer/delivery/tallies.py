@@ -14,12 +14,16 @@ import numpy as np
 from runfold.core.numbers import weights_for
 from runfold.core.reducers import REDUCERS
 from runfold.core.reducers.base import Columnar, Floats, Spec
+from runfold.core.reducers.samples import Samples
 from runfold.core.stored.text import render
 from runfold.core.tally import Tally
 from runfold.core.wire.snapshot import Body
-from runfold.producer.batches import LoggedKey, Promise, Reduced, as_array
+from runfold.producer.batches import Chunk, LoggedKey, Promise, Reduced, as_array
+from runfold.producer.warner import Warner
 
 NO_VALUE: Any = object()
+
+_WORTH_JOINING = 20_000  # Values. In a larger chunk, NumPy's cost for each call is hidden.
 
 Taken = list[tuple[LoggedKey, Any]]  # Keys, each with at least one entry.
 
@@ -42,7 +46,8 @@ class _Running:
 class Tallies:
     """Each key's state since the last flush, and what of it outlasts a flush."""
 
-    def __init__(self) -> None:
+    def __init__(self, warn: Warner) -> None:
+        self._warn = warn
         self._made_at = time.monotonic()
         self._running: dict[str, _Running] = {}
         # The keys that go into the next snapshot, and whether each has changed since the last.
@@ -61,6 +66,9 @@ class Tallies:
             if tally.reducer.takes_items:
                 texts = [e if type(e) is str else render(e.values.as_item()) for e in entries]
                 tally.push_items(texts)
+            elif tally.reducer.takes_samples:
+                for samples in _as_samples(entries):
+                    tally.push_samples(samples)
             elif isinstance(entries, np.ndarray):
                 tally.push_numbers(entries)
             elif logged.mixed:
@@ -103,6 +111,8 @@ class Tallies:
         tally = running.tally
         with np.errstate(all="ignore"):
             state = tally.state()
+            if state is not None and (problem := tally.reducer.problem(state)):
+                raise ValueError(f"key {key!r}: {problem}")
             value = NO_VALUE if state is None else tally.reducer.own_value(state, tally.spec)
         if tally.reducer.accumulates and running.flushed_at is not None:
             return running.lifetime + (0.0 if state is None else value)
@@ -128,6 +138,9 @@ class Tallies:
         body.add(running.logged.key, tally.spec, state, tally.nan, tally.inf)
         if state is not None:
             running.flushed_at = monotonic_time
+            if problem := tally.reducer.problem(state):
+                key = running.logged.key
+                self._warn(f"input {key}", f"key {key!r} has no value in this flush: {problem}")
             if tally.reducer.accumulates:
                 running.lifetime += tally.reducer.own_value(state, tally.spec)
         tally.clear()
@@ -147,6 +160,28 @@ def _add_in_bulk(spec: Spec, taken: Taken, body: Body) -> bool:
     states = reducer.pool(reducer.lift(values, None), starts)
     body.add_columns([logged.key for logged in keys], spec, states)
     return True
+
+
+def _as_samples(chunks: Sequence[Chunk]) -> Iterator[Samples]:
+    """In their order, with small neighbours as one."""
+    for is_small, run in groupby(chunks, lambda chunk: chunk.values.size < _WORTH_JOINING):
+        each = map(_samples_in, run)
+        if is_small:
+            parts = zip(*each, strict=True)
+            yield Samples(*(None if part[0] is None else np.concatenate(part) for part in parts))  # type: ignore[arg-type]
+        else:
+            yield from each
+
+
+def _samples_in(chunk: Chunk) -> Samples:
+    values, weights, targets, ids = (
+        part if part is None or isinstance(part, np.ndarray) else part.as_item() for part in chunk
+    )
+    if ids is not None:  # Of one type, since NumPy would join an int64 and a float as floats.
+        ids = ids.astype(np.int64, copy=False)
+    if ids is not None and targets is None:
+        weights = weights_for(len(ids), np.ones(1) if weights is None else weights)
+    return Samples(values, weights, targets, ids)  # type: ignore[arg-type]
 
 
 def _push_mixed(tally: Tally, entries: Sequence[Any]) -> None:

@@ -5,10 +5,8 @@ from typing import Any
 
 from runfold.core.names import Key, metric_key
 from runfold.core.numbers import to_floats, without_torch
-from runfold.core.reducers import CHOICES, DEFAULT_REDUCER
-from runfold.core.reducers.base import require
+from runfold.core.reducers import CHOICES, DEFAULT_REDUCER, REDUCERS
 from runfold.core.reducers.histogram import Histogram, already_binned
-from runfold.core.reducers.record import Record
 from runfold.producer.batches import Reduced
 from runfold.producer.recording.entries import item_entry, many_entries, number_entry, refuse_items
 from runfold.producer.recording.recorder import Recorder
@@ -39,7 +37,7 @@ def track_for(
     text = metric_key(key)
     try:
         if known := recorder.by_spelling.get(text):
-            _refuse_record(known)
+            _refuse_other_calls(known)
         elif (named := CHOICES.get(options[0] or DEFAULT_REDUCER)) and not named.takes_items:
             refuse_items(first)
         if draft and not known:
@@ -51,11 +49,14 @@ def track_for(
 
 def entries_for(track: Track, value: Any, weight: Any, several: bool = False) -> list[Any]:
     try:
+        if track.takes_samples:
+            _refuse_other_calls(track)
+            raise ValueError("it was first logged with ids=")
         if several:
             return many_entries(value, weight, track.takes_items)
         if not track.takes_items:
             return [number_entry(value, weight)]
-        _refuse_record(track)
+        _refuse_other_calls(track)
         return [item_entry(value)]
     except MISUSE as error:
         raise naming(track.key, error) from None
@@ -129,5 +130,6 @@ def _keeps_items(recorder: Recorder, key: Key, reduce: str | None) -> bool:
     return track is not None and track.takes_items
 
 
-def _refuse_record(track: Track) -> None:
-    require(track.reduce != Record.name, "it is in use by log_stats")
+def _refuse_other_calls(track: Track) -> None:
+    if call := REDUCERS[track.reduce].logged_by:
+        raise ValueError(f"it is in use by {call}")

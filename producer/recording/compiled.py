@@ -74,6 +74,11 @@ _STAND_INS = {
     "log_value": lambda self, *args, **kwargs: _defer(self, "log_value", args, kwargs),
     "log_values": lambda self, *args, **kwargs: _defer(self, "log_values", args, kwargs),
     "log_dict": lambda self, *args, **kwargs: _defer(self, "log_dict", args, kwargs),
+    "log_classification": lambda self, *args, **kwargs: _defer(
+        self, "log_classification", args, kwargs
+    ),
+    "log_regression": lambda self, *args, **kwargs: _defer(self, "log_regression", args, kwargs),
+    "log_array": lambda self, *args, **kwargs: _defer(self, "log_array", args, kwargs),
     "log": lambda self, *args, **kwargs: _defer(self, "log", args, kwargs),
 }
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Self
 
 from runfold.core.options import Options
-from runfold.core.reducers import DEFAULT_REDUCER, REDUCERS
+from runfold.core.reducers import DEFAULT_REDUCER, reducer_of
 from runfold.core.reducers.base import Spec
 from runfold.producer.batches import Chunk, promises_in
 
@@ -35,13 +35,15 @@ class Track:
         "reduce",
         "spec",
         "takes_items",
+        "takes_samples",
     )
 
     def __init__(self, key: str, spec: Spec, restored: bool = False) -> None:
         self.key = key
         self.spec = spec
         self.reduce = spec.reduce
-        self.takes_items = REDUCERS[spec.reduce].takes_items
+        self.takes_items = reducer_of(spec).takes_items
+        self.takes_samples = reducer_of(spec).takes_samples
         self.entries: list[Any] = []
         self.fast: type | None = None  # None until the first `add`, and again after `shut`.
         self.accepted: tuple[Any, ...] = ()  # The last call's options, which need no second check.
@@ -77,7 +79,7 @@ class Track:
             if type(entry) is Chunk and promises_in([entry]):
                 self.has_promises = True
         self.entries.append(entry)
-        if not self.takes_items:
+        if not (self.takes_items or self.takes_samples):
             self.fast = float
 
     def shut(self) -> None:

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from runfold import Metric
-from runfold.core.fields import COMMON_SUFFIXES, base_key
+from runfold.core.fields import COMMON_SUFFIXES, base_key, parent_key
 from runfold.core.reducers import CHOICES, REDUCERS
 from runfold.core.reducers.base import Spec
 from runfold.core.reducers.record import Record
@@ -153,6 +153,17 @@ CASES = {
     "histogram": Case(histogram, {"bins": 8}),
 }
 
+# Each logs the samples with these numbers. test_evaluation_oracle.py has their oracles.
+OF_SAMPLES = {
+    "by_id": lambda producer, n: producer.log_values("x", n / 2, ids=n % 7),
+    "array": lambda producer, n: [producer.log_array("x", [each, 1]) for each in n],
+    "classification": lambda producer, n: producer.log_classification("x", n % 5 / 4, n % 2),
+    "multilabel": lambda p, n: p.log_classification(
+        "x", n[:, None] % [3, 5] / 4, n[:, None] % [2, 3] > 0
+    ),
+    "regression": lambda producer, n: producer.log_regression("x", n % 3, n, ids=n % 11),
+}
+
 every_reducer = pytest.mark.parametrize("name", CASES)
 WINDOWED = [name for name, r in CHOICES.items() if "window" in r.options and not r.carries_over]
 NAMING_WORKERS = (":nonfinite_workers", *(s for r in CHOICES.values() for s in r.worker_suffixes))
@@ -218,7 +229,8 @@ def assert_agree(name, actual, wanted):
 
 def test_no_reducer_is_missing_from_the_suite():
     assert CASES.keys() == CHOICES.keys()
-    assert REDUCERS.keys() - CHOICES.keys() == {"record"}  # It has the last test here to itself.
+    # A record has the last test here to itself.
+    assert REDUCERS.keys() - CHOICES.keys() == {"record", *OF_SAMPLES}
 
 
 @every_reducer
@@ -337,6 +349,46 @@ def test_folding_a_full_buffer_before_the_flush_loses_nothing(name):
     values = np.random.default_rng(1).normal(5, 3, 2 * FOLD_AT + 100).tolist()
     payloads = snapshots(name, [[[[value] for value in values]]])
     assert_agree(name, by_suffix(fields_of(payloads)), expected(name, [values]))
+
+
+@pytest.mark.parametrize("name", [name for name, each in CHOICES.items() if each.takes_ids])
+@settings(max_examples=5)
+@given(data=st.data())
+def test_with_ids_a_result_is_that_of_each_ids_first_value(name, data):
+    workers = data.draw(nested(st.tuples(st.integers(0, 9), CASES[name].values), 3, 2, 4))
+    payloads, seen, firsts = [], set(), []
+    for rank, flushes in enumerate(workers):
+        producer = Offline(rank * 5)
+        for ids, values in (zip(*pairs, strict=True) for pairs in flushes):
+            options = CASES[name].options | weights(name, values)
+            producer.log_values("x", values, ids=ids, reduce=name, **options)
+            payloads.append(producer.snapshot())
+        firsts.append([value for n, value in joined(flushes) if not (n in seen or seen.add(n))])
+    repeats = {":duplicates": len(joined(joined(workers))) - len(seen)}
+    fields = by_suffix(fields_of(data.draw(st.permutations(payloads))))
+    assert_agree(name, fields, expected(name, firsts) | repeats)
+
+
+@pytest.mark.parametrize("name", OF_SAMPLES)
+@settings(max_examples=10)
+@given(workers=nested(st.integers(0, 30), 3, 2, 2, 3), random=st.randoms())
+def test_samples_give_the_same_declared_fields_in_any_split_and_survive_the_codec(
+    name, workers, random
+):
+    reducer, payloads, whole = REDUCERS[name], [], Offline()
+    for rank, flushes in enumerate(workers):
+        producer = Offline(rank * 5)
+        for pushes in flushes:
+            for numbers in pushes:
+                OF_SAMPLES[name](producer, np.array(numbers))
+            payloads.append(producer.snapshot())
+            (data,) = msgpack.unpackb(payloads[-1])["states"]
+            assert msgpack.packb(reducer.dump(reducer.load(data))) == msgpack.packb(data)
+    OF_SAMPLES[name](whole, np.array(joined(joined(joined(workers)))))
+    fields, wanted = fields_of(payloads), whole.result()
+    assert fields == {f: approx(v) if type(v) is float else v for f, v in wanted.items()}
+    assert texts_of(random.sample(payloads, len(payloads))) == texts_of(payloads)
+    assert {parent_key(base_key(field)) or base_key(field) for field in fields} == {"x"}
 
 
 @examples

@@ -30,6 +30,18 @@ def seeds():
         producer.log_time(f"t/{reduce}", reduce=reduce)  # Not entered: the same bytes on every run.
         producer.log_value(f"t/{reduce}", 2)
         payloads.append(producer.snapshot())
+    for ids in (None, [4, 5, 4]):
+        producer, scores = (
+            Offline(f"eval {bool(ids)}"),
+            [[0.5, 0.1, 0.4], [0, 1, 0], [0, 0, math.nan]],
+        )
+        producer.log_classification("c", scores, [0, 2, 1], ids=ids, top_k=2, class_names=[*"abc"])
+        producer.log_classification("l", [0, 1, 3000], [1, 1, 0], ids=ids)
+        producer.log_classification("m", scores, [[1, 0, 1], [0, 1, 0], [1, 1, 1]], ids=ids)
+        producer.log_regression("r", [1, 2, 4.1], [1, 3, 3], ids=ids)
+        producer.log_values("h", [1, 2, 4.1], ids=ids, bins=[0, 2, 3])
+        producer.log_array("a", scores, reduce="mean")
+        payloads.append(producer.snapshot())
     producer = Offline("guest/a", guest=True, config='{"lr":[0.1]}')
     producer.log_values("x", [math.nan, math.inf])
     stats = make_dataclass("Stats", ["loss", "name", "returns"])
@@ -68,7 +80,7 @@ def mutated(payload, random):
     table = parts["table"] = msgpack.unpackb(parts["table"])
     holder, name = random.choice(list(_places(parts)))
     old = holder[name]
-    if type(old) is bytes and random.random() < 0.8:
+    if type(old) is bytes and len(old) >= 8 and random.random() < 0.8:
         at = 8 * random.randrange(len(old) // 8)
         holder[name] = old[:at] + floats(random.choice(ODD_FLOATS)) + old[at + 8 :]
     elif random.random() < 0.9:
