@@ -22,7 +22,8 @@ LONG := $(addprefix tests/,core/test_evaluation_oracle.py \
 	aggregator/test_forgetting.py aggregator/test_restart_model.py \
 	cli/test_cli_findings.py cli/test_cli_history.py cli/test_why.py docs/test_examples.py \
 	history/test_folder.py producer/test_children.py producer/test_compiled.py \
-	producer/test_signals.py producer/test_watching.py reader/test_history.py)
+	producer/test_signals.py producer/test_watching.py reader/test_history.py \
+	reader/test_compare.py reader/test_run_record.py)
 
 test: $(VENV)/.test
 	$(PYTEST) $(addprefix --ignore ,$(LONG))

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     )
     from runfold.producer.producer import Producer as Producer
     from runfold.reader.reader import Reader as Reader
+    from runfold.reader.runs import runs as runs
 
 _HOMES = {
     "EpochStats": "runfold.core.epochs.stats",
@@ -40,6 +41,7 @@ _HOMES = {
     "SequenceSummaryStats": "runfold.core.epochs.stats",
     "TimingStats": "runfold.core.epochs.stats",
     "local": "runfold.aggregator.local.context",
+    "runs": "runfold.reader.runs",
 }
 
 # Each imports its framework, so `import *`, `dir` and `help` leave them out.

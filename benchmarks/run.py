@@ -24,6 +24,7 @@ SECTIONS = {
     "history-memory": "long_runs.memory",
     "runs": "live.many_runs",
     "crowd": "crowd.main",
+    "sweeps": "sweeps.main",
     "imports": "growth.imports",
     "import": "importing.main",
     "findings": "findings.main",

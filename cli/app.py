@@ -13,7 +13,7 @@ from runfold.cli.errors import CommandError
 from runfold.config.extras import MissingExtraError
 from runfold.config.redis.faults import FAULTS, fault_of
 from runfold.config.settings import SettingsError
-from runfold.reader.wording import printable
+from runfold.reader.wording import NoMatchError, printable
 
 # Each command's module in `commands/` and its function, in the order of the help.
 _COMMANDS = {
@@ -22,6 +22,7 @@ _COMMANDS = {
     "aggregate": "serve.aggregate",
     "runs": "runs.runs",
     "show": "show.show",
+    "compare": "compare.compare",
     "tail": "tail.tail",
     "status": "status.status",
     "why": "why.why",
@@ -30,6 +31,7 @@ _COMMANDS = {
     "alert": "alert.alert",
     "sync": "sync.sync",
     "import": "import_.import_",
+    "edit": "edit.edit",
     "mv": "mv.mv",
     "rm": "rm.rm",
 }
@@ -87,7 +89,7 @@ def _explained(error: Exception) -> CommandError | None:
     """None for a bug in runfold, which keeps its traceback."""
     if isinstance(error, CommandError):
         return error
-    if isinstance(error, SettingsError | MissingExtraError | LocalServerError):
+    if isinstance(error, SettingsError | MissingExtraError | LocalServerError | NoMatchError):
         return CommandError(str(error))
     if isinstance(error, OSError):
         where = f"{error.filename}: " if error.filename else ""

@@ -20,6 +20,13 @@ ConfigOption = Annotated[
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="The run's name.")]
+GroupOption = Annotated[
+    str | None, typer.Option("--group", metavar="NAME", help="Only the runs in this group.")
+]
+TagsOption = Annotated[
+    list[str] | None,
+    typer.Option("--tag", metavar="TAG", help="Only the runs with this tag. Repeat for more."),
+]
 KeysOption = Annotated[
     list[str] | None,
     typer.Option(

@@ -103,6 +103,7 @@ class RunWriter:
         *,
         hashes: Mapping[str, Mapping[bytes, bytes]] | None = None,
         described: Mapping[str, Any] | None = None,
+        saved_at: float | None = None,
     ) -> Manifest:
         """Makes these edits and the staged ones durable, all or none."""
         before = self.manifest
@@ -114,7 +115,7 @@ class RunWriter:
                 name=self._saved.name,
                 origin=before.origin or os.urandom(8).hex(),
                 serial=before.serial + 1,
-                saved_at=time.time(),
+                saved_at=saved_at or time.time(),
                 tables={table: parts for table, parts in sorted(self.tables.items()) if parts},
                 hashes=before.hashes if hashes is None else hashes,
                 described=before.described if described is None else described,

@@ -4,6 +4,10 @@ import difflib
 from collections.abc import Sequence
 
 
+class NoMatchError(LookupError):
+    """Says what matched nothing, and what may have been meant."""
+
+
 def printable(text: str) -> str:
     """`text` with control characters spelled out, so that none reaches the terminal."""
     if text.isprintable():

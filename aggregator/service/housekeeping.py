@@ -34,12 +34,12 @@ class Removed(NamedTuple):
 
 def remove_run(settings: Settings, run: str) -> Removed:
     if settings.files_address:
-        _opened(settings.files_address, settings).remove(run)
+        opened(settings.files_address, settings).remove(run)
         return Removed(0)
     keys, kept = RunKeys(settings.prefix, run), None
     with Server(settings) as server, _fenced(server, keys) as store:
-        history, mark = _history_of(store, settings)
-        if history and mark and _is_anothers(history, run, mark):
+        history, mark = history_of(store, settings)
+        if history and mark and is_anothers(history, run, mark):
             kept = history.run(run).where
         elif history:
             if mark and mark.serial:
@@ -50,14 +50,14 @@ def remove_run(settings: Settings, run: str) -> Removed:
 
 def rename_run(settings: Settings, old: str, new: str) -> None:
     if settings.files_address:
-        _opened(settings.files_address, settings).rename(old, new)
+        opened(settings.files_address, settings).rename(old, new)
         return
     keys, new_keys = RunKeys(settings.prefix, old), RunKeys(settings.prefix, new)
     with Server(settings) as server, _fenced(server, keys) as store:
         listed = runs_key(settings.prefix)
         if server.client.zscore(listed, new) is not None:
             raise NameTakenError(new)
-        history, mark = _history_of(store, settings)
+        history, mark = history_of(store, settings)
         moves_folder = history is not None and _has_folder_to_move(history, old, new, mark)
         try:
             delete_keys(server, new_keys)
@@ -81,10 +81,10 @@ def _has_folder_to_move(history: "History", old: str, new: str, mark: HistoryMar
         raise NameTakenError(new)
     if mark and mark.left_through >= 0:
         history.run(old).require(mark)
-    return history.has_run(old) and not (mark and _is_anothers(history, old, mark))
+    return history.has_run(old) and not (mark and is_anothers(history, old, mark))
 
 
-def _is_anothers(history: "History", run: str, mark: HistoryMark) -> bool:
+def is_anothers(history: "History", run: str, mark: HistoryMark) -> bool:
     try:
         standing(mark, history.run(run).manifest, "")
     except HistoryError as error:  # A damaged folder can still be deleted.
@@ -92,7 +92,7 @@ def _is_anothers(history: "History", run: str, mark: HistoryMark) -> bool:
     return False
 
 
-def _history_of(store: Store, settings: Settings) -> tuple["History | None", HistoryMark | None]:
+def history_of(store: Store, settings: Settings) -> tuple["History | None", HistoryMark | None]:
     """With no mark if Redis has no state of the run."""
     tiers = TierStore(store)
     mark = tiers.mark()
@@ -100,10 +100,10 @@ def _history_of(store: Store, settings: Settings) -> tuple["History | None", His
     address = address or announced_history(store.server, settings.prefix)
     if mark is None and tiers.has_state():
         mark = HistoryMark("", is_apart=True)
-    return _opened(address, settings) if address else None, mark
+    return opened(address, settings) if address else None, mark
 
 
-def _opened(address: HistoryAddress, settings: Settings) -> "History":
+def opened(address: HistoryAddress, settings: Settings) -> "History":
     from runfold.history.folder import History
 
     return History(address, settings.prefix)

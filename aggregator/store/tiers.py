@@ -12,6 +12,7 @@ from redis.exceptions import ResponseError
 from runfold.aggregator.store.run_store import Store
 from runfold.core.stored.keys import BOARDS, LAYOUT_VERSION
 from runfold.core.stored.records import Place, Stack, Totals
+from runfold.core.stored.run_record import Edits
 from runfold.core.stored.tiers import LAYERS, MARK_FIELD, SHELF, TOTALS, HistoryMark, Lines
 
 NEAR_FULL = 0.75  # Of `maxmemory`.
@@ -69,10 +70,21 @@ class TierStore:
         return hashes | boards
 
     def liveness(self) -> int:
-        """A digest that changes whenever a worker is heard from, found dead, or fails."""
+        """A digest that changes whenever a worker is heard from, found dead, or fails.
+
+        So it does when a user edits the run's record, which passes through no commit either.
+        """
         pipe = self._server.client.pipeline(transaction=False)
-        replies = pipe.hvals(self._keys.beats).hvals(self._keys.endings).execute()
+        pipe.hvals(self._keys.beats).hvals(self._keys.endings).hvals(self._keys.edits)
+        replies = pipe.execute()
         return zlib.crc32(b" ".join(sorted(value for reply in replies for value in reply)))
+
+    def edits(self) -> Edits:
+        return dict(self._server.client.hgetall(self._keys.edits))
+
+    def add_edits(self, edits: Edits) -> None:
+        if edits:
+            self._server.client.hset(self._keys.edits, mapping=edits)
 
     def first_total(self) -> int | None:
         first = self._server.client.zrange(self._keys.totals, 0, 0)

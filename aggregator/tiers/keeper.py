@@ -24,6 +24,7 @@ from runfold.aggregator.tiers.room import Room, restore
 from runfold.aggregator.tiers.standing import Standing, hashes_to_save, saved_mark, standing
 from runfold.config.history import HistoryAddress
 from runfold.config.settings import Settings
+from runfold.core.stored.run_record import later_edits
 from runfold.core.wire.snapshot import Header
 from runfold.history.errors import Cause, HistoryError
 from runfold.history.manifest import Manifest
@@ -174,6 +175,8 @@ class Keeper:
             raise FencedError("its history has more than Redis had")
         if not saver.can_write:
             return
+        # A user may have edited the folder alone.
+        self._tiers.add_edits(later_edits(manifest.hashes.get("edits", {}), self._tiers.edits()))
         if verdict is Standing.LACKS:
             mark.unlisted_from, mark.is_behind, mark.saved_cut = 0, True, 0
             mark.origin, mark.serial = manifest.origin, manifest.serial

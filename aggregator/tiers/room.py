@@ -29,6 +29,8 @@ def needs_keeping(store: Store, settings: Settings) -> bool:
     mark = tiers.mark()
     if mark is None or mark.is_behind or mark.beating or mark.fault or mark.url != address.url:
         return True
+    if tiers.edits() and tiers.liveness() != mark.liveness:
+        return True
     results = tiers.count_results()
     is_over = results > (settings.redis_iterations or math.inf)
     return is_over or (tiers.count_stacks() > 2 * FEWEST_KEPT and tiers.is_near_full())

@@ -2,12 +2,13 @@
 
 import logging
 import math
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from enum import StrEnum
-from itertools import chain, islice
-from typing import Annotated
+from itertools import chain, islice, takewhile
+from typing import Annotated, Any
 
 import typer
 
@@ -15,18 +16,21 @@ from runfold.cli.connection import expect_run, following, reading, require_run
 from runfold.cli.display.format import console, log_to_stderr, tell, without_credentials
 from runfold.cli.display.keys import tell_unmatched
 from runfold.cli.errors import CommandError, needless_flag
-from runfold.cli.options import ConfigOption, KeysOption, RunArgument, UrlOption
+from runfold.cli.options import ConfigOption, KeysOption, UrlOption
 from runfold.cli.signals import Stop, stoppable
 from runfold.history.errors import HistoryError
+from runfold.reader.comparing.choosing import choose_runs, is_pattern
+from runfold.reader.comparing.summaries import RunSummary, health_of
 from runfold.reader.export.formats import tables
 from runfold.reader.export.formats.mlflow import MLflow
 from runfold.reader.export.formats.parquet import Parquet
 from runfold.reader.export.formats.tensorboard import TensorBoard
 from runfold.reader.export.formats.wandb import WandB
 from runfold.reader.export.rows import Follower, blocks_so_far, rows_so_far
+from runfold.reader.export.several import folder_name, labelled, labels_of
 from runfold.reader.export.sink import ExportError, Row, Sink
 from runfold.reader.patterns import Patterns
-from runfold.reader.sources.interface import StoredRun
+from runfold.reader.sources.interface import RunSource
 from runfold.reader.sources.opening import open_source
 from runfold.reader.sources.values import Block
 from runfold.reader.wording import counted, some_of
@@ -45,8 +49,13 @@ class Format(StrEnum):
     wandb = "wandb"
 
 
+_TABLES = Format.csv, Format.jsonl, Format.parquet
+
+
 def export(
-    run: RunArgument,
+    run: Annotated[
+        str, typer.Argument(metavar="RUN", help="The run's name, or a pattern with * or ?.")
+    ],
     to: Annotated[Format, typer.Option("--to", case_sensitive=False, help="The format.")],
     out: Annotated[
         str,
@@ -75,7 +84,7 @@ def export(
     url: UrlOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """Write a run's results for another tool."""
+    """Write a run's results, or those of several, for another tool."""
     if settle is not None and not math.isfinite(settle):
         raise CommandError("--settle must be a number of seconds")
     if settle is not None and not follow:
@@ -83,6 +92,11 @@ def export(
     log_to_stderr(logging.WARNING, "%(message)s")
     opened = (following if follow else reading)(url, config, run)
     with opened as settings, closing(open_source(settings)) as source:
+        if is_pattern(run) and not source.has_run(run):
+            if follow or attempt is not None:
+                raise CommandError("--follow and --attempt take one run, not a pattern", status=2)
+            _export_several(source, run, to, out, Patterns(keys or ()))
+            return
         (expect_run if follow else require_run)(settings, run)
         last = source.run(run).outline().last_attempt
         if attempt is not None and attempt > last:
@@ -97,20 +111,43 @@ def export(
             rows = follower.rows(stop.is_asked) if follow else _begun(so_far(stored, patterns))
             with _blaming(out, ()):
                 sink = _open(to, out, run, follow)
-            transfer = _Transfer(stored, sink, stop, follow)
-            try:
-                with _blaming(out, sink.faults), closing(sink):
-                    transfer.write_all(rows, shows_progress=out != tables.STANDARD_OUTPUT)
-            except BaseException:
-                if transfer.count and not isinstance(sys.exception(), BrokenPipeError):
-                    written = counted(transfer.count, "result")
-                    tell(f"the export is incomplete: it ended after {written}")
-                raise
-    _report(transfer, sink, out, follower.late)
-    tell_unmatched(patterns)
-    if not transfer.is_whole:
-        tell("it was stopped early, so later results are missing")
-        raise typer.Exit(128 + stop.signals[0])
+            transfer = _Transfer(stop, follow, out)
+            with transfer.into(sink):
+                transfer.write_all(rows, None if follow else stored.count(), stored.config)
+    transfer.report(follower.late, patterns)
+
+
+def _export_several(source: RunSource, pattern: str, to: Format, out: str, keys: Patterns) -> None:
+    runs, unreadable = choose_runs(source, pattern)
+    for name, why in unreadable.items():
+        raise CommandError(f"run {name!r} can't be read: {why}\nchoose a pattern without it")
+    if not (filled := [run for run in runs if run.iteration is not None]):
+        raise CommandError(f"no run that matches {pattern!r} has a result yet")
+    so_far = blocks_so_far if to == Format.parquet else rows_so_far
+
+    def rows_of(run: RunSummary) -> Iterator[Row | Block]:
+        # It keeps to one attempt, so that a resume in mid-export can't mix two.
+        return so_far(source.run(run.name, health_of(run).attempt), keys)
+
+    with stoppable() as stop:
+        transfer = _Transfer(stop, False, out)
+        if to in _TABLES:
+            parts = map(labelled, map(rows_of, filled), labels_of(filled))
+            rows = _begun(chain.from_iterable(parts))
+            with _blaming(out, ()):
+                sink = _open(to, out, pattern, False)
+            with transfer.into(sink):
+                transfer.write_all(rows, sum(health_of(run).iterations for run in filled), dict)
+        else:
+            for run in takewhile(lambda _: transfer.is_whole, filled):
+                rows = _begun(rows_of(run))
+                with _blaming(out, ()):
+                    sink = _open(to, out, run.name, False, is_one_of_many=True)
+                with transfer.into(sink):
+                    transfer.write_all(rows, health_of(run).iterations, run.config.copy)
+    if empty := [run.name for run in runs if run.iteration is None]:
+        tell(f"left out, as they have no results: {some_of(empty)}")
+    transfer.report(0, keys, f" of {counted(len(filled), 'run')}")
 
 
 def _begun(rows: Iterator[Row | Block]) -> Iterator[Row | Block]:
@@ -118,12 +155,12 @@ def _begun(rows: Iterator[Row | Block]) -> Iterator[Row | Block]:
     return chain(iter(list(islice(rows, 1))), rows)  # `iter` lets go of it once it is written.
 
 
-def _open(to: Format, out: str, run: str, follow: bool) -> Sink:
+def _open(to: Format, out: str, run: str, follow: bool, is_one_of_many: bool = False) -> Sink:
     if not out.strip():
         raise CommandError("--out is empty")
     if "://" in out and to != Format.mlflow:
         raise CommandError(f"--to {to} writes to this machine, so --out must be a path")
-    if out.endswith("/") and to in (Format.csv, Format.jsonl, Format.parquet):
+    if out.endswith("/") and to in _TABLES:
         raise CommandError(f"--to {to} needs a file for --out, such as {out}results.{to}")
     match to:
         case Format.csv:
@@ -134,6 +171,8 @@ def _open(to: Format, out: str, run: str, follow: bool) -> Sink:
             return Parquet(out)
     if out == tables.STANDARD_OUTPUT:
         raise CommandError(f"--to {to} needs a folder for --out")
+    if is_one_of_many and to == Format.tensorboard:  # It knows a run by its folder.
+        out = os.path.join(out, folder_name(run))
     return {Format.tensorboard: TensorBoard, Format.mlflow: MLflow, Format.wandb: WandB}[to](
         out, run
     )
@@ -154,14 +193,35 @@ def _blaming(out: str, faults: tuple[type[Exception], ...]) -> Iterator[None]:
 
 
 class _Transfer:
-    """Moves rows into a sink, with a progress bar, and counts how far it came."""
+    """Moves rows into sinks, with a progress bar, and tells how far it came."""
 
-    def __init__(self, run: StoredRun, sink: Sink, stop: Stop, follow: bool) -> None:
-        self.count = 0
-        self.is_whole = False
-        self._run, self._sink, self._stop, self._follow = run, sink, stop, follow
+    def __init__(self, stop: Stop, follow: bool, out: str) -> None:
+        self.is_whole = True
+        self._count = 0
+        self._told = Sink()  # What all the sinks so far have to tell.
+        self._stop, self._follow, self._out = stop, follow, out
 
-    def write_all(self, rows: Iterator[Row | Block | None], shows_progress: bool) -> None:
+    @contextmanager
+    def into(self, sink: Sink) -> Iterator[None]:
+        self._sink = sink
+        try:
+            with _blaming(self._out, sink.faults), closing(sink):
+                yield
+        except BaseException:
+            if self._count and not isinstance(sys.exception(), BrokenPipeError):
+                written = counted(self._count, "result")
+                tell(f"the export is incomplete: it ended after {written}")
+            raise
+        self._told.renamed |= sink.renamed
+        for remark, counts in sink.remarks.items():
+            self._told.remarks[remark].update(counts)
+
+    def write_all(
+        self,
+        rows: Iterator[Row | Block | None],
+        total: int | None,
+        config: Callable[[], dict[str, Any]],
+    ) -> None:
         from rich import progress
 
         screen = console(stderr=True)
@@ -172,40 +232,44 @@ class _Transfer:
             progress.TimeElapsedColumn() if self._follow else progress.TimeRemainingColumn(),
             console=screen,
             transient=True,
-            disable=not (shows_progress and screen.is_terminal),
+            disable=not (self._out != tables.STANDARD_OUTPUT and screen.is_terminal),
         )
-        task = bar.add_task("", total=None if self._follow else self._run.count())
+        task = bar.add_task("", total=total)
+        before = self._count
         with bar:
             for row in rows:
                 # The first signal only ends the following, and what is left is still written.
                 if len(self._stop.signals) > self._follow:
+                    self.is_whole = False
                     return
                 if row is None:
                     self._sink.flush()
                     continue
                 if isinstance(row, Block):
                     self._sink.write_block(row)
-                    self.count += len(row.iterations)
+                    self._count += len(row.iterations)
                     bar.advance(task, len(row.iterations))
                     continue
-                if not self.count:
-                    self._sink.describe(self._run.config(), row[":time"])
+                if self._count == before:
+                    self._sink.describe(config(), row[":time"])
                 self._sink.write(row)
-                self.count += 1
+                self._count += 1
                 bar.advance(task)
-        self.is_whole = True
 
-
-def _report(transfer: _Transfer, sink: Sink, out: str, late: int) -> None:
-    place = "standard output" if out == tables.STANDARD_OUTPUT else out
-    tell(f"exported {counted(transfer.count, 'result')} to {place}")
-    if late:
-        tell(
-            f"{late:,} of them came out of order, through late data or a resume; "
-            "export without --follow for the run as it now stands"
-        )
-    for key, name in sink.renamed.items():
-        tell(f"renamed {key!r} to {name!r}")
-    for remark, counts in sink.remarks.items():
-        values = f" ({counted(counts.total(), 'value')})" if counts.total() else ""
-        tell(f"{remark}{values}: {some_of(list(counts))}")
+    def report(self, late: int, patterns: Patterns, whose: str = "") -> None:
+        place = "standard output" if self._out == tables.STANDARD_OUTPUT else self._out
+        tell(f"exported {counted(self._count, 'result')}{whose} to {place}")
+        if late:
+            tell(
+                f"{late:,} of them came out of order, through late data or a resume; "
+                "export without --follow for the run as it now stands"
+            )
+        for key, name in self._told.renamed.items():
+            tell(f"renamed {key!r} to {name!r}")
+        for remark, counts in self._told.remarks.items():
+            values = f" ({counted(counts.total(), 'value')})" if counts.total() else ""
+            tell(f"{remark}{values}: {some_of(list(counts))}")
+        tell_unmatched(patterns)
+        if not self.is_whole:
+            tell("it was stopped early, so later results are missing")
+            raise typer.Exit(128 + self._stop.signals[0])

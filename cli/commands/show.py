@@ -22,6 +22,7 @@ from runfold.cli.display.format import (
     table,
     value_cell,
 )
+from runfold.cli.display.record import labels_table, record_table
 from runfold.cli.display.results import heading, nonfinite_keys, troubles
 from runfold.cli.errors import CommandError
 from runfold.cli.options import ConfigOption, JsonOption, RunArgument, UrlOption
@@ -55,16 +56,24 @@ def show(
     by_worker: Annotated[
         bool, typer.Option("--by-worker", help="Each worker's own values. Default N: the last.")
     ] = False,
+    record: Annotated[
+        bool, typer.Option("--record", help="Its group, tags, command, commit and config instead.")
+    ] = False,
     url: UrlOption = None,
     config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Print one result of a run."""
+    if record and (by_worker or iteration is not None):
+        raise CommandError("--record is about the whole run\nleave out N and --by-worker", status=2)
     with reading(url, config, run) as settings:
         require_run(settings, run)
         with closing(open_source(settings)) as source:
             stored = source.run(run, attempt)
             try:
+                if record:
+                    _show_record(stored, as_json)
+                    return
                 if by_worker and iteration is None:
                     iteration = max(stored.newest(1), default=None)
                 result = stored.latest() if iteration is None else stored.result(iteration)
@@ -75,6 +84,7 @@ def show(
             if by_worker:
                 _show_by_worker(stored, result, as_json)
                 return
+            labels = labels_table(stored.record()) if iteration is None else None
     if as_json:
         print_json(as_row(result, lambda _: True))
         return
@@ -82,6 +92,8 @@ def show(
     out.print(heading(run, result))
     for trouble in troubles(result):
         out.print(Text(trouble, ALARM))
+    if labels:
+        print_block(labels)
     metrics = _by_metric(result)
     if (report := epoch_report(result)) is not None:
         metrics = {key: derived for key, derived in metrics.items() if not is_epoch_field(key)}
@@ -90,6 +102,14 @@ def show(
     if metrics:
         out.print()
         print_block(_metrics_table(result, metrics))
+
+
+def _show_record(run: StoredRun, as_json: bool) -> None:
+    record, config = run.record(), run.config()
+    if as_json:
+        print_json({"run": run.name, **record.as_dict(), "config": config})
+    else:
+        print_block(record_table(record, config) or cell(f"Run {run.name} has no record."))
 
 
 def _show_by_worker(run: StoredRun, result: Result, as_json: bool) -> None:

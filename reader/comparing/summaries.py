@@ -38,10 +38,6 @@ class RunSummary:
     highest: dict[str, float]
     _overview: Overview = field(compare=False)
 
-    @property
-    def _health(self) -> RunHealth:
-        return self._overview.health
-
     def __repr__(self) -> str:
         reached = "no results" if self.iteration is None else f"iteration {self.iteration}"
         return f"<Run {self.name!r}, {self.state}, {reached}>"
@@ -56,20 +52,34 @@ def read_summaries(
     """
     summaries, unreadable = [], {}
     for name, overview in source.overviews(source.run_names() if names is None else names):
+        if isinstance(overview, ValueError):
+            unreadable[name] = str(overview)
+        else:
+            summaries.append(_summary(name, overview))
+    summaries, more = add_extremes(source, summaries) if with_extremes else (summaries, {})
+    return summaries, unreadable | more
+
+
+def add_extremes(
+    source: RunSource, summaries: Sequence[RunSummary]
+) -> tuple[list[RunSummary], dict[str, str]]:
+    """Fills in `lowest` and `highest`. Returns as `read_summaries` does."""
+    unreadable = {}
+    for summary in summaries:
         try:
-            if isinstance(overview, ValueError):
-                raise overview
-            summary = _summary(name, overview)
-            if with_extremes:
-                _add_extremes(summary, overview, source)
-            summaries.append(summary)
+            _add_extremes(summary, summary._overview, source)
         except (ValueError, HistoryError) as error:
-            unreadable[name] = str(error)
-    return summaries, unreadable
+            unreadable[summary.name] = str(error)
+    return [each for each in summaries if each.name not in unreadable], unreadable
+
+
+def fields_of(summary: RunSummary) -> list[str]:
+    """Its keys of any kind, and their derived fields."""
+    return [name.decode() for name in summary._overview.latest if not name.startswith(b":")]
 
 
 def health_of(summary: RunSummary) -> RunHealth:
-    return summary._health
+    return summary._overview.health
 
 
 def last_of(summary: RunSummary, name: str) -> float | None:

@@ -11,6 +11,7 @@ from runfold.reader.following.turns import Turns
 from runfold.reader.sources.values import Block
 
 Row = dict[str, Any]  # The fields about the iteration, such as `:status`, and then the metrics.
+RUN = ":run"  # The first column of a table that has several runs.
 
 
 class ExportError(Exception):

@@ -16,13 +16,17 @@ def open_source(settings: Settings) -> RunSource:
     return JoinedSource(settings)
 
 
-def or_local_history(settings: Settings, run: str) -> Settings:
-    """With no URL and no server at the default address, the local history, if it has the run."""
+def or_local_history(settings: Settings, run: str | None) -> Settings:
+    """With no URL and no server at the default address, the local history, if it has the run.
+
+    For None, if it has any.
+    """
     if settings.url is not None:
         return settings
     local = settings.reading_local_history()
     try:
-        if not open_source(local).has_run(run):
+        files = open_source(local)
+        if not (files.run_names() if run is None else files.has_run(run)):
             return settings
     except HistoryError:  # It is only a fallback, and the server may well be there.
         return settings

@@ -14,7 +14,7 @@ from runfold.core.limits import MIB
 from runfold.core.result import ABOUT
 from runfold.core.stored.text import parse, render, strict_json
 from runfold.reader.export.formats.tables import open_output
-from runfold.reader.export.sink import Row, Sink, as_text
+from runfold.reader.export.sink import RUN, Row, Sink, as_text
 from runfold.reader.sources.blocks import are_ints, values_of
 from runfold.reader.sources.values import Block, Column
 
@@ -52,7 +52,8 @@ class Parquet(Sink):
 
     def close(self) -> None:
         self._hold_rows()
-        kinds = {name: _ABOUT_KINDS.get(name, "int64") for name in ABOUT}
+        kinds = dict.fromkeys(self._kinds.keys() & {RUN}, "string")
+        kinds |= {name: _ABOUT_KINDS.get(name, "int64") for name in ABOUT}
         kinds |= {name: _common_kind(self._kinds[name]) for name in sorted(self._kinds)}
         for name, own in self._kinds.items():
             if kinds[name] == "json" and len(own) > 1:

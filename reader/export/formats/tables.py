@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from runfold.core.result import ABOUT
 from runfold.core.stored.text import render, strict_json
-from runfold.reader.export.sink import ExportError, Row, Sink, as_text
+from runfold.reader.export.sink import RUN, ExportError, Row, Sink, as_text
 
 STANDARD_OUTPUT = "-"
 
@@ -56,7 +56,7 @@ class _HeldRows:
 
     @property
     def columns(self) -> list[str]:
-        return [*ABOUT, *sorted(self._keys.difference(ABOUT))]
+        return [*self._keys & {RUN}, *ABOUT, *sorted(self._keys - {RUN, *ABOUT})]
 
     def add(self, row: Row) -> None:
         self._keys.update(row)
