@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from runfold.core.own_values import Piece
 from runfold.core.stored.held import Hosts
-from runfold.core.stored.records import LayerBody, Process, Source, Stack, Totals, WindowRecord
+from runfold.core.stored.records import Packable, Process, Source, Stack, Totals, WindowRecord
 from runfold.core.stored.tiers import HistoryMark, SavedRecords
 from runfold.core.wire.snapshot import Header
 
@@ -100,11 +100,11 @@ class ForgetWindow(NamedTuple):
 
 
 class SaveStack(NamedTuple):
-    """An iteration's layers, and the bodies that go on the shelf or, as None, leave it."""
+    """An iteration's layers, and what goes on the shelf or, as None, leaves it."""
 
     stack: Stack
     is_new: bool
-    shelved: Mapping[int, LayerBody | None]
+    shelved: Mapping[int, Packable | None]
 
 
 class SaveResult(NamedTuple):

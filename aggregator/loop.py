@@ -10,19 +10,22 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from runfold.aggregator import changes as change
 from runfold.aggregator.changes import Change
 from runfold.aggregator.commentary import Commentary
-from runfold.aggregator.publish.layering import Draft, draft
+from runfold.aggregator.publish.drafts import Draft
+from runfold.aggregator.publish.layering import draft
 from runfold.aggregator.publish.lifetime import LARGEST_BATCH
 from runfold.aggregator.publish.results import Results
 from runfold.aggregator.run.arrivals import Entry, decode
 from runfold.aggregator.run.attendance import Liveness
 from runfold.aggregator.run.filing import GuestFiler, file_workers
 from runfold.aggregator.run.guests import Front
+from runfold.aggregator.run.laggards import Laggards
 from runfold.aggregator.run.repeats import overwriters_in, repeats_in
 from runfold.aggregator.run.retention import Retention
 from runfold.aggregator.run.roster import Intake, Revision, Roster
 from runfold.aggregator.run.schedule import Schedule
 from runfold.aggregator.run.statements import STATEMENTS_FIELD, Statements
 from runfold.aggregator.run.windows import Held, Windows
+from runfold.aggregator.sealing import Remainders
 from runfold.aggregator.store.commit import Commit
 from runfold.aggregator.store.migration import migrate
 from runfold.aggregator.store.run_store import Store
@@ -30,7 +33,7 @@ from runfold.aggregator.store.snapshots import HeldSnapshots
 from runfold.aggregator.tiers.keeper import Keeper
 from runfold.config.settings import Settings
 from runfold.core.stored.extremes import EXTREMES_FIELD
-from runfold.core.stored.records import UNNUMBERED, Layer, LayerBody, RunState, Stack
+from runfold.core.stored.records import UNNUMBERED, Layer, RunState, Stack
 from runfold.core.stored.run_record import RECORD_FIELD
 from runfold.core.stored.troubles import TROUBLES_FIELD
 from runfold.core.wire.decoder import Decoder
@@ -70,6 +73,7 @@ class Run:
         self._results = Results(keeper.results, state, troubles, extremes)
         self._retention = Retention(settings, store.first_published())
         self._statements = Statements(*store.meta_fields(STATEMENTS_FIELD, RECORD_FIELD))
+        self._remainders = Remainders(store, keeper.results, self._held, state)
         self._commentary = Commentary(store.keys)
         self._losses = Counter(refused=state.refused, lost=state.lost, duplicates=state.duplicates)
         self._rewrite = Revision(*state.rewrite) if state.rewrite else None
@@ -129,6 +133,7 @@ class Run:
             self._seal(lambda n: self._is_merged(n) and not roster.is_awaited(n + 1, now), True)
         elif now >= self._retention.next_seal:
             self._seal(self._is_merged)
+        self._drop_remainders()
         if now >= roster.first_guest_heard() + 1.1 * patience_s:  # So, many at a time.
             self._add(roster.forget_guests(now - patience_s))
         self._forget_at = roster.first_guest_heard() + 1.1 * patience_s
@@ -320,11 +325,10 @@ class Run:
         held: Held,
         fresh: Mapping[bytes, Snapshot],
     ) -> Draft:
-        def read_body(layer: Layer) -> LayerBody | None:
-            return self._store.results.bodies([(iteration, layer)])[iteration, layer.number]
-
-        keeps_own = self._keeper.ledger.has_history
-        new = draft(iteration, layers, sealed, held, fresh, self._roster, read_body, keeps_own)
+        store, keeps_own = self._store.results, self._keeper.ledger.has_history
+        new = draft(
+            iteration, layers, sealed, held, fresh, self._roster, store, keeps_own, self._now
+        )
         if new.own:
             self._add([change.AddOwnValues(iteration, new.own)])
         return new
@@ -373,11 +377,29 @@ class Run:
     def _is_merged(self, iteration: int) -> bool:
         return iteration not in self._windows.open
 
-    def _seal(self, may_seal: Callable[[int], bool], is_urgent: bool = False) -> None:
+    def _seal(self, is_free: Callable[[int], bool], is_urgent: bool = False) -> None:
+        self._finish_rewriting()  # A remainder is made of what its layer was.
         held_bytes, read_page = self._windows.held_bytes, self._store.unsealed
+        remainders, laggards = self._remainders, self._laggards()
+
+        def may_seal(iteration: int) -> bool:
+            return is_free(iteration) and remainders.can_seal(iteration, laggards)
+
         for batch in self._retention.batches(read_page, held_bytes, self._now, may_seal, is_urgent):
-            self._add(self._windows.seal(batch))
+            for each in batch:
+                self._add(remainders.leave(each.iteration, self._roster, laggards))
+                self._add(self._windows.seal([each]))
+                self._commit_if_large()
             self._commit()
+
+    def _laggards(self) -> list[Laggards]:
+        return [self._roster.laggards(n, self._now) for n in range(len(self._roster.teams))]
+
+    def _drop_remainders(self) -> None:
+        if self._remainders.awaited_from is not None:
+            for changes in self._remainders.drop_passed(self._laggards(), self._windows):
+                self._add(changes)
+                self._commit()
 
     def _remove_old_results(self) -> None:
         """Removes the oldest past `keep_iterations`, but none from one that is about to change."""
@@ -405,6 +427,7 @@ class Run:
     def _add(self, changes: Iterable[Change]) -> None:
         for each in changes:
             self._open.add(self._keeper.ledger.note(each))
+            self._remainders.note(each)
             if type(each) is change.Refusal:
                 self._losses["refused"] += 1
                 self._roster.note_refusal(each)
@@ -448,4 +471,5 @@ class Run:
             lost=self._losses["lost"],
             duplicates=self._losses["duplicates"],
             rewrite=list(self._rewrite) if self._rewrite else None,
+            awaited_from=self._remainders.awaited_from,
         )

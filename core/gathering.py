@@ -54,7 +54,7 @@ class Gathered:
         for (key, reducer), own in self.flushes.items():
             if key not in self.seconds and agreeing(reducer, own)[1] is None:
                 fewer = reducer.condense(parts_of(reducer, own))
-                flushes[key, reducer] = list(fewer.items()) if fewer else own
+                flushes[key, reducer] = _by_worker(fewer.items()) if fewer else own
         return replace(self, flushes=flushes)
 
 
@@ -144,10 +144,11 @@ def _drop_conflicting(
     return [each.without(losers[each.table]) if each.table in losers else each for each in ordered]
 
 
-def _joined(earlier: Gathered, later: Gathered) -> Gathered:
-    def by_worker(*lists: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
-        return sorted((pair for each in lists for pair in each), key=lambda p: worker_order(p[0]))
+def _by_worker(*lists: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    return sorted((pair for each in lists for pair in each), key=lambda pair: worker_order(pair[0]))
 
+
+def _joined(earlier: Gathered, later: Gathered) -> Gathered:
     joined = Gathered(earlier.totals | later.totals, conflicts=earlier.conflicts | later.conflicts)
     for reducer in earlier.totals.keys() & later.totals.keys():
         both = earlier.totals[reducer], later.totals[reducer]
@@ -155,14 +156,14 @@ def _joined(earlier: Gathered, later: Gathered) -> Gathered:
         keys, columns, _, bounds = _by_key(stacks)
         joined.totals[reducer] = Totals(keys, reducer.join(columns, bounds[:-1]))
     for entry in earlier.flushes | later.flushes:
-        joined.flushes[entry] = by_worker(*(e.flushes.get(entry, ()) for e in (earlier, later)))
+        joined.flushes[entry] = _by_worker(*(e.flushes.get(entry, ()) for e in (earlier, later)))
     for key in earlier.percentiles | later.percentiles:
         joined.percentiles[key] = {p for e in (earlier, later) for p in e.percentiles.get(key, ())}
     untimed = earlier.reducer_names().keys() - earlier.seconds.keys()
     for key in later.seconds.keys() - untimed:  # Without everyone's time, nobody is the slowest.
         seconds = earlier.seconds.get(key, {}).items(), later.seconds[key].items()
-        joined.seconds[key] = dict(by_worker(*seconds))
-    joined.nonfinite = by_worker(earlier.nonfinite, later.nonfinite)
+        joined.seconds[key] = dict(_by_worker(*seconds))
+    joined.nonfinite = _by_worker(earlier.nonfinite, later.nonfinite)
     return joined
 
 

@@ -141,7 +141,7 @@ class Piece(NamedTuple):
     """What one merge found for one layer. An iteration's pieces wait in Redis, end to end."""
 
     layer: int
-    is_more: bool  # It adds keys to a sealed layer. Otherwise it is all that the layer has.
+    is_more: bool  # It adds to a sealed layer. Otherwise it is all that the layer has.
     values: OwnValues
 
     def pack(self) -> bytes:
@@ -156,6 +156,17 @@ def unpack_pieces(data: bytes) -> Iterator[Piece]:
         start = stop + _PIECE_HEAD.size
         stop = start + length
         yield Piece(layer, is_more, OwnValues.unpack(data[start:stop]))
+
+
+def extended(parts: Sequence[OwnValues]) -> OwnValues:
+    """Of one layer: for each key and worker, the value of the last part that has it."""
+    if len(parts) == 1:
+        return parts[0]
+    texts: dict[str, dict[str, str]] = {}
+    for part in parts:
+        for worker, key, text in part.cells():
+            texts.setdefault(key, {})[worker] = text
+    return OwnValues.of_texts(texts)
 
 
 def overlaid(parts: Sequence[OwnValues]) -> OwnValues:

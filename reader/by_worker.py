@@ -23,7 +23,7 @@ def may_be_extremes(key: str, values: Mapping[str, Any], result: Result) -> bool
         return False
     spoilers = set(map(str, result.get(f"{key}:nonfinite_workers", ())))
     others = [v for worker, v in values.items() if worker not in spoilers and not _is_nan(v)]
-    return len(others) <= 2 * AT_EACH_END
+    return len(others) <= 2 * AT_EACH_END or result.revision > 0  # Laggards' come on top.
 
 
 def _is_nan(value: object) -> bool:

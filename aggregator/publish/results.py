@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from runfold.aggregator import changes as change
 from runfold.aggregator.changes import Change
 from runfold.aggregator.publish.bests import Bests
+from runfold.aggregator.publish.drafts import Draft
 from runfold.aggregator.publish.latest import Latest
-from runfold.aggregator.publish.layering import Draft
 from runfold.aggregator.publish.lifetime import Lifetime
 from runfold.aggregator.store.results import ResultStore
 from runfold.core.layers import Composed, Lineage, compose, deltas_of
-from runfold.core.stored.records import Layer, LayerBody, Place, RunState, Stack
+from runfold.core.stored.records import Layer, LayerBody, PackedRemainder, Place, RunState, Stack
 from runfold.core.stored.troubles import TROUBLES_FIELD, Troubles
 
 NOTICE_VERSION = 1
@@ -69,7 +69,7 @@ class Results:
             layers = [
                 replace(e, place=Place.SHELF) if e.number in bodies else e for e in draft.layers
             ]
-            return Written([_save_stack(draft, layers, bodies)], layers)
+            return Written([save_stack(draft, layers, bodies)], layers)
         was_published = any(each.place != Place.NOWHERE for each in before)
         stored = self._store.bodies(bodies_needed(draft, lineage))
         written = self._write(draft, lineage, stored, was_published, now)
@@ -107,7 +107,7 @@ class Results:
         self.published -= 1
         self.bests.note(stack.iteration, {})
         draft = Draft(stack.iteration, stack.layers, layers)
-        changes = [_save_stack(draft, layers, {}), change.RemoveResult(stack.iteration)]
+        changes = [save_stack(draft, layers, {}), change.RemoveResult(stack.iteration)]
         if not deltas_of(shown):  # Its totals are then those of the iteration before.
             changes.append(change.DropTotals(stack.iteration, stack.iteration))
         return changes
@@ -157,7 +157,7 @@ class Results:
             and (body := bodies[new.number])
             and (old.place != Place.SHELF or new.number in draft.bodies)
         }
-        changes = [_save_stack(draft, layers, shelved)] if layers != draft.stored or shelved else []
+        changes = [save_stack(draft, layers, shelved)] if layers != draft.stored or shelved else []
         result = compose(iteration, standing, lineage) if standing else None
         if shown:
             changes += self.lifetime.add(iteration, deltas_of(shown), result, self.highest, now)
@@ -208,8 +208,9 @@ def _placed(layer: Layer, body: LayerBody | None, is_alone: bool) -> Layer:
     return layer if place == layer.place else replace(layer, place=place)
 
 
-def _save_stack(draft: Draft, layers: list[Layer], shelved: Mapping[int, LayerBody]) -> Change:
-    staying = {each.number for each in layers if each.place == Place.SHELF}
-    leaving = [e.number for e in draft.stored if e.place == Place.SHELF and e.number not in staying]
-    stack = Stack(draft.iteration, layers)
-    return change.SaveStack(stack, not draft.stored, {**dict.fromkeys(leaving), **shelved})
+def save_stack(draft: Draft, layers: list[Layer], bodies: Mapping[int, LayerBody]) -> Change:
+    staying = {number for each in layers for number in each.shelved()}
+    leaving = [n for each in draft.stored for n in each.shelved() if n not in staying]
+    remainders = {~number: PackedRemainder(data) for number, data in draft.remainders.items()}
+    shelved = {**dict.fromkeys(leaving), **bodies, **remainders}
+    return change.SaveStack(Stack(draft.iteration, layers), not draft.stored, shelved)

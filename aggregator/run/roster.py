@@ -13,6 +13,7 @@ from runfold.aggregator.run.attempts import Verdict, choose_configs, decide, evi
 from runfold.aggregator.run.attempts.starts import flushed_at
 from runfold.aggregator.run.attendance import Liveness, Team
 from runfold.aggregator.run.journal import Journal
+from runfold.aggregator.run.laggards import Laggards
 from runfold.aggregator.run.sequence import Forgotten, note_arrival
 from runfold.core.layers import Lineage
 from runfold.core.names import worker_order
@@ -334,6 +335,9 @@ class Roster:
 
     def is_awaited(self, iteration: int, now: float) -> bool:
         return any(team.is_awaited(iteration, now) for team in self.teams)
+
+    def laggards(self, start: int, now: float) -> Laggards:
+        return Laggards(self.teams[start], self._liveness, now)
 
     def is_being_synced(self, now: float) -> bool:
         """Spools have no heartbeats, but more of them may be on the way."""

@@ -11,7 +11,7 @@ from runfold.aggregator.changes import Change, TierChange
 from runfold.core.limits import KIB
 from runfold.core.stored.held import pack_held
 from runfold.core.stored.keys import GROUP, RunKeys
-from runfold.core.stored.records import Packable, Place, pack_each
+from runfold.core.stored.records import Packable, pack_each
 from runfold.core.stored.tiers import LAYERS, MARK_FIELD, SHELF, TOTALS
 
 NOTICES_KEPT = 10_000
@@ -185,9 +185,7 @@ class Commit:
             self._one(
                 _SORTED_SET, "ZREMRANGEBYSCORE", key, stacks[0].iteration, stacks[-1].iteration
             )
-        shelved = [
-            (s.iteration, e.number) for s in stacks for e in s.layers if e.place == Place.SHELF
-        ]
+        shelved = [(s.iteration, n) for s in stacks for e in s.layers for n in e.shelved()]
         self._remove_fields(keys.shelf, [keys.shelf_field(*each) for each in shelved])
 
     def _bring_back(self, back: change.BringBack) -> None:

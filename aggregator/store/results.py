@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from runfold.config.redis.client import Server
 from runfold.config.redis.layers import LayerReader
 from runfold.core.stored.keys import RunKeys
-from runfold.core.stored.records import Layer, LayerBody, Source, Stack, Totals
+from runfold.core.stored.records import Layer, LayerBody, PackedRemainder, Source, Stack, Totals
 
 PAGE = 200
 
@@ -43,6 +43,11 @@ class ResultStore:
         self, layers: Sequence[tuple[int, Layer]]
     ) -> dict[tuple[int, int], LayerBody | None]:
         return self._layers.bodies(layers)
+
+    def remainder(self, iteration: int, layer: Layer) -> bytes | None:
+        field = self._keys.shelf_field(iteration, ~layer.number)
+        stored = self._server.client.hget(self._keys.shelf, field) if layer.remainder else None
+        return PackedRemainder.unpack(stored).data if stored else None
 
     def iterations_between(self, first: int, last: int) -> list[int]:
         key = self._keys.current.iterations

@@ -11,7 +11,7 @@ from redis.exceptions import ResponseError
 
 from runfold.aggregator.store.run_store import Store
 from runfold.core.stored.keys import BOARDS, LAYOUT_VERSION
-from runfold.core.stored.records import Place, Stack, Totals
+from runfold.core.stored.records import Stack, Totals
 from runfold.core.stored.run_record import Edits
 from runfold.core.stored.tiers import LAYERS, MARK_FIELD, SHELF, TOTALS, HistoryMark, Lines
 
@@ -155,7 +155,7 @@ class TierStore:
                 records[TOTALS] = totals[iteration]
             if pieces:
                 page.own[iteration] = pieces
-            shelved += [(iteration, e.number) for e in stack.layers if e.place == Place.SHELF]
+            shelved += [(iteration, number) for each in stack.layers for number in each.shelved()]
         names = [keys.shelf_field(*each) for each in shelved]
         bodies = self._server.client.hmget(keys.shelf, names) if names else []
         for (iteration, number), body in zip(shelved, bodies, strict=True):

@@ -8,7 +8,7 @@ from runfold.aggregator.tiers.attempts import EarlierAttempts, lineage_in
 from runfold.aggregator.tiers.standing import Hashes, Standing, standing
 from runfold.config.history import HistoryAddress
 from runfold.core.layers import Lineage
-from runfold.core.own_values import OwnValues, overlaid, unpack_pieces
+from runfold.core.own_values import OwnValues, extended, overlaid, unpack_pieces
 from runfold.core.stored.keys import RunKeys
 from runfold.core.stored.records import Layer, Place, Stack
 from runfold.core.stored.run_record import RECORD_FIELD, RunRecord
@@ -102,7 +102,7 @@ def _own_values(
     for layer in old.stack.layers:
         if layer.number in numbers - whole and (saved := writer.staged.own_values(old, layer)):
             parts.setdefault(layer.number, []).insert(0, saved)
-    return {number: overlaid(own) for number, own in parts.items() if number in numbers}
+    return {number: extended(own) for number, own in parts.items() if number in numbers}
 
 
 def described(hashes: Hashes) -> Mapping[str, Any]:

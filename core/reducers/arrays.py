@@ -88,6 +88,12 @@ class Elementwise(Reducer[Elements]):
             forms[0], sum(arrays), sum(nans), sum(infs), reduced, np.sum(finite, axis=0)
         )
 
+    def condense(self, parts: Mapping[str, Elements]) -> Mapping[str, Elements]:
+        """A sender of NaNs or infinities stays apart, to be named."""
+        clean = {worker: part for worker, part in parts.items() if not (part.nan or part.inf)}
+        joined = {next(iter(clean)): self.combine(list(clean.values()))} if clean else {}
+        return joined | {worker: part for worker, part in parts.items() if worker not in clean}
+
     def compute(self, parts: Sequence[Elements], spec: Spec) -> Fields:
         form, arrays, _, _, values, finite = self.combine(parts)
         values = np.where(finite > 0, values / finite if form.reduce == "mean" else values, np.nan)

@@ -68,7 +68,7 @@ class RunKeys:
         self.waiting = f"{base}:waiting"  # Set: iterations with unpublished snapshots.
         self.unsealed = f"{base}:unsealed"  # Sorted set: iteration → when it was published.
         self.layers = f"{base}:layers"  # Sorted set: Stack → its iteration.
-        self.shelf = f"{base}:shelf"  # Hash: `shelf_field` → that layer's LayerBody.
+        self.shelf = f"{base}:shelf"  # Hash: `shelf_field` → a layer's body or remainder.
         self.totals = f"{base}:totals"  # Sorted set: Totals → its iteration.
         self.sources = f"{base}:sources"  # Hash: metric in `latest` → Source.
         # Sorted set: iterations that have lost their result since history saved it. See `tiers.py`.

@@ -135,6 +135,7 @@ class RunState(Packable):
     stale_from: int | None = None  # Lifetime totals from here on need another pass.
     correcting_from: int | None = None  # How far the present pass has come.
     rewrite: list[Any] | None = None  # A rewrite of the results that is under way.
+    awaited_from: int | None = None  # No earlier iteration has a remainder `WHILE_AWAITED`.
 
 
 @dataclass(slots=True)
@@ -162,6 +163,14 @@ class Place(IntEnum):
     NOWHERE = 2  # keep_iterations has removed it. Its shares of lifetime totals still count.
 
 
+class Kept(IntEnum):
+    """For how long a sealed layer keeps a remainder (`core/remainder.py`)."""
+
+    NOT = 0
+    UNTIL_COMPLETE = 1
+    WHILE_AWAITED = 2  # Until no live worker lags there.
+
+
 @dataclass(slots=True)
 class Layer(Packable):
     """What one start of the job logged in one iteration, apart from the values themselves."""
@@ -175,6 +184,11 @@ class Layer(Packable):
     deltas: dict[str, float] = field(default_factory=dict)  # Its shares of lifetime totals.
     scripts: list[bytes] = field(default_factory=list)  # A sample of each kind of worker's keys.
     keys_digest: int = 0  # Equal for layers with the same keys.
+    remainder: int = Kept.NOT
+
+    def shelved(self) -> list[int]:
+        """Its numbers on the shelf: its own for its body, and `~number` for its remainder."""
+        return [self.number] * (self.place == Place.SHELF) + [~self.number] * bool(self.remainder)
 
 
 @dataclass(slots=True)
@@ -195,6 +209,14 @@ class LayerBody(Packable):
 
     about: dict[str, str]  # Who flushed, and when: `:status`, `:workers` and so on.
     metrics: Texts
+
+
+@dataclass(slots=True)
+class PackedRemainder(Packable):
+    """A remainder, as it lies on the shelf."""
+
+    data: bytes
+    version: int = 1
 
 
 @dataclass(slots=True)

@@ -1,7 +1,7 @@
 """A snapshot: what one process logged between two flushes. docs/format.md has the bytes."""
 
 from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Annotated, Any, Literal
 
 import msgpack
@@ -60,6 +60,20 @@ class Snapshot:
 
     def keys(self) -> set[str]:
         return set(self.nonfinite).union(*self.table.keys.values())
+
+    def encode(self) -> bytes:
+        """The bytes of an equal snapshot, with no config."""
+        body, table = Body(), self.table
+        floats = np.frombuffer(self.columns, WIRE_FLOAT)
+        entries = list(zip(table.others, self.states, strict=True))
+        for reducer, keys, start, stop in table.blocks:
+            states = floats[start:stop].reshape(-1, len(keys)).T
+            entries += [((key, reducer), state) for key, state in zip(keys, states, strict=True)]
+        for (key, each), state in entries:
+            body.add(key, Spec(each.name, table.percentiles.get(key), key in table.timed), state)
+        for key, (nan, inf) in self.nonfinite.items():
+            body.add(key, Spec(""), None, nan, inf)
+        return body.encode(asdict(self.header))
 
     def without(self, unwanted: Set[str]) -> "Snapshot":
         """A copy that lacks the `unwanted` keys."""

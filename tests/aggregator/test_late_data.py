@@ -105,7 +105,8 @@ def test_a_late_worker_that_wins_a_conflict_takes_the_total_out_of_later_results
 def test_a_sealed_iteration_takes_only_the_keys_that_it_lacks(sim):
     a, b = sim.ranks(2)
     a.flush(0, x=1)
-    sim.wait(31)
+    b.flush(0)
+    sim.wait(0)
     sim.wait(3599)
     assert sim.reader().by_worker(0, "x") == {"0": 1}
     sim.wait(1)

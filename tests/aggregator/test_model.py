@@ -139,12 +139,19 @@ class RandomRun(RuleBasedStateMachine):
         self.sim.drain()
         self.sim.wait(3601)
         self._locate_floating()
-        self.sealed = {each.iteration for each in self.flushes}
+        before, self.sealed = self.sealed, {each.iteration for each in self.flushes}
+        furthest = max((each.iteration for each in self.flushes if each.counts), default=-1)
+        for sender in self.senders:
+            if not sender.is_guest:
+                sender.lags_at |= {
+                    n for n in self.sealed - before if sender.reached < n <= furthest
+                }
 
     # The model
 
     def _add(self, sender):
         sender.is_guest, sender.unsent = "guest" in sender.header, []
+        sender.reached, sender.lags_at = -1, set()
         self.senders.insert(0, sender)
 
     def _pick(self, pick):
@@ -162,19 +169,31 @@ class RandomRun(RuleBasedStateMachine):
     def _deliver(self, sender):
         sender.held = False
         for iteration, values in sender.unsent:
-            if is_sealed := iteration in self.sealed:
-                values.pop("disputed", None)
-            sender.flush(iteration, **values)
-            if is_sealed:
-                self.sim.step()  # Or several might be taken together.
-                there = [each for each in self.flushes if each.iteration == iteration]
-                lacking = values.keys() - {key for each in there for key in each.values}
-                self.refused[sender] += len(lacking) < len(values)
-                values = {key: values[key] for key in lacking}
             worker, started = sender.header["worker"], sender.header["started"]
-            counts = not (sender.is_guest or is_sealed)
+            counts = not sender.is_guest
+            if iteration in self.sealed:
+                values.pop("disputed", None)
+                values, counts = self._deliver_to_sealed(sender, iteration, values)
+            else:
+                sender.flush(iteration, **values)
+            if iteration is not None:
+                sender.reached = max(sender.reached, iteration)
             self.flushes.append(Flush(worker, started, iteration, values, counts))
         sender.unsent = []
+
+    def _deliver_to_sealed(self, sender, iteration, values):
+        """A laggard must be taken whole. Anyone else is, or adds just the keys that are lacking."""
+        sim = self.sim
+        sim.step()  # Or several might be taken together.
+        refused, workers = sim.state().refused, sim.get(iteration).workers
+        sender.flush(iteration, **values)
+        sim.step()
+        is_refused, counts = sim.state().refused > refused, sim.get(iteration).workers > workers
+        if iteration in sender.lags_at and sender.reached < iteration:
+            assert counts and not is_refused
+        there = {key for each in self.flushes if each.iteration == iteration for key in each.values}
+        self.refused[sender] += is_refused
+        return {k: v for k, v in values.items() if not (is_refused and k in there)}, counts
 
     def _locate_floating(self):
         """Where these go depends on timing. Each must be somewhere, and is then held to it."""

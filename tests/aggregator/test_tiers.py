@@ -105,13 +105,14 @@ def test_a_late_worker_and_a_late_key_reach_iterations_that_have_left(sim, small
     late.flush(3, loss=5, steps=1000)
     finish(sim)
     sim.wait(4000)
-    sim.guest("judge").flush(6, score=9, loss=99)
+    sim.guest("judge").flush(6, score=9)
+    late.flush(6, loss=8)
     finish(sim)
     assert everywhere(sim, "steps") == {3 * n: n + 1 + 1000 * (n > 0) for n in range(60)}
-    assert (sim.get(3).status, sim.get(3)["loss"], sim.get(6)["loss"]) == ("complete", 4, 6)
+    assert (sim.get(3).status, sim.get(3)["loss"], sim.get(6)["loss"]) == ("complete", 4, 7)
     own = queried(sim.settings, sim.keys.run, "workers")
     assert own[3]["loss"] == {"0": 3, "1": 5}
-    assert own[6] == {"loss": {"0": 6}, "steps": {"0": 1}, "score": {"guest/judge": 9}}
+    assert own[6] == {"loss": {"0": 6, "1": 8}, "steps": {"0": 1}, "score": {"guest/judge": 9}}
     assert sim.reader().latest()["score"] == 9 and sim.in_redis() == [171, 174, 177]
 
 

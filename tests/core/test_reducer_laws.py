@@ -19,12 +19,14 @@ from pytest import approx
 
 from runfold import Metric
 from runfold.core.fields import COMMON_SUFFIXES, base_key, parent_key
+from runfold.core.merge import merge_onto
 from runfold.core.reducers import CHOICES, REDUCERS
 from runfold.core.reducers.base import Spec
 from runfold.core.reducers.record import Record
+from runfold.core.remainder import Remainder
 from runfold.core.stored.text import parse, render
 from runfold.producer.recording.tracks import FOLD_AT
-from support.offline import Offline, fields_of, texts_of
+from support.offline import Offline, decoded, fields_of, texts_of
 
 # An oracle takes each worker's finite values, and knows nothing of flushes.
 
@@ -202,6 +204,17 @@ def snapshots(name, workers, **options):
     return payloads
 
 
+def through_a_remainder(payloads):
+    """The fields once it has taken them one by one: with the last still whole, and condensed."""
+    remainder, waiting = Remainder(), decoded(payloads)
+    while waiting:
+        taken = [*remainder.whole, waiting.pop()]
+        fields = merge_onto(remainder.gathered, taken).fields()
+        remainder.condense(taken, {each.header.worker for each in waiting}.__contains__)
+        remainder = Remainder.unpack(remainder.pack())
+    return fields, merge_onto(remainder.gathered, []).fields()
+
+
 def by_suffix(fields):
     return {n.removeprefix("x"): v for n, v in fields.items() if not n.endswith(NAMING_WORKERS)}
 
@@ -259,6 +272,19 @@ def test_any_grouping_into_flushes_and_any_order_of_arrival_give_the_same_result
     values = [joined(joined(flushes)) for flushes in workers]
     assert_agree(name, by_suffix(fields_of(payloads)), expected(name, values))
     assert texts_of(data.draw(st.permutations(payloads))) == texts_of(payloads)
+
+
+@every_reducer
+@settings(max_examples=10)
+@given(data=st.data())
+def test_a_remainder_that_takes_workers_in_any_order_gives_the_same_result(name, data):
+    workers = data.draw(nested(CASES[name].values, 4, 2, 1, 3))
+    payloads = snapshots(name, workers)
+    values = [joined(joined(flushes)) for flushes in workers]
+    for each in through_a_remainder(data.draw(st.permutations(payloads))):
+        assert_agree(name, by_suffix(each), expected(name, values))
+        naming = [field for field in fields_of(payloads) if field.endswith(NAMING_WORKERS)]
+        assert [each[field] for field in naming] == [fields_of(payloads)[field] for field in naming]
 
 
 @every_reducer
@@ -386,7 +412,8 @@ def test_samples_give_the_same_declared_fields_in_any_split_and_survive_the_code
             assert msgpack.packb(reducer.dump(reducer.load(data))) == msgpack.packb(data)
     OF_SAMPLES[name](whole, np.array(joined(joined(joined(workers)))))
     fields, wanted = fields_of(payloads), whole.result()
-    assert fields == {f: approx(v) if type(v) is float else v for f, v in wanted.items()}
+    for each in (fields, *through_a_remainder(random.sample(payloads, len(payloads)))):
+        assert each == {f: approx(v) if type(v) is float else v for f, v in wanted.items()}
     assert texts_of(random.sample(payloads, len(payloads))) == texts_of(payloads)
     assert {parent_key(base_key(field)) or base_key(field) for field in fields} == {"x"}
 

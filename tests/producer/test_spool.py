@@ -190,6 +190,7 @@ def test_a_file_whose_snapshots_were_refused_is_kept_every_time(rig):
     leave_spool(rig.run, range(4), world_size=2)
     flush_numbers(rig.producer(1, 2), range(2))
     rig.drain(seal_bytes=1)
+    rig.client.delete(rig.keys.shelf)  # With the remainders that would have taken them.
     for _ in range(2):
         [outcome] = sync_spools(rig)
         assert outcome.kept_because.startswith("2 refused: sealed")

@@ -34,7 +34,7 @@ def check_summary(sim, from_files=False, may_read_results=True):
     ]
     found = [summary.last, summary.lowest, summary.highest]
     assert list(map(_comparable, found)) == list(map(_comparable, expected))
-    assert summary.iteration == getattr(latest, "iteration", None)
+    assert summary.iteration == getattr(reader.latest(), "iteration", None)
 
 
 def _is_number(value):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from runfold.core.names import worker_order
-from runfold.core.own_values import OwnValues, Piece, overlaid
+from runfold.core.own_values import OwnValues, Piece, extended, overlaid
 from runfold.core.stored.records import Layer, Place
 from runfold.core.stored.text import parse
 from runfold.core.stored.tiers import SavedRecords
@@ -24,14 +24,15 @@ def kept_fields(
 ) -> dict[str, dict[str, Any]]:
     """Of the layers that an attempt shows, in worker order. `unsaved` stands over the files."""
     saved = {layer.number: layer for layer in records.stack.layers}
-    parts: list[OwnValues | None] = []
+    parts: list[OwnValues] = []
     for layer in (each for each in shown if each.place != Place.NOWHERE):
         pieces = [piece for piece in unsaved if piece.layer == layer.number]
         wholes = [at for at, piece in enumerate(pieces) if not piece.is_more]
+        own = [piece.values for piece in pieces[max(wholes, default=0) :]]
         if not wholes and files and layer.number in saved:
-            parts.append(files.own_values(records, saved[layer.number]))
-        parts += [piece.values for piece in pieces[max(wholes, default=0) :]]
+            own[:0] = filter(None, [files.own_values(records, saved[layer.number])])
+        parts.append(extended(own))
     fields: dict[str, dict[str, Any]] = {}
-    for worker, key, text in overlaid([part for part in parts if part]).cells():
+    for worker, key, text in overlaid(parts).cells():
         fields.setdefault(worker, {})[key] = parse(text)
     return {worker: fields[worker] for worker in sorted(fields, key=worker_order)}

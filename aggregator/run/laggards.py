@@ -1,0 +1,62 @@
+"""Which of a start's sealed iterations a worker may still add to. Pure."""
+
+import math
+
+from runfold.aggregator.run.attempts.starts import flushed_at
+from runfold.aggregator.run.attendance import Liveness, Team
+from runfold.core.limits import KIB
+from runfold.core.stored.records import Kept, Process
+
+# A remainder within these costs about as much as its result, and is kept as long.
+_SMALL_BYTES, _SMALL_BYTES_A_KEY = KIB, 100
+
+
+class Laggards:
+    """How far behind one start's workers are, at one moment."""
+
+    def __init__(self, team: Team, liveness: Liveness, now: float) -> None:
+        self._team, self._liveness, self._now = team, liveness, now
+        workers = team.workers.values()
+        self._furthest = max(process.iteration for process in workers)
+        self._hindmost_live = min(
+            (process.iteration for process in workers if self._is_live(process)), default=math.inf
+        )
+        self._hindmost = math.inf  # Of those that have not closed, and so may have spooled.
+        if team.is_sparse:
+            return
+        self._hindmost = min((p.iteration for p in workers if p.left is None), default=math.inf)
+        if len(workers) < (team.size or 0):
+            self._hindmost = -1
+        if team.is_awaited(-1, now):  # A rank has yet to join.
+            self._hindmost_live = -1
+
+    @property
+    def passed_through(self) -> float:
+        """No live worker lags at this iteration, or at any before it."""
+        return self._hindmost_live - 1
+
+    def may_add_to(self, iteration: int) -> bool:
+        is_lacking = self._hindmost < iteration <= self._furthest
+        return is_lacking or self._has_live_one_at(iteration)
+
+    def may_flush_again(self, worker: str, iteration: int) -> bool:
+        process = self._team.workers.get(worker)
+        is_there = process is not None and process.iteration == iteration < self._furthest
+        return is_there and self._is_live(self._team.workers[worker])
+
+    def keeping(self, iteration: int, size_bytes: int, keys: int) -> Kept:
+        """For how long an iteration keeps a remainder of this size."""
+        if self._hindmost < iteration and size_bytes <= _SMALL_BYTES + _SMALL_BYTES_A_KEY * keys:
+            return Kept.UNTIL_COMPLETE
+        return Kept.WHILE_AWAITED if self._has_live_one_at(iteration) else Kept.NOT
+
+    def _has_live_one_at(self, iteration: int) -> bool:
+        """Or before it. Whoever is at the furthest iteration does not lag."""
+        hindmost = self._hindmost_live
+        return hindmost <= iteration <= self._furthest and hindmost < self._furthest
+
+    def _is_live(self, process: Process) -> bool:
+        """In a sparse start, a rank that has long logged nothing is not going to."""
+        since = self._now - self._liveness.settings.seal_after_s
+        is_idle = self._team.is_sparse and max(flushed_at(process), process.began) < since
+        return self._liveness.is_live(process, self._now) and not is_idle

@@ -1,0 +1,178 @@
+"""A sealed iteration takes a worker that it lacks, against a run in which nothing is sealed."""
+
+import os
+import random
+from pathlib import Path
+from runpy import run_path
+
+import pytest
+from pytest import approx
+
+from runfold.core.merge import merge, merge_onto
+from runfold.core.remainder import Remainder
+from support.offline import by_hand, decoded, floats
+
+REDUCERS = ["mean", "sum", "lifetime_sum", "summary", "min", "percentiles", "sketch"]
+
+
+def on_the_shelf(sim):
+    return sum(map(len, sim.client.hvals(sim.keys.shelf)))
+
+
+def all_of(reader):
+    about = "iteration", "status", "workers", "expected", "missing"
+    return [([getattr(each, name) for name in about], dict(each)) for each in reader.history()]
+
+
+def play(sim, seed):
+    """Four ranks at paces of their own, some of which flush an iteration twice or skip one."""
+    chance, ranks, places = random.Random(seed), sim.ranks(4), [0] * 4
+    while min(places) < 12:
+        going = [n for n, place in enumerate(places) if place < 12]
+        [n] = chance.choices(going, [3**n for n in going])
+        keys = chance.sample(REDUCERS, chance.randint(1, len(REDUCERS)))
+        values = {
+            key: (key, chance.choice([chance.gauss(5, 9)] * 9 + [float("nan")])) for key in keys
+        }
+        ranks[n].flush(places[n], **values)
+        step = chance.choice([0, 1, 1, 1, 2])
+        places[n] += step if places[n] < max(places) - 2 else max(step, 1)
+        event = chance.random()
+        if event < 0.4:
+            sim.wait(31)
+        elif event < 0.5:
+            sim.crash_after(chance.randrange(4))
+        elif event < 0.6 and sim.settings.history:
+            assert sim.save() is None
+    for rank in ranks:
+        rank.close()
+    sim.drain()
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("LAG_SEEDS", 2))))
+@pytest.mark.parametrize("history", [None, "history"])
+def test_sealing_changes_no_result_however_far_ranks_lag(simulate, seed, history):
+    plain = simulate(history=history)
+    sealing = simulate(seal_bytes=1, history=history, redis_iterations=1)
+    for sim in (plain, sealing):
+        play(sim, seed)
+    assert (sealing.dead_letters(), sealing.state().held_bytes) == ([], 0)
+    wanted, got = all_of(plain.reader()), all_of(sealing.reader())
+    assert [about for about, _ in got] == [about for about, _ in wanted]
+    for (_, fields), (_, exact) in zip(got, wanted, strict=True):
+        for name in [name for name in exact if name.endswith("_workers")]:
+            assert fields.pop(name) == exact.pop(name)
+        assert fields == approx(exact, rel=1e-12, abs=1e-12, nan_ok=True)
+    if history:
+        assert sealing.save() is None
+        for each in plain.reader().history():
+            own = approx(plain.reader().by_worker(each.iteration, "mean"), nan_ok=True)
+            assert sealing.reader(from_files=True).by_worker(each.iteration, "mean") == own
+
+
+def test_a_rank_that_was_away_is_taken_long_after_and_its_remainders_go(simulate):
+    sim = simulate(seal_bytes=1)
+    a, b = sim.ranks(2)
+    b.held = True
+    b.die()
+    for iteration in range(3):
+        for value, rank in enumerate((a, b), 1):
+            rank.flush(iteration, loss=value, steps=10)
+    a.close()
+    sim.wait(31)
+    sim.wait(100_000)
+    assert (sim.client.xlen(sim.keys.snapshots), sim.get(2).missing) == (0, ["1"])
+    assert on_the_shelf(sim)
+    b.close()
+    b.release()
+    sim.drain()
+    assert (sim.column("loss"), sim.column("steps")[2]) == (dict.fromkeys(range(3), 1.5), 60)
+    assert (sim.get(2).status, sim.dead_letters(), on_the_shelf(sim)) == ("complete", [], 0)
+
+
+def test_samples_are_kept_only_while_the_laggard_lives(simulate):
+    sim, chance = simulate(seal_bytes=1), random.Random(0)
+    a, b = sim.ranks(2)
+    for iteration in range(3):
+        for _ in range(400):
+            a.flush(iteration, x=("percentiles", chance.random()))
+    a.flush(3)
+    sim.wait(31)
+    b.flush(0, x=("percentiles", 2))
+    sim.wait(1)
+    assert (sim.get(0)["x:count"], sim.get(0)["x:p100"]) == (401, 2)
+    assert on_the_shelf(sim) > 3 * 400 * 6
+    sim.take_over()
+    b.die()
+    sim.wait(60)
+    assert on_the_shelf(sim) < 1000
+    b.flush(1, x=("percentiles", 2))
+    sim.wait(1)
+    assert sim.dead_letters() == ["sealed: iteration 1 is sealed and already has 'x'"]
+
+
+def test_a_worker_that_has_passed_an_iteration_adds_only_keys_that_it_lacks(simulate):
+    sim = simulate(seal_bytes=1)
+    a, b = sim.ranks(2)
+    a.flush(0, x=1)
+    a.flush(1, x=1)
+    sim.wait(31)
+    a.flush(0, x=100, y=1)
+    sim.wait(1)
+    b.flush(0, x=2, y=2)
+    sim.wait(1)
+    assert (sim.get(0), sim.get(0).status) == ({"x": 3, "y": 3}, "complete")
+    assert sim.dead_letters() == ["sealed: iteration 0 is sealed and already has 'x'"]
+
+
+def test_a_healthy_run_keeps_none(simulate):
+    sim = simulate(seal_bytes=1)
+    ranks = sim.ranks(2)
+    for iteration in range(5):
+        for rank in ranks:
+            rank.flush(iteration, x=1)
+            sim.step()
+            assert not on_the_shelf(sim)
+
+
+def remainder_of(workers):
+    keys, chance = {"mean": [f"key{n}" for n in range(100)]}, random.Random(0)
+    payloads = [
+        by_hand(
+            keys, {"worker": str(n)}, columns=floats(*[1] * 100, *chance.sample(range(999), 100))
+        )
+        for n in range(workers)
+    ]
+    remainder = Remainder()
+    remainder.condense(decoded(payloads), lambda _: False)
+    return len(remainder.pack()), len(payloads[0])
+
+
+def test_a_remainder_of_a_thousand_workers_is_no_larger_than_one_snapshot():
+    size, of_a_snapshot = remainder_of(1000)
+    assert size <= of_a_snapshot
+
+
+def test_the_slowest_worker_and_the_rates_include_the_laggard():
+    def timed(rank):
+        columns = floats(1, [3, 9, 1, 2][rank], 0.5 + rank)
+        return by_hand({"sum": ["t"]}, {"worker": str(rank)}, {"timed": ["t"]}, columns=columns)
+
+    zero, laggard, *others = decoded(list(map(timed, range(4))))
+    remainder = Remainder()
+    remainder.condense([zero, *others], "3".__eq__)
+    remainder = Remainder.unpack(remainder.pack())
+    fields = merge_onto(remainder.gathered, [*remainder.whole, laggard]).fields()
+    assert fields == approx(merge([zero, laggard, *others]).fields())
+    assert (fields["t:slowest"], fields["t:skew"]) == ("1", 9 / 2.5)
+
+
+def test_a_stored_remainder_takes_its_laggard():
+    """If this fails, mend the code, never the fixture."""
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    remainder = Remainder.unpack((fixtures / "remainder-1.bin").read_bytes())
+    snapshot = run_path(fixtures / "write_remainder_1.py")["snapshot"]
+    everyone = decoded(list(map(snapshot, range(4))))
+    merged = merge_onto(remainder.gathered, [*remainder.whole, everyone[1]])
+    assert (remainder.workers, merged.fields()["mean"]) == ({"0", "2", "3"}, 1.75)
+    assert merged.fields() == merge(everyone).fields()
