@@ -27,6 +27,9 @@ if TYPE_CHECKING:
         TransformersCallback as TransformersCallback,
     )
     from runfold.producer.producer import Producer as Producer
+    from runfold.producer.standins import wandb as wandb
+    from runfold.producer.standins.imports import stand_in as stand_in
+    from runfold.producer.standins.writer import SummaryWriter as SummaryWriter
     from runfold.reader.reader import Reader as Reader
     from runfold.reader.runs import runs as runs
 
@@ -39,9 +42,11 @@ _HOMES = {
     "Reader": "runfold.reader.reader",
     "Result": "runfold.core.result",
     "SequenceSummaryStats": "runfold.core.epochs.stats",
+    "SummaryWriter": "runfold.producer.standins.writer",
     "TimingStats": "runfold.core.epochs.stats",
     "local": "runfold.aggregator.local.context",
     "runs": "runfold.reader.runs",
+    "stand_in": "runfold.producer.standins.imports",
 }
 
 # Each imports its framework, so `import *`, `dir` and `help` leave them out.
@@ -58,6 +63,8 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "wandb":  # Not in `import *`, where it would hide the original.
+        return import_module("runfold.producer.standins.wandb")
     home = _HOMES.get(name) or _INTEGRATIONS.get(name)
     if home is None:
         raise AttributeError(f"module 'runfold' has no attribute {name!r}")

@@ -13,6 +13,7 @@ from support.servers import RedisServer
 
 SECTIONS = {
     "logging": "hot_loop.main",
+    "stand-ins": "stand_ins.main",
     "merging": "merging.main",
     "latency": "live.latency",
     "examples": "live.examples",

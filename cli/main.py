@@ -8,8 +8,11 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+from runfold.producer.standins.imports import stand_down
+
 
 def main() -> None:
+    stand_down()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A key may be in any script.
     exit_status = execute(sys.argv[1:], _unseen_by_collector)

@@ -93,6 +93,7 @@ class Batch:
     iteration: int | None = None  # None stands for the next one.
     cost: int = 0  # The work of packing it, counted in plain values.
     then: Callable[[], None] | None = None  # Runs on the packer's thread, once this is reduced.
+    config: str | None = None  # Replaces the run's, with the next snapshot.
     wall_time: float = field(default_factory=time)
     monotonic_time: float = field(default_factory=monotonic)
     thread: int = field(default_factory=get_ident)

@@ -28,6 +28,7 @@ from runfold.cli.spools import spool_paths, spools_left
 from runfold.config.redis.faults import FAULTS
 from runfold.config.settings import DEFAULT_FILE, Settings, load_settings
 from runfold.producer.delivery.deaths import report_command, report_deaths
+from runfold.producer.standins.imports import MADE_UP_RUN, reach_children
 from runfold.reader.following.launch import LaunchRuns
 from runfold.reader.following.outages import Outages
 from runfold.reader.patterns import Patterns
@@ -47,6 +48,10 @@ def run(
         typer.Option("--run", metavar="NAME", help="Default: RUNFOLD_RUN, else a fresh name."),
     ] = None,
     keys: KeysOption = None,
+    stand_in: Annotated[
+        bool,
+        typer.Option("--stand-in", help="Take what it logs to wandb or to a SummaryWriter."),
+    ] = False,
     url: UrlOption = None,
     config: ConfigOption = None,
     as_json: Annotated[
@@ -73,6 +78,10 @@ def run(
 
         launch = settings.launch or os.urandom(8).hex()
         environment = _environment(settings, name, launch, config)
+        if not settings.run:
+            environment[MADE_UP_RUN] = name
+        if stand_in:
+            reach_children(environment)
         source = stack.enter_context(closing(open_source(settings)))
         aggregator = Aggregator(settings, only_run=name, launch=launch)
         patterns, earlier_spools = Patterns(keys or ()), spool_paths(settings)

@@ -21,6 +21,11 @@ def aggregators_key(prefix: str) -> str:
     return f"{prefix}:aggregators"
 
 
+def alias_key(prefix: str) -> str:
+    """Hash: digest of a W&B id or a log folder → its run. Named so that a worker may write it."""
+    return f"{prefix}:{{}}:{{aliases}}:beats"
+
+
 @dataclass(frozen=True)
 class ResultKeys:
     """Where results stand: those of the run as it stands, or an archive of layout 1."""
@@ -60,6 +65,9 @@ class RunKeys:
         self.hosts = f"{base}:{{hosts}}:beats"
         self.endings = f"{base}:{{endings}}:beats"  # See `endings.py`.
         self.edits = f"{base}:edits"  # Hash, written by `runfold edit`; see `run_record.py`.
+        self.claim = (
+            f"{base}:{{claim}}:beats"  # Hash: the launch to which a stand-in's name belongs.
+        )
         # Written by the aggregator that holds the lease. The records are in `records.py`.
         self.lease = f"{base}:lease"  # Hash: token, owner, until, pass:PROCESS.
         self.meta = f"{base}:meta"  # Hash: layout, commit, cursor, due, state, tree, config:….

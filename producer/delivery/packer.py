@@ -70,6 +70,7 @@ class Packer:
         if batch.kind not in ("fold", "join") and batch.iteration is None and self._from_checkpoint:
             self._ignore(batch)
             return
+        self._config = batch.config or self._config
         taken = self._arrived(batch)
         if batch.kind == "fold":
             self.tallies.fold(taken)

@@ -14,6 +14,8 @@ from runfold.producer.process.notebooks import Predecessors
 from runfold.producer.recording.tensors import keep_inherited_for_ever
 from runfold.producer.worker import CLOSE_TIMEOUT_S, Worker
 
+EXIT_PRIORITY = 100  # Among the finalisers of multiprocessing, which runs the highest first.
+
 _OPEN: dict[Worker, None] = {}
 
 
@@ -68,7 +70,7 @@ def _become_copies() -> None:
 
 def _close_all_when_child_exits(_: object = None) -> None:
     # A multiprocessing child ends with os._exit, which skips atexit but not these finalisers.
-    multiprocessing.util.Finalize(None, close_all, exitpriority=100)
+    multiprocessing.util.Finalize(None, close_all, exitpriority=EXIT_PRIORITY)
 
 
 def _import_what_connecting_needs() -> None:

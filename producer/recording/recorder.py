@@ -93,6 +93,11 @@ class Recorder:
         if self._is_in_use or self._begin_use():
             self._queue.wait_for_room(self._hand_over(Batch("flush", iteration=iteration)))
 
+    def flush_batch(self, batch: Batch) -> None:
+        """For one that speaks for another thread, or for an earlier moment."""
+        if self._is_in_use or self._begin_use():
+            self._queue.wait_for_room(self._hand_over(batch))
+
     def close(self, kind: Kind) -> None:
         """May be repeated, to finish a close that was interrupted. The first one queued counts."""
         self.closed, self._is_in_use = True, False

@@ -1,0 +1,50 @@
+"""The process that serves a stand-in for which nothing is set up: a local server, an aggregator.
+
+Each line of stdin is a JSON value: the settings, then each run's name, then null. If the script
+dies, stdin ends instead. Either way its runs are drained. stdout has the URL, or an error.
+"""
+
+import json
+import signal
+import sys
+from contextlib import ExitStack, suppress
+
+from runfold.aggregator.local.server import local_server
+from runfold.aggregator.service.daemon import Aggregator
+from runfold.config.settings import Settings, load_settings
+from runfold.producer.delivery.deaths import report_deaths
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    try:
+        settings = load_settings(**json.loads(sys.stdin.readline()))
+        with local_server(settings.data_dir) as local:
+            settings = local.put_in(settings)
+            assert settings.history
+            _say(url=local.url, history=settings.history.get_secret_value())
+            _serve(settings)
+    except Exception as error:
+        _say(error=str(error))
+
+
+def _serve(settings: Settings) -> None:
+    aggregator = None
+    with ExitStack() as stack:
+        while run := json.loads(sys.stdin.readline() or "null"):
+            if aggregator is None:
+                aggregator = Aggregator(settings, only_run=run)
+                stack.callback(aggregator.drain)
+                stack.enter_context(aggregator)
+            else:
+                aggregator.also_serve(run)
+            stack.callback(report_deaths, settings, run)
+
+
+def _say(**fields: str) -> None:
+    with suppress(OSError):  # The script is gone.
+        print(json.dumps(fields), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""Where a stand-in sends: to the server that is set or, with none, to the local one.
+
+A worker loads nothing of an aggregator, and its numbers should outlast its crash. So a process of
+its own, `cli/companion.py`, holds the local server and aggregates this one's runs.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+
+from pydantic import SecretStr
+
+from runfold.config.settings import Settings
+from runfold.producer.standins.values import warn_once
+
+_LAST_WAIT_S = 120.0  # After that the companion finishes by itself.
+
+
+class _Companion:
+    """This process's end of the two pipes: a JSON value on each line."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "runfold.cli.companion"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            # The script may have found runfold through a path that it added itself.
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            start_new_session=True,  # Out of reach of Ctrl-C, after which there is still a drain.
+        )
+        assert self._process.stdin and self._process.stdout
+        self._orders, self._answers = self._process.stdin, self._process.stdout
+        self.tell({"data_dir": str(settings.data_dir), "prefix": settings.prefix})
+        self.greeting: dict[str, str] = json.loads(self._answers.readline() or "{}")
+
+    def tell(self, value: object) -> None:
+        with suppress(OSError):  # It has died. Its server is gone too, and the Producer says so.
+            self._orders.write(json.dumps(value).encode() + b"\n")
+
+    def stop(self) -> None:
+        """Waits until history has the runs."""
+        self.tell(None)
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_LAST_WAIT_S)
+            for line in self._answers:
+                warn_once("companion", json.loads(line)["error"])
+        self.let_go()
+
+    def let_go(self) -> None:
+        self._orders.close()
+        self._answers.close()
+
+
+_companions: dict[tuple[object, ...], _Companion] = {}
+_lock = threading.Lock()
+
+
+def with_server(settings: Settings) -> Settings:
+    """The same settings, if they say where to send."""
+    if settings.url or settings.offline:
+        return settings
+    with _lock:
+        if (where := (settings.data_dir, settings.prefix)) not in _companions:
+            _companions[where] = _Companion(settings)
+    greeting = _companions[where].greeting
+    if "url" in greeting:
+        found = {name: SecretStr(greeting[name]) for name in ("url", "history")}
+        return settings.model_copy(update=found)
+    why = greeting.get("error", "the local server did not start").partition("\n")[0]
+    warn_once("local", f"{why}, so values wait in {settings.spool_dir} for `runfold sync`")
+    return settings.model_copy(update={"offline": True})
+
+
+def have_served(settings: Settings, run: str) -> None:
+    """Given the settings as they were before `with_server`."""
+    if not settings.url and (companion := _companions.get((settings.data_dir, settings.prefix))):
+        companion.tell(run)
+
+
+def stop_companions() -> None:
+    while _companions:
+        _companions.popitem()[1].stop()
+
+
+def _forget_companions() -> None:
+    """In a forked child, whose copy of a pipe would hide its parent's death."""
+    global _lock
+    _lock = threading.Lock()
+    while _companions:
+        _companions.popitem()[1].let_go()
+
+
+os.register_at_fork(after_in_child=_forget_companions)
