@@ -11,7 +11,8 @@ from harness import duration, heading, race, ratios, row, spread
 import runfold
 
 _STEPS, _ROUNDS = 100, 5
-_PAUSE_S = 0.002  # Between steps, as in training. Background threads do their work in it.
+_BURST = 10  # Steps that are timed together, since reading the clock costs more than one of ours.
+_PAUSE_S = 0.02  # After each burst. Background threads do their work in it, as they do in training.
 _SETTLE_S = 0.5  # Until they have caught up.
 
 Step = Callable[[int], object]
@@ -38,9 +39,10 @@ class _Loop:
 
     def __call__(self) -> float:
         own_s, began = 0.0, time.process_time()
-        for number in range(self._done, self._done + _STEPS):
+        for first in range(self._done, self._done + _STEPS, _BURST):
             before = time.thread_time()
-            self._step(number)
+            for number in range(first, first + _BURST):
+                self._step(number)
             own_s += time.thread_time() - before
             time.sleep(_PAUSE_S)
         time.sleep(_SETTLE_S)

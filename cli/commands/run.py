@@ -247,6 +247,7 @@ def _sum_up(healths: Sequence[RunHealth], others: Sequence[str], flags: str) -> 
     names = [health.run for health in healths if health.iterations]
     if not names:
         tell("no results; the command should make a runfold.Producer(), log and flush", WARNING)
+        tell("if it logs to wandb or to a SummaryWriter, run it with --stand-in", WARNING)
         if others:
             remedy = "if the script passes launch=, leave that out or name its run with --run"
             tell(f"another launch wrote to {some_of(others)} meanwhile; {remedy}", WARNING)

@@ -29,8 +29,6 @@ class _Companion:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             bufsize=0,
-            # The script may have found runfold through a path that it added itself.
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             start_new_session=True,  # Out of reach of Ctrl-C, after which there is still a drain.
         )
         assert self._process.stdin and self._process.stdout

@@ -32,9 +32,14 @@ from runfold.producer.standins.wandb_types import Video as Video
 __version__ = VERSIONS["wandb"]
 __path__: list[str] = []  # Its submodules are found only by `imports.py`.
 
+
+def _before_init(_: object) -> None:
+    raise Error("call wandb.init() before you change wandb.config or wandb.summary")
+
+
 run: Run | None = None
-config: Any = Config()
-summary: Any = wandb_types.Summary()
+config: Any = Config(_before_init)
+summary: Any = wandb_types.Summary(_before_init)
 
 # An argument of `init` → its name in `Settings` and, in capitals after WANDB_, in the environment.
 _SOURCES = {
@@ -172,7 +177,8 @@ def _about(
 def _make_current(new: Run | None) -> None:
     global run, config, summary
     run = new
-    config, summary = (new.config, new.summary) if new else (Config(), wandb_types.Summary())
+    config = new.config if new else Config(_before_init)
+    summary = new.summary if new else wandb_types.Summary(_before_init)
 
 
 def _forget(finished: Run) -> None:

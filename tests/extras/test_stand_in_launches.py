@@ -1,6 +1,7 @@
 """Scripts that use the stand-ins, as processes: ranks, launches, crashes, and nothing set up."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from runfold.aggregator.local.server import is_running
 from runfold.config.settings import load_settings
 from runfold.core.stored.keys import RunKeys
 from support.commands import RUNFOLD, as_process, in_process, python
+from support.examples import ROOT
 from support.servers import poll
 from support.standins import curves, drained, fresh_stand_ins, launch  # noqa: F401
 
@@ -237,3 +239,11 @@ def test_a_producer_loads_nothing_of_the_stand_ins_and_they_nothing_of_a_reader(
         from runfold import SummaryWriter, wandb
         assert not sys.modules.keys() & {"wandb", "tensorboard", "torch", "pyarrow", "rich"}
     """)
+
+
+def test_the_example_in_the_docs_prints_what_the_page_shows(rig):
+    page = (ROOT / "docs" / "moving.md").read_text(encoding="utf-8")
+    script, session = re.findall(r"^```\w+\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    rig.serve().announce()
+    assert launch(script) == [session.partition("\n")[2]]
+    assert len(curves("first")["loss"]) == 100
