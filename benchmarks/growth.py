@@ -1,8 +1,6 @@
 """How time and memory grow with the work."""
 
 import gc
-import subprocess
-import sys
 import tracemalloc
 from collections.abc import Callable
 
@@ -129,19 +127,3 @@ def _peak_bytes(work: Callable[[], None]) -> int:
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return peak
-
-
-def imports(url: str) -> None:
-    heading("Import time", "Statement", "Time")
-    statements = (
-        "import runfold",
-        "from runfold import Producer",
-        "from ray.rllib.utils.metrics.metrics_logger import MetricsLogger",
-    )
-
-    def contender(statement: str) -> Contender:
-        code = f"import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
-        return lambda: float(subprocess.check_output([sys.executable, "-c", code]).split()[-1])
-
-    for statement, seconds in race({each: contender(each) for each in statements}, 3).items():
-        row(f"`{statement}`", duration(seconds))

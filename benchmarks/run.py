@@ -14,6 +14,7 @@ from support.servers import RedisServer
 SECTIONS = {
     "logging": "hot_loop.main",
     "stand-ins": "stand_ins.main",
+    "trackers": "trackers.main",
     "merging": "merging.main",
     "latency": "live.latency",
     "examples": "live.examples",
@@ -26,7 +27,7 @@ SECTIONS = {
     "runs": "live.many_runs",
     "crowd": "crowd.main",
     "sweeps": "sweeps.main",
-    "imports": "growth.imports",
+    "start-up": "start_up.main",
     "import": "importing.main",
     "findings": "findings.main",
     "cuda": "cuda.main",

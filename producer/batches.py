@@ -2,11 +2,13 @@
 
 import struct
 import sys
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain, groupby
+from operator import itemgetter
 from queue import SimpleQueue
 from threading import get_ident
 from time import monotonic, time
@@ -81,14 +83,18 @@ class LoggedKey(Protocol):
     def has_promises(self) -> bool: ...
 
 
+Row = tuple[Sequence[LoggedKey], Sequence[float]]  # Keys, and one value of each.
+
+
 @dataclass(slots=True)
 class Batch:
     """What some keys had logged at one moment, and what is to be done with it."""
 
     kind: Kind
     keys: Sequence[LoggedKey] = ()
-    # For each key, a list of its entries: floats, `(value, weight)` tuples, `Chunk`s, `Reduced`
-    # states, or items' texts. In a fold, a list of floats may have become an array.
+    # A list of `Row`s. Then for each key, a list of its later entries: floats, `(value, weight)`
+    # tuples, `Chunk`s, `Reduced` states, or items' texts. In a fold with no rows, a list of floats
+    # may have become an array.
     entries: list[Any] = field(default_factory=list)
     iteration: int | None = None  # None stands for the next one.
     cost: int = 0  # The work of packing it, counted in plain values.
@@ -99,6 +105,23 @@ class Batch:
     thread: int = field(default_factory=get_ident)
     cost_before: int = 0  # Of all the batches that were queued ahead of it.
     seq: int | None = None  # The last sequence number in use once this was packed.
+
+    def by_key(self) -> list[tuple[LoggedKey, Any]]:
+        """The keys that have entries, each with all of them in the order of their logging."""
+        rows, *lists = self.entries or [()]
+        own = [each for each in zip(self.keys, lists, strict=True) if len(each[1])]
+        if not rows:
+            return own
+        runs = [
+            zip(keys, zip(*map(itemgetter(1), alike), strict=True), strict=True)
+            for keys, alike in groupby(rows, itemgetter(0))
+        ]
+        if len(runs) == 1 and not own:
+            return list(runs[0])
+        joined = defaultdict(list)
+        for key, entries in chain(*runs, own):
+            joined[key] += entries
+        return list(joined.items())
 
 
 class BatchQueue:
@@ -111,6 +134,7 @@ class BatchQueue:
         self.finished = False  # The packer has seen a close, and takes nothing more.
         self._batches: deque[Batch] = deque()
         self._arrivals: SimpleQueue[None] = SimpleQueue()  # Wakes the packer.
+        self._wake_packer = partial(self._arrivals.put, None)
         self._progress = Notifier()
         self._cost_in = self._cost_out = 0  # Estimates: two threads may miss each other's update.
         self._waits_for_device = False
@@ -122,7 +146,7 @@ class BatchQueue:
         self._cost_in += batch.cost
         calls: list[Callable[[], None]] = [partial(self._batches.append, batch)]
         if batch.kind != "fold" or batch.then or self._cost_in - self._cost_out > _WORTH_WAKING:
-            calls.append(partial(self._arrivals.put, None))
+            calls.append(self._wake_packer)
         if batch.kind == "flush":
             calls.append(partial(setattr, self, "last_flush", batch))
         return calls
@@ -132,13 +156,12 @@ class BatchQueue:
 
         This is never a wait for a device, a disk or the network.
         """
+        if batch.cost_before - self._cost_out > _MAX_BACKLOG:
+            self.wait_for(partial(self._has_room_for, batch))
 
-        def has_room() -> bool:
-            is_near = batch.cost_before - self._cost_out <= _MAX_BACKLOG
-            return is_near or self._waits_for_device or batch.seq is not None
-
-        if not has_room():
-            self.wait_for(has_room)
+    def _has_room_for(self, batch: Batch) -> bool:
+        is_near = batch.cost_before - self._cost_out <= _MAX_BACKLOG
+        return is_near or self._waits_for_device or batch.seq is not None
 
     def wait_for(self, condition: Callable[[], object]) -> None:
         """Until the packer has made it true, or has finished.

@@ -336,7 +336,7 @@ class Producer(Evaluating):
 
     @property
     def _has_unflushed(self) -> bool:
-        return self._worker is not None and any(track.entries for track in self._recorder.tracks)
+        return self._worker is not None and self._recorder.has_entries
 
     def _note_end(self, error: BaseException | None) -> None:
         """The exception that ends the work, if any, for a close that is about to come."""

@@ -88,7 +88,7 @@ class Packer:
 
     def _arrived(self, batch: Batch) -> Taken:
         """The batch's entries, once devices have delivered theirs."""
-        taken = [each for each in zip(batch.keys, batch.entries, strict=True) if len(each[1])]
+        taken = batch.by_key()
         owed = {
             key.key: found
             for key, entries in taken

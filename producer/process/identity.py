@@ -97,7 +97,7 @@ def identify(
 
 def whole_number(value: Any, what: str, lowest: int, highest: int = MAX_WHOLE) -> int:
     try:
-        number = operator.index(as_int_if_whole(value))
+        number = value if type(value) is int else operator.index(as_int_if_whole(value))
     except TypeError:
         raise TypeError(f"{what} must be an int, not {type(value).__name__}") from None
     if not lowest <= number <= highest:

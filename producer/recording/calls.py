@@ -1,6 +1,7 @@
 """A logging call, checked against its key's options. A mistake raises, and names the key."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from operator import countOf
 from typing import Any
 
 from runfold.core.names import Key, metric_key
@@ -8,7 +9,14 @@ from runfold.core.numbers import to_floats, without_torch
 from runfold.core.reducers import CHOICES, DEFAULT_REDUCER, REDUCERS
 from runfold.core.reducers.histogram import Histogram, already_binned
 from runfold.producer.batches import Reduced
-from runfold.producer.recording.entries import item_entry, many_entries, number_entry, refuse_items
+from runfold.producer.recording.entries import (
+    PLAIN,
+    item_entry,
+    many_entries,
+    number_entry,
+    quick,
+    refuse_items,
+)
 from runfold.producer.recording.recorder import Recorder
 from runfold.producer.recording.tracks import Track
 
@@ -70,8 +78,15 @@ def log_leaves(
     weight: Any,
 ) -> list[str]:
     """Logs all leaves or none. Returns the keys whose lists were taken for samples by default."""
+    names, values, are_floats = _flattened(mapping)
+    call = prefix, options, names
+    if (layout := recorder.layouts.of(call)) and weight is None:
+        row = values if are_floats else tuple(map(quick, values))
+        if (are_floats or set(map(type, row)) == {float}) and recorder.add_row(layout, row):
+            return []
     checked, as_samples = [], []
-    for path, value in _leaves(mapping, (prefix,) if prefix else ()):
+    for name, value in zip(names, values, strict=True):
+        path = (prefix, *_as_path(name)) if prefix else _as_path(name)
         if value is None and not _keeps_items(recorder, path, options[0]):
             continue
         track = track_for(recorder, path, options, first=value, draft=True)
@@ -90,6 +105,8 @@ def log_leaves(
     for track, (_, _, entries) in zip(tracks, checked, strict=True):
         for entry in entries:
             recorder.add(track, entry)
+    if layout is None:
+        recorder.layouts.remember(call, tracks)
     return as_samples
 
 
@@ -113,14 +130,27 @@ def naming(key: str, error: Exception) -> Exception:
     return kind(f"key {key!r}: {error}")
 
 
-def _leaves(mapping: Mapping[Any, Any], prefix: tuple[Any, ...]) -> Iterator[tuple[Key, Any]]:
-    if not isinstance(mapping, Mapping):
+def _flattened(mapping: Mapping[Any, Any]) -> tuple[tuple[Any, ...], tuple[Any, ...], bool]:
+    """The leaves' names or paths, their values, and whether the mapping holds floats alone."""
+    if type(mapping) is not dict and not isinstance(mapping, Mapping):
         raise TypeError(f"log_dict takes a mapping, not {type(mapping).__name__}")
-    for name, value in mapping.items():
-        if isinstance(value, Mapping):
-            yield from _leaves(value, (*prefix, name))
+    own_names, values = tuple(mapping), tuple(mapping.values())
+    if countOf(map(type, values), float) == len(own_names) == len(values):
+        return own_names, values, True
+    names, leaves = [], []
+    for name, value in zip(own_names, values, strict=True):
+        if type(value) in PLAIN or not isinstance(value, Mapping):
+            names.append(name)
+            leaves.append(value)
         else:
-            yield (*prefix, name), value
+            inner_names, inner_values, _ = _flattened(value)
+            names += [(name, *_as_path(each)) for each in inner_names]
+            leaves += inner_values
+    return tuple(names), tuple(leaves), False
+
+
+def _as_path(name: Any) -> tuple[Any, ...]:
+    return name if type(name) is tuple else (name,)
 
 
 def _keeps_items(recorder: Recorder, key: Key, reduce: str | None) -> bool:

@@ -24,7 +24,7 @@ from runfold.producer.recording.tensors import (
     plain_tensor,
 )
 
-_PLAIN = frozenset({float, int, bool, np.float64, np.float32, np.float16, np.int64, np.int32})
+PLAIN = frozenset({float, int, bool, np.float64, np.float32, np.float16, np.int64, np.int32})
 _TENSOR: set[type] = set()  # torch.Tensor itself, from when the first one is logged.
 _ONE_NUMBER = "expected one number, got {}; log_values takes several"
 
@@ -34,7 +34,7 @@ def quick(value: Any) -> Any:
     try:
         if type(value) in _TENSOR:
             return float(value.item()) if value.is_cpu else value
-        return float(value) if type(value) in _PLAIN else value
+        return float(value) if type(value) in PLAIN else value
     except (OverflowError, RuntimeError, TypeError):
         return value
 
@@ -43,7 +43,7 @@ def number_entry(value: Any, weight: Any) -> float | tuple[float, float] | Chunk
     number = value if type(value) is float else _number(value)
     if weight is None:
         return number if isinstance(number, float) else Chunk(number, None)
-    weighs = float(weight) if type(weight) in _PLAIN else _number(weight)
+    weighs = float(weight) if type(weight) in PLAIN else _number(weight)
     if isinstance(weighs, float):
         require(not weighs < 0, "a weight is negative")
         if isinstance(number, float):

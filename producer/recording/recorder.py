@@ -1,7 +1,7 @@
 """The caller's half of a Producer: tracks that fill, and are emptied into the queue.
 
 A signal handler may exit, or call the Producer, between any two bytecodes here. So each value is
-always either in its track or in the queue, and nothing is reduced on this side.
+always in its track, in a row or in the queue, and nothing is reduced on this side.
 """
 
 import threading
@@ -12,16 +12,18 @@ from typing import Any, TypeVar
 from runfold.core.limits import MAX_KEYS
 from runfold.core.options import Options
 from runfold.core.reducers.base import Spec, require
-from runfold.producer.batches import Batch, BatchQueue, Chunk, Kind, as_array, promises_in
+from runfold.producer.batches import Batch, BatchQueue, Chunk, Kind, Row, as_array, promises_in
+from runfold.producer.recording.layouts import Layout, Layouts
 from runfold.producer.recording.tensors import start_transfers
 from runfold.producer.recording.tracks import FOLD_AT, Track, calls_to_move
 from runfold.producer.threads import uninterrupted
 from runfold.producer.warner import Warner
 
-_MAX_LOOSE = 1_000_000  # Values in chunks, on the host or on devices, before they are folded.
+_MAX_LOOSE = 1_000_000  # Values in rows and chunks, even on devices, before they are folded.
 
 # The work that each of these makes for the packer, counted in plain values.
 _CHUNK_COST = 500  # It also means that at most 2,000 small tensors wait on a device.
+_ROW_COST = 10
 _KEY_COST = 200
 _BATCH_COST = 4000
 
@@ -33,8 +35,10 @@ class Recorder:
 
     def __init__(self) -> None:
         self.by_spelling: dict[Any, Track] = {}  # By key as text, and as each call has spelt it.
+        self.layouts = Layouts()
         self.closed = False
         self._tracks: dict[str, Track] = {}
+        self._lists: list[list[Any]] = []  # Every track's entries, from before anyone can append.
 
     def connect(self, queue: BatchQueue, warn: Warner, start_delivery: Callable[[], None]) -> None:
         """Starts empty. The tracks stay the same objects, since `metric()` handles hold them."""
@@ -44,13 +48,18 @@ class Recorder:
         self._lock = threading.RLock()  # Keeps two threads from moving the same entries.
         self._is_in_use = False  # Delivery has started, and there has been no close.
         self._has_promises = False  # Any track may have.
-        self._loose = 0  # About how many values the chunks in the tracks hold.
+        self._loose = 0  # About how many values the rows, and the chunks in the tracks, hold.
+        self.rows: list[Row] = []  # Each is older than all that the tracks of its keys hold.
         for track in self.tracks:
             track.empty()
 
     @property
     def tracks(self) -> list[Track]:
         return list(self._tracks.values())  # In one call, as another thread may be adding a key.
+
+    @property
+    def has_entries(self) -> bool:
+        return bool(self.rows) or any(self._lists)
 
     def track(self, key: str, spelling: Any, given: tuple[Any, ...], timed: bool) -> Track:
         """The key's track, made by its first call and checked against later ones."""
@@ -64,7 +73,9 @@ class Recorder:
         """The key's track, which has this spec unless it is there already."""
         if (track := self._tracks.get(key)) is None:
             require(len(self._tracks) < MAX_KEYS, f"a Producer may log at most {MAX_KEYS} keys")
-            track = self._tracks.setdefault(key, Track(key, spec, restored))
+            new = Track(key, spec, restored)
+            self._lists.append(new.entries)
+            track = self._tracks.setdefault(key, new)
         self.by_spelling[key] = track
         return track
 
@@ -80,13 +91,23 @@ class Recorder:
         if len(track.entries) >= FOLD_AT:
             self.fold(track)
 
+    def add_row(self, layout: Layout, values: tuple[float, ...]) -> bool:
+        """A value for each of the layout's tracks, in one append. False if they need `add`."""
+        if not self._is_in_use or any(layout.lists):
+            return False
+        self.rows.append((layout.tracks, values))
+        self._loose += len(values) + _ROW_COST
+        if self._loose > _MAX_LOOSE:
+            self._queue.wait_for_room(self._hand_over(Batch("fold")))
+        return True
+
     def fold(self, track: Track) -> None:
         """Has a full track reduced, so that memory stays flat between flushes."""
         taken: list[Any] = []
         batch = self._hand_over(Batch("fold", entries=taken), [track])
-        if taken and not track.mixed:
+        if len(taken) == 2 and not taken[0] and not track.mixed:
             # The packer takes either form. This one spares it fetching each float from our cache.
-            taken[0] = as_array(taken[0])
+            taken[1] = as_array(taken[1])
         self._queue.wait_for_room(batch)
 
     def flush(self, iteration: int | None) -> None:
@@ -134,19 +155,26 @@ class Recorder:
         return self._is_in_use
 
     def _hand_over(self, batch: Batch, tracks: Iterable[Track] | None = None) -> Batch:
-        """Fills the batch with the entries of these tracks, or of all, and queues it."""
+        """Queues the batch, with all rows and the entries of these tracks, or of all."""
         if tracks is None:
-            tracks, batch.cost, self._loose = self.tracks, self._loose, 0
-        batch.keys = filled = [track for track in tracks if track.entries]
-        lists = [track.entries for track in filled]
-        batch.cost += _BATCH_COST + _KEY_COST * len(lists) + sum(map(len, lists))
-        if self._has_promises:
-            owing = (track.entries.copy() for track in filled if track.has_promises)
-            start_transfers(promise for entries in owing for promise in promises_in(entries))
+            batch.cost, self._loose = self._loose, 0
+            tracks = self.tracks if any(self._lists) else ()  # Often all is in rows.
+        batch.cost += _BATCH_COST
+        lists = self._take_on(batch, tracks) if tracks else ()
         uninterrupted(
             self._lock.acquire,
-            *calls_to_move(lists, batch.entries),
+            *calls_to_move([self.rows, *lists], batch.entries),
             *self._queue.calls_to_put(batch),
             self._lock.release,
         )
         return batch
+
+    def _take_on(self, batch: Batch, tracks: Iterable[Track]) -> list[list[Any]]:
+        """Gives the batch those of the tracks that have entries, and returns their lists."""
+        batch.keys = filled = [track for track in tracks if track.entries]
+        lists = [track.entries for track in filled]
+        batch.cost += _KEY_COST * len(lists) + sum(map(len, lists))
+        if self._has_promises:
+            owing = (track.entries.copy() for track in filled if track.has_promises)
+            start_transfers(promise for entries in owing for promise in promises_in(entries))
+        return lists

@@ -14,6 +14,7 @@ from runfold.producer.batches import Chunk, promises_in
 FOLD_AT = 8192  # Entries. Enough to hide NumPy's cost per call, and few enough to stay in cache.
 
 _HAS_GIL = not sysconfig.get_config_var("Py_GIL_DISABLED")
+_FIRST = operator.itemgetter(0)
 
 
 class Track:
@@ -100,7 +101,7 @@ def calls_to_move(
     """
     if _HAS_GIL:  # No other thread can append between a list's copy and its clearing.
         moves = zip(map(list.copy, lists), map(list.clear, lists), strict=True)
-        return [partial(copies.extend, map(operator.itemgetter(0), moves))]
+        return [partial(copies.extend, map(_FIRST, moves))]
     # Slower, but deletes only as many as were copied.
     deletions = map(operator.delitem, lists, map(slice, map(len, copies)))
     return [partial(copies.extend, map(list.copy, lists)), partial(list, deletions)]

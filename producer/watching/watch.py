@@ -54,7 +54,7 @@ class Watch:
         self._profiler = Profiler()
         self._tracks: list[Track] = []
         self._keys = 0
-        self._entries = 0  # In those tracks, at the last look.
+        self._entries = 0  # In those tracks and in rows, at the last look.
         resumed = plan.identity.resume_from
         self._iteration = resumed if resumed is not None and resumed >= 0 else None
         self._timers: tuple[str, ...] = ()
@@ -152,7 +152,8 @@ class Watch:
         if self._keys != (keys := len(self._recorder.by_spelling)):
             self._keys, self._tracks = keys, self._recorder.tracks
             del self._tracks[_TRACKS_AT_EACH_END:-_TRACKS_AT_EACH_END]
-        before, self._entries = self._entries, sum([len(track.entries) for track in self._tracks])
+        entries = len(self._recorder.rows) + sum([len(track.entries) for track in self._tracks])
+        before, self._entries = self._entries, entries
         if self._entries and self._entries != before and not has_flushed:
             self._pace.note_progress(now)
 

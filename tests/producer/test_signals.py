@@ -56,7 +56,8 @@ def calls_of(producer):
         (8, lambda: producer.log_values("x", [8])),
         (16, lambda: producer.log_dict({"x": 16})),
         (0, lambda: producer.flush(0)),
-        (32, lambda: handle(32)),
+        (32, lambda: producer.log_dict({"x": 32.0})),  # As a row, since it is like the last.
+        (64, lambda: handle(64)),
     ]
 
 
