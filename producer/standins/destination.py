@@ -10,9 +10,9 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from dataclasses import replace
 
-from pydantic import SecretStr
-
+from runfold.config.secret import Secret
 from runfold.config.settings import Settings
 from runfold.producer.standins.values import warn_once
 
@@ -67,11 +67,10 @@ def with_server(settings: Settings) -> Settings:
             _companions[where] = _Companion(settings)
     greeting = _companions[where].greeting
     if "url" in greeting:
-        found = {name: SecretStr(greeting[name]) for name in ("url", "history")}
-        return settings.model_copy(update=found)
+        return replace(settings, url=Secret(greeting["url"]), history=Secret(greeting["history"]))
     why = greeting.get("error", "the local server did not start").partition("\n")[0]
     warn_once("local", f"{why}, so values wait in {settings.spool_dir} for `runfold sync`")
-    return settings.model_copy(update={"offline": True})
+    return replace(settings, offline=True)
 
 
 def have_served(settings: Settings, run: str) -> None:
