@@ -113,6 +113,8 @@ def bins_of(bins: Any) -> int | tuple[float, ...]:
 
 def _as_typed(value: Any, what: str) -> float:
     """A float32 goes through text, so that its 99.9 stays 99.9 and names the field `:p99.9`."""
+    if type(value) is float:
+        return value + 0.0
     if isinstance(value, bool) or not isinstance(value, Real | Decimal):
         raise TypeError(f"{what} must be a number, not {type(value).__name__}")
     return float(str(value) if isinstance(value, np.floating) else value) + 0.0

@@ -207,7 +207,8 @@ def dump_floats(values: Floats) -> bytes:
 
 
 def load_floats(data: Any) -> Floats:
-    require(type(data) is bytes and data and len(data) % 8 == 0, "not a block of float64")
+    if type(data) is not bytes or not data or len(data) % 8:
+        raise ValueError("not a block of float64")
     return np.frombuffer(data, WIRE_FLOAT)
 
 

@@ -5,6 +5,7 @@ A rank here is a position among all the values in sorted order, from 0.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -22,6 +23,7 @@ ANY_PERCENTILE = r":p\d[\d.e-]*"  # Matches whatever `percentile_suffix` gives.
 Pair = tuple[float, float]
 
 
+@lru_cache(maxsize=1024)
 def percentile_suffix(percent: float) -> str:
     return f":p{render(percent)}"
 
@@ -35,6 +37,11 @@ def percentile_fields(runs: Sequence[Floats], percents: Sequence[float]) -> Fiel
         percentile_suffix(percent): _between(*pair, position % 1)
         for percent, position, pair in zip(percents, positions, pairs, strict=True)
     }
+
+
+def median_of(run: Floats) -> float:
+    middle, is_odd = divmod(len(run), 2)
+    return run.item(middle) if is_odd else _between(run.item(middle - 1), run.item(middle), 0.5)
 
 
 def _between(low: float, high: float, share: float) -> float:

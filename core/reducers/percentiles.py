@@ -13,9 +13,8 @@ from runfold.core.reducers.base import (
     Spec,
     dump_floats,
     load_floats,
-    require,
 )
-from runfold.core.reducers.order_statistics import ANY_PERCENTILE, percentile_fields
+from runfold.core.reducers.order_statistics import ANY_PERCENTILE, median_of, percentile_fields
 
 DEFAULT_PERCENTILES = (0.0, 50.0, 75.0, 90.0, 95.0, 99.0, 100.0)
 
@@ -63,7 +62,7 @@ class Percentiles(Reducer[Runs]):
         return median_first(percentile_fields(runs, with_median(spec)), spec, sum(map(len, runs)))
 
     def own_value(self, state: Runs, spec: Spec) -> Any:
-        return percentile_fields(state, [50.0])[":p50"]
+        return median_of(state[0]) if len(state) == 1 else percentile_fields(state, [50.0])[":p50"]
 
     def dump(self, state: Runs) -> bytes:
         (run,) = state
@@ -73,6 +72,8 @@ class Percentiles(Reducer[Runs]):
         run = load_floats(data)
         # Searching the comparisons as bytes is faster than `.all()`. A NaN fails its comparisons,
         # and in a sorted run only the two ends can be infinite.
-        require(0 not in (run[1:] >= run[:-1]).tobytes(), "unsorted samples")
-        require(-math.inf < run.item(0) <= run.item(-1) < math.inf, "samples that are not finite")
+        if 0 in (run[1:] >= run[:-1]).tobytes():
+            raise ValueError("unsorted samples")
+        if not -math.inf < run.item(0) <= run.item(-1) < math.inf:
+            raise ValueError("samples that are not finite")
         return [run]

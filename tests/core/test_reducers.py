@@ -51,6 +51,13 @@ def test_percentiles_equal_numpys_to_the_bit(shape, monkeypatch):
 
 
 @every_shape
+def test_a_workers_own_median_equals_numpys_to_the_bit(shape):
+    for length in (1, 2, 3, 10, 11):
+        run = np.sort(shape(np.random.default_rng(length), length))
+        assert order_statistics.median_of(run) == np.percentile(run, 50)
+
+
+@every_shape
 def test_brackets_are_right_or_say_that_they_missed_at_any_stride_and_margin(shape):
     rng = np.random.default_rng(1)
     for stride in (1, 2, 3, 8, 50):
