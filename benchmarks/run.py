@@ -30,6 +30,7 @@ SECTIONS = {
     "start-up": "start_up.main",
     "import": "importing.main",
     "findings": "findings.main",
+    "evaluation": "evaluation.main",
     "cuda": "cuda.main",
     "release": "release.main",
 }

@@ -71,6 +71,15 @@ def test_no_background_thread_imports_a_module_whose_lock_a_fork_could_leave_hel
         for reduce in CHOICES:
             metrics.log_values(reduce, [1.0, 2.0, float("nan")], reduce=reduce)
             metrics.peek(reduce)
+        for ids in (None, ["a", "b"]):
+            scores = [[0.2, 0.7, 0.1], [0.5, 0.5, float("nan")]]
+            metrics.log_classification(f"c {ids}", scores, [0, 1], ids=ids, top_k=2)
+            metrics.log_classification(f"m {ids}", scores, [[0, 1, 1]] * 2, ids=ids)
+            metrics.log_regression(f"r {ids}", [1, 2], [0, 1], ids=ids)
+            metrics.log_values(f"v {ids}", [1, 2], ids=ids)
+            metrics.log_array("a", scores)
+            for key in "cmrv":
+                metrics.peek(f"{key} {ids}")
         metrics.state_dict()
         metrics.flush()
         assert metrics.drain(60)

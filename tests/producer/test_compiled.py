@@ -64,6 +64,9 @@ def log_in_every_way(producer, handle, x, rate):
     producer.log_values("each", x, percentiles=[50])
     producer.log_dict({"a": {"b": loss}, "none": None, "rate": rate}, key="d", reduce="max")
     producer.log_value("phase", "warm", reduce="item")
+    producer.log_classification("c", x, x > 0, logits=True)
+    producer.log_regression("r", x, 2 * x)
+    producer.log_array("array", x[:2])
     handle(loss)
     return loss.mul_(100)
 

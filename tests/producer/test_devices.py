@@ -94,6 +94,72 @@ def test_logging_and_flushing_wait_for_nothing_and_make_one_copy_to_the_host(rig
     assert [result["step"] for result in results] == [0.25] * 3
 
 
+def prepare_evaluation(tensor):
+    scores = tensor([[2.0, 0, 1], [0, 3, 1], [0, 1, 2], [9, 0, 0]], torch.bfloat16)
+    targets, flags = tensor([0, 1, 1, -100], torch.int64), tensor([True] * 4, torch.bool)
+    ids = tensor([2**60, 2**60 + 1, 2**60, 5], torch.int64)  # As floats, the first three are one.
+
+    def log(producer):
+        producer.log_classification("c", scores, targets, ids=ids, logits=True, ignore_index=-100)
+        producer.log_classification("labels", list(flags.unbind()), [1, 0, 1, 1])
+        producer.log_regression("r", scores[:, :1], targets)
+        producer.log_values("v", scores[:, 0], ids=ids, weight=flags)
+        producer.log_values("h", scores[0], bins=4)
+        producer.log_array("a", scores, reduce="max")
+        for changed in (scores, targets, ids):
+            changed.add_(100)
+
+    return log
+
+
+def evaluated_on_the_host():
+    producer = Offline()
+    prepare_evaluation(lambda values, dtype: torch.tensor(values, dtype=dtype))(producer)
+    fields = producer.result()
+    assert (fields["c/count"], fields["c:duplicates"], fields["v:count"]) == (2, 1, 3)
+    return fields
+
+
+@pytest.mark.parametrize("kind", ["cuda", "xla"])
+def test_an_evaluation_waits_for_nothing(rig, monkeypatch, kind):
+    gpu, (producer,) = Gpu(monkeypatch, kind), rig.ranks(1)
+    with gpu.busy():
+        prepare_evaluation(gpu.tensor)(producer)
+        producer.flush()
+    assert (gpu.stalls, gpu.copies_to_host) == ([], kind == "cuda")
+    assert rig.drain().get(0) == evaluated_on_the_host()
+
+
+@pytest.mark.parametrize(
+    ("scores", "targets", "cause"),
+    [([0.5, 2.5], [0, 1], "a score is 2.5"), ([0.5, 0.5], [0, 2], "a target is 2, outside 0 to 1")],
+)
+def test_bad_input_on_a_device_is_an_error_in_the_result(rig, gpu, caplog, scores, targets, cause):
+    good, bad = rig.ranks(2)
+    bad.log_classification("x", gpu.tensor(scores), gpu.tensor(targets))
+    assert gpu.stalls == []
+    with pytest.raises(ValueError, match=f"key 'x': {cause}"):
+        bad.peek("x")
+    for iteration in range(2):
+        for producer in (good, bad):
+            producer.log_classification("x", [0.9], [1])
+            producer.flush(iteration)
+    spoiled, later = rig.drain().history()
+    assert spoiled["x:error"].startswith(f"key 'x': worker 1: {cause}") and cause in caplog.text
+    assert not [name for name in spoiled if "/" in name]
+    assert later["x/count"] == 2 and "x:error" not in rig.reader().latest()
+
+
+def test_a_long_evaluation_leaves_few_scores_on_the_device(gpu):
+    producer, most = Offline(), 0
+    scores, targets = gpu.tensor(torch.rand(256, 1000)), gpu.tensor(torch.arange(256))
+    for _ in range(12):
+        producer.log_classification("x", scores, targets)
+        most = max(most, sum(each.numel() for each in gpu.live.values()))
+    assert most < 1_500_000 and gpu.stalls == []
+    assert producer.result()["x/count"] == 12 * 256
+
+
 def test_a_device_without_streams_is_read_in_the_background(rig, monkeypatch):
     gpu = Gpu(monkeypatch, "xla")
     (producer,) = rig.ranks(1)
@@ -287,3 +353,16 @@ def test_a_real_gpus_time_is_that_of_its_work_and_its_memory_stays_bounded(rig):
     result = rig.drain().get(0)
     assert result["step"] >= start.elapsed_time(stop) / 1000 > 0
     assert result["x"] == approx(20_000_000)
+
+
+@needs_cuda
+def test_an_evaluation_on_a_real_gpu_causes_no_synchronisation(rig):
+    (producer,) = rig.ranks(1)
+    log = prepare_evaluation(lambda values, dtype: torch.tensor(values, dtype=dtype, device="cuda"))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        log(producer)
+        producer.flush()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert rig.drain().get(0) == evaluated_on_the_host()

@@ -16,6 +16,7 @@ from support.servers import poll
 
 _ASYNCHRONOUS = {"__get__", "__len__", "cat", "detach", "dim", "is_complex", "numel", "reshape"}
 _ASYNCHRONOUS |= {"__getitem__", "add_", "clone", "mul", "requires_grad_", "to", "unbind", "view"}
+_ASYNCHRONOUS |= {"stack"}
 _JUNK = -12345
 
 
