@@ -107,6 +107,24 @@ def test_the_links_token_moves_into_a_cookie(start):
     assert client.get("/static/main.js").status_code == 200
 
 
+def test_the_token_can_be_typed_into_the_page_that_asks_for_it(start):
+    client = start(token=TOKEN)
+    assert '<input id="token"' in client.get("/?run=a").text
+    for body in (b"token=wrong", b"\xff", b"", b"token=" + b"x" * 10_000):
+        assert client.post("/?run=a", content=body).status_code == 401
+    assert client.post("/metrics", data={"token": TOKEN}).status_code == 401
+    response = client.post("/?run=a", data={"token": f"{TOKEN}\n"}, follow_redirects=True)
+    assert response.status_code == 200 and dict(response.url.params) == {"run": "a"}
+
+
+def test_an_attempt_that_a_run_lacks_is_not_found(rig, start):
+    store_results(rig.client, rig.keys, {0: {"loss": 1}})
+    client = start()
+    for route in ("/api/keys?run=run", "/api/charts?run=run&key=loss"):
+        assert client.get(f"{route}&attempt=0").status_code == 200
+        assert client.get(f"{route}&attempt=3").status_code == 404
+
+
 def test_a_token_file_is_read_as_an_editor_saves_it(tmp_path):
     file = tmp_path / "token"
     file.write_text(f"{TOKEN}\r\n", encoding="utf-8-sig")
