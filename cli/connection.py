@@ -33,27 +33,36 @@ def connected(url: str | None, config: Path | None, **flags: Any) -> Iterator[Se
 
 
 @contextmanager
-def _reached(settings: Settings) -> Iterator[Settings]:
+def _reached(settings: Settings, *, may_be_down: bool = False) -> Iterator[Settings]:
     with ExitStack() as stack:
         if settings.url is None and has_local_server(settings.data_dir):
             local = stack.enter_context(local_server(settings.data_dir, needs_data=True))
             settings = local.put_in(settings)
             _local_folders[local.url] = settings.data_dir
         with explaining_faults(settings), closing(open_source(settings)) as source:
-            source.check()
+            try:
+                source.check()
+            except source.faults as fault:
+                if not (may_be_down and source.may_pass(fault)):
+                    raise
+                tell(f"{source.explain(fault)}; going on, and trying again")
         with explaining_faults(settings, but=OSError):  # From here on, it may be a file's.
             yield settings
 
 
 @contextmanager
-def reading(url: str | None, config: Path | None, run: str | None = None) -> Iterator[Settings]:
+def reading(
+    url: str | None, config: Path | None, run: str | None = None, *, may_be_down: bool = False
+) -> Iterator[Settings]:
     """As `connected`, for a command that reads a run, or all of them.
 
-    It starts no local server for what that has left whole in its history.
+    It starts no local server for what that has left whole in its history. With `may_be_down`, a
+    fault that waiting may mend is only a warning.
     """
     settings = load_settings(config, url=url)
     is_at_rest = settings.url is None and is_all_in_history(settings, run)
-    with _reached(_local_history(settings) if is_at_rest else settings) as reached:
+    chosen = _local_history(settings) if is_at_rest else settings
+    with _reached(chosen, may_be_down=may_be_down) as reached:
         yield reached
 
 

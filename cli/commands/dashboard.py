@@ -44,7 +44,7 @@ def dashboard(
     log_to_stderr(logging.WARNING)
     token = token_for(host, token_file)
     with stopping_on_signals(), ExitStack() as stack:
-        settings = stack.enter_context(reading(url, config))
+        settings = stack.enter_context(reading(url, config, may_be_down=True))
         page = _serve(stack, settings, host, port, token)
         # A lasting token does not belong in a service's log.
         shown = page.partition("?")[0] if token_file else page
@@ -52,9 +52,10 @@ def dashboard(
         print(strict_json({"url": shown}) if as_json else line, flush=True)
         while True:
             time.sleep(_LOOK_EVERY_S)
-            if is_local_history(settings) and is_running(settings.data_dir):
+            is_fallback = settings.url is None or is_local_history(settings)
+            if is_fallback and is_running(settings.data_dir):
                 stack.close()  # Files trail a live run. Open pages connect again by themselves.
-                settings = stack.enter_context(reading(url, config))
+                settings = stack.enter_context(reading(url, config, may_be_down=True))
                 _serve(stack, settings, host, urlsplit(page).port or port, token)
 
 
