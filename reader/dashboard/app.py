@@ -58,6 +58,7 @@ class _ChartsRequest(_AttemptRequest):
     points: Annotated[int, Field(ge=8, le=10**9)] = ChartQuery.points
     bands: bool = ChartQuery.bands
     smoothing: Annotated[float, Field(ge=0, lt=1)] = ChartQuery.smoothing
+    log: bool = ChartQuery.log
 
 
 class _WorkersRequest(_RunRequest):

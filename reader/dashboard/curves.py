@@ -41,6 +41,7 @@ def curve(
     bands: Mapping[str, tuple[Floats, Floats]],
     points: int,
     smoothing: float = 0.0,
+    is_log: bool = False,
 ) -> dict[str, Any]:
     """One run's part of one chart, with at most `points` points in its line.
 
@@ -50,11 +51,15 @@ def curve(
         bands: The lower and the upper edge of each, by label.
         smoothing: Above 0, the line's points also have their `smoothed` values, and the bands are
             smoothed.
+        is_log: A log scale hides values ≤ 0, so each bucket keeps its least positive one too,
+            beyond `points`.
     """
     rows = np.flatnonzero(axis.shown & np.isfinite(values))
     y, starts = values[rows], _bucket_starts(len(rows), points)
     sizes = np.diff(starts, append=len(rows))
     line = rows[_extremes(y, starts, sizes)]
+    if is_log and (y <= 0).any():
+        line = np.union1d(line, rows[_extremes(np.where(y > 0, y, np.inf), starts, sizes)])
     spoiled = axis.shown & (spoiled | np.isinf(values))
     return {
         "iteration": axis.iterations[line].tolist(),

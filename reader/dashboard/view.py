@@ -39,6 +39,7 @@ class ChartQuery:
     points: int = 600
     bands: bool = True
     smoothing: float = 0.0
+    log: bool = False
 
 
 class RunView:
@@ -85,6 +86,7 @@ class RunView:
                     {band.label: self._edges(key, band) for band in bands[key]},
                     query.points,
                     query.smoothing,
+                    query.log,
                 )
                 for key in query.keys
             ]

@@ -1,7 +1,9 @@
 """The system's Chromium, driven by Playwright. No browser is ever downloaded."""
 
+import json
 import shutil
 from contextlib import closing, contextmanager
+from functools import cache
 from urllib.parse import parse_qs, urlencode, urlsplit
 
 from playwright.sync_api import expect, sync_playwright
@@ -32,6 +34,9 @@ LINE = """([key, place]) => {
 }"""
 
 
+RANGES = "({ layout }) => [layout.xaxis.range, layout.yaxis.range]"
+
+
 def chromium_binary():
     return shutil.which("chromium") or shutil.which("chromium-browser")
 
@@ -39,9 +44,19 @@ def chromium_binary():
 @contextmanager
 def chromium():
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium_binary(), args=_OFFLINE)
+        browser = playwright.chromium.launch(
+            executable_path=chromium_binary(), args=[*_OFFLINE, "--disable-gpu"]
+        )
         with closing(browser):
             yield browser
+
+
+@cache
+def _window(browser, device):
+    """Tests share it, each with a tab of its own, since a new window costs more than most tests."""
+    context = browser.new_context(**json.loads(device), timezone_id="Asia/Tokyo")
+    context.new_page()  # Or it would close with each test's tab.
+    return context
 
 
 @contextmanager
@@ -51,7 +66,8 @@ def opening(browser, url, device=DESKTOP, *, outages=False):
     An error in the console fails the test, and so does a request to anywhere else. With `outages`,
     requests may fail.
     """
-    page = browser.new_page(**device, timezone_id="Asia/Tokyo")
+    page = _window(browser, json.dumps(device)).new_page()
+    page.context.clear_cookies()
     page.set_default_timeout(1000 * PATIENCE_S)
     problems = []
 
@@ -64,7 +80,7 @@ def opening(browser, url, device=DESKTOP, *, outages=False):
             problems.append(request.url)
 
     def visit(**query):
-        page.goto(f"{url}?{urlencode(query, doseq=True)}")
+        page.goto(f"{url}?{urlencode(query, doseq=True)}", wait_until="domcontentloaded")
         return page
 
     page.on("console", on_console)
@@ -104,3 +120,27 @@ def point_at(page, key, share):
     card(page, key).scroll_into_view_if_needed()
     box = card(page, key).locator(".area").bounding_box()
     return box["x"] + share * box["width"], box["y"] + box["height"] / 2
+
+
+def place_of(page, key, x, y):
+    """Where on the screen a point of a chart with linear axes lies."""
+    card(page, key).scroll_into_view_if_needed()
+    box = card(page, key).locator(".area").bounding_box()
+    (x0, x1), (y0, y1) = card(page, key).locator(".plot").evaluate(RANGES)
+    return (
+        box["x"] + box["width"] * (x - x0) / (x1 - x0),
+        box["y"] + box["height"] * (y1 - y) / (y1 - y0),
+    )
+
+
+def traces(page, key, kind):
+    """Those of a chart that are of one kind: `line`, `smoothed`, `dots`, `band` and so on."""
+    script = "(plot, kind) => (plot.data ?? []).filter(({ meta }) => meta.kind === kind)"
+    return card(page, key).locator(".plot").evaluate(script, kind)
+
+
+def drag(page, start, end):
+    page.mouse.move(*start)
+    page.mouse.down()
+    page.mouse.move(*end, steps=4)
+    page.mouse.up()

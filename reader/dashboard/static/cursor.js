@@ -107,6 +107,7 @@ export class Cursor {
 
   #press(event) {
     if (event.button || event.pointerType !== "mouse") return;
+    clearTimeout(this.#opening); // This may be the second half of a double click.
     this.#follow(event);
     this.#pressedAt = this.#place(event)[0];
     this.#plot.setPointerCapture(event.pointerId);
@@ -131,7 +132,6 @@ export class Cursor {
     const [ends, opener] = [this.#dragged(event), this.#opener()];
     this.#pressedAt = null;
     this.#stretch.hidden = true;
-    clearTimeout(this.#opening);
     if (ends) this.#zoom(ends.map((left) => xAt(this.#frame, left)));
     else if (opener && this.#actions.zoom) this.#opening = setTimeout(opener.open, DOUBLE_CLICK_MS);
     else opener?.open();

@@ -65,6 +65,7 @@ function showTabs() {
     );
   });
   fill(byId("tabs"), links);
+  fill(byId("tab-title"), TABS[view.tab]);
 }
 
 function showTheme() {

@@ -1,16 +1,8 @@
 // plotly.js, which is given numbers and nothing else. Its labels take HTML, so titles, legends
-// and the tooltip are elements of this page.
+// and the tooltip are elements of this page. It only draws: cursor.js follows the pointer.
 
 import { h } from "./dom.js";
-import { faded, runColor } from "./palette.js";
-import { hideTooltip, showTooltip } from "./tooltip.js";
-
-const CONFIG = {
-  displayModeBar: false,
-  doubleClick: false,
-  showTips: false,
-  showAxisDragHandles: false,
-};
+import { runColor } from "./palette.js";
 
 let loading = null;
 
@@ -32,8 +24,6 @@ export const color = (name) =>
 
 /** A run's colour in six hex digits, since plotly.js knows no CSS variables. */
 export const tintOf = (place) => color(`run-${place}`) || runColor(place);
-
-export { faded };
 
 export const line = (x, y, tint, width) => ({
   x,
@@ -78,7 +68,7 @@ export async function draw(element, traces, { xaxis, yaxis, ...layout }) {
       },
       ...layout,
     },
-    { ...CONFIG, staticPlot: !layout.hovermode },
+    { staticPlot: true },
   );
 }
 
@@ -98,15 +88,4 @@ export function frameOf(element, x) {
 
 export function erase(element) {
   window.Plotly?.purge(element);
-}
-
-/** Shows `describe(points, event)` beside the pointer while it is over a drawn plot. */
-export function explain(element, describe) {
-  element.removeAllListeners("plotly_hover");
-  element.removeAllListeners("plotly_unhover");
-  element.on("plotly_hover", ({ points, event }) =>
-    showTooltip(describe(points, event), { x: event.clientX, y: event.clientY }),
-  );
-  element.on("plotly_unhover", hideTooltip);
-  element.onmouseleave = hideTooltip;
 }

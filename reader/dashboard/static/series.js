@@ -4,7 +4,7 @@
 // colour, and it is asked again when `version` changes. That of one run also has `run`, and
 // `attempt` if it is an earlier one.
 //
-// `api/ROUTE` gets the source's `query`, each `key`, and x, low, high, points, bands and smoothing.
+// `api/ROUTE` gets the source's `query`, each `key`, and x, low, high, points, bands, smoothing, log.
 // It answers {progress, curves, resumes}, with a curve for each key. A curve needs only `x` and `y`.
 // For a mean over runs it adds `count`, how many stand behind each point, and `bands`:
 // [{label, low, high}], null where there is none. All of these have a place for each x.
@@ -45,7 +45,8 @@ export function sourcesOf(summaries) {
 export function queryFor({ x, from, to }, sources) {
   const share = Math.floor(POINTS_IN_A_CHART / sources.length);
   const points = Math.min(Math.max(share, FEWEST_POINTS), MOST_POINTS);
-  return { x, low: from, high: to, points, bands: view.bands, smoothing: view.smooth };
+  const { bands, smooth: smoothing, log } = view;
+  return { x, low: from, high: to, points, bands, smoothing, log };
 }
 
 const stampOf = (source, query) => JSON.stringify([source, query]);

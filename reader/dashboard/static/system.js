@@ -1,8 +1,11 @@
 // The system tab: a chart for each kind of reading, and each host's newest.
 
 import { get, job } from "./api.js";
-import { byId, counted, duration, fill, h, number, table, whole } from "./dom.js";
-import { color, draw, erase, explain, faded, line } from "./plot.js";
+import { Cursor } from "./cursor.js";
+import { byId, counted, duration, exact, fill, h, moment, number, table, whole } from "./dom.js";
+import { faded } from "./palette.js";
+import { extent } from "./picking.js";
+import { color, draw, erase, frameOf, line } from "./plot.js";
 import { adjust, chosenRun, view } from "./view.js";
 
 const EVERY_MS = 5000;
@@ -11,6 +14,7 @@ const MOST_WITH_GPUS = 4; // Hosts whose GPUs are listed one by one.
 
 let shown = null; // {asked, answer, at}.
 let drawn = "";
+const cursors = new WeakMap(); // Of each plot.
 
 const query = () => ({ run: chosenRun(), host: view.host });
 
@@ -108,26 +112,33 @@ async function plot(measures, hosts) {
       );
     grid.replaceChildren(...titles.map(card));
   }
-  // plotly.js has no time zones, so it is given local times as if they were UTC.
-  const local = (time) => 1000 * (time - 60 * new Date(1000 * time).getTimezoneOffset());
   const tint = ({ concerns }, at) => {
     if (hosts.length <= COLORS) return color(`run-${at}`);
     return concerns.length ? color("nonfinite") : faded(color("run-0"), 0.35);
   };
-  for (const [place, { unit }] of measures.entries()) {
+  const [first, last] = extent(hosts.map(({ times }) => times));
+  const range = first < last ? [first, last] : [first - 1, first + 1];
+  const dates = (times) => times.map((time) => new Date(1000 * time));
+  for (const [place, { title, unit }] of measures.entries()) {
     const element = grid.children[place].querySelector(".plot");
-    const traces = hosts.map((host, at) => {
-      const x = host.times.map((time) => new Date(local(time)).toISOString());
-      return { ...line(x, host.curves[place], tint(host, at), 1.5), hoverinfo: "none" };
+    const lines = hosts.map((host, at) => {
+      return { id: host.host, x: host.times, y: host.curves[place], tint: tint(host, at), unit };
     });
-    const xaxis = { type: "date", fixedrange: true, showspikes: false, nticks: 4 };
-    const yaxis = { rangemode: "tozero", ticksuffix: unit };
-    await draw(element, traces, { hovermode: "closest", xaxis, yaxis });
-    explain(element, ([{ y, curveNumber }]) =>
-      h("div", null, h("b", null, amount(y, unit)), h("span.muted", null, hosts[curveNumber].host)),
-    );
+    const traces = lines.map(({ x, y, tint }) => ({ ...line(dates(x), y, tint, 1.5), cliponaxis: false }));
+    const xaxis = { type: "date", range: dates(range), nticks: 4 };
+    await draw(element, traces, { xaxis, yaxis: { rangemode: "tozero", ticksuffix: unit } });
+    if (!cursors.has(element)) cursors.set(element, new Cursor(element, { describe }));
+    cursors.get(element).show(`${title} of each host`, lines, frameOf(element, range));
   }
   drawn = look;
 }
+
+const describe = ({ line: { id, x, y, unit }, row }) =>
+  h(
+    "div",
+    null,
+    h("b", null, `${exact(y[row])} ${unit}`),
+    h("span.muted", null, ` ${id}, ${moment(x[row])}`),
+  );
 
 byId("host-filter").oninput = ({ target }) => adjust({ host: target.value });

@@ -2,10 +2,12 @@
 
 import { get, job } from "./api.js";
 import { numericKeys } from "./catalogs.js";
-import { byId, counted, fill, h, number, setOptions, whole } from "./dom.js";
+import { Cursor } from "./cursor.js";
+import { byId, counted, exact, fill, h, number, setOptions, whole } from "./dom.js";
 import { KINDS, chips, verdicts } from "./findings.js";
-import { color, draw, explain, faded, line, wholeTicks } from "./plot.js";
-import { adjust, chosenRun, link, view } from "./view.js";
+import { faded } from "./palette.js";
+import { color, draw, frameOf, line, wholeTicks } from "./plot.js";
+import { adjust, chosenRun, go, link, view } from "./view.js";
 
 const ASIDE_EVERY_MS = 4000; // While another tab is open.
 
@@ -72,6 +74,7 @@ function tile(worker, largest, { iterations }) {
   const { kinds, state } = worker;
   const facts = [
     `${label(worker)}: ${worker.state}`,
+    worker.value !== null && `median ${exact(worker.value)}`,
     worker.iteration !== null && `last flushed iteration ${whole(worker.iteration)}`,
     worker.missed > 0 &&
       `missing from ${worker.missed} of these ${counted(iterations.length, "result")}`,
@@ -132,23 +135,29 @@ async function plot({ key, iterations, workers }) {
     const tint = kind ? color(kind) : faded(color("run-0"), workers.length > 16 ? 0.3 : 0.7);
     const x = places.flatMap(() => [...iterations, null]);
     const y = places.flatMap((place) => [...workers[place].values, null]);
-    const customdata = places.flatMap((place) => Array(iterations.length + 1).fill(place));
     const mode = kind || iterations.length < 3 ? "lines+markers" : "lines";
-    return { ...line(x, y, tint, kind ? 2 : 1), mode, customdata, hoverinfo: "none" };
+    return { ...line(x, y, tint, kind ? 2 : 1), mode };
   });
-  const xaxis = { fixedrange: true, showspikes: false, tickformat: ",d", ...wholeTicks(iterations) };
-  await draw(byId("worker-plot"), traces, { hovermode: "closest", xaxis });
+  const xaxis = { tickformat: ",d", ...wholeTicks(iterations) };
+  await draw(byId("worker-plot"), traces, { xaxis });
   plotted = look;
-  explain(byId("worker-plot"), ([{ x, y, customdata }]) =>
+  const own = (worker) => {
+    const tint = color(toneOf(worker) || "run-0");
+    return { id: label(worker), x: iterations, y: worker.values, tint };
+  };
+  cursor.show(`${key} of each worker`, workers.map(own), frameOf(byId("worker-plot")));
+}
+
+const cursor = new Cursor(byId("worker-plot"), {
+  describe: ({ line: { id, x, y }, row }) =>
     h(
       "div",
       null,
-      h("b", null, number(y)),
-      h("span.muted", null, `${label(workers[customdata])}, iteration ${whole(x)}`),
+      h("b", null, exact(y[row])),
+      h("span.muted", null, ` ${id}, iteration ${whole(x[row])}`),
     ),
-  );
-}
+});
 
 byId("worker-run").onchange = ({ target }) => adjust({ of: target.value, key: "", until: null });
 byId("worker-key").onchange = ({ target }) => adjust({ key: target.value });
-byId("worker-latest").onclick = () => adjust({ until: null, from: null, to: null });
+byId("worker-latest").onclick = () => go(link({ until: null, from: null, to: null }));
