@@ -97,7 +97,7 @@ def test_steps_pass_over_gaps_and_stay_in_the_frame(run):
         "picking",
         """(m, frame) => {
           const line = m.placed({ x: [-5, 0, 1, 2, 3, 900], y: [1, 1, null, 10, 100, 1] }, frame);
-          const steps = [-Infinity, -1, 1, 2, 9].map((steps) => m.along({ line, row: 1 }, steps).row);
+          const steps = [-Infinity, -1, 1, 2, 9].map((by) => m.along({ line, row: 1 }, by).row);
           return [steps, line.top[3]];
         }""",
         FRAME | {"y": [0, 2], "isLog": True},
