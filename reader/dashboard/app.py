@@ -24,6 +24,9 @@ from runfold.core.stored.text import strict_json
 from runfold.reader.dashboard import prometheus
 from runfold.reader.dashboard.guard import Guard
 from runfold.reader.dashboard.runs import RunDirectory
+from runfold.reader.dashboard.sweeps.listing import RunListing
+from runfold.reader.dashboard.sweeps.means import group_curve
+from runfold.reader.dashboard.sweeps.table import TableQuery, groups, table
 from runfold.reader.dashboard.view import ChartQuery, RunView
 from runfold.reader.sources.opening import open_source
 
@@ -61,6 +64,18 @@ class _ChartsRequest(_AttemptRequest):
     log: bool = ChartQuery.log
 
 
+class _MeanRequest(_ChartsRequest):
+    """The query of `/api/mean`, in which `run` is repeated."""
+
+    runs: list[_Run]
+
+
+class _GroupsRequest(_RunRequest):
+    """The query of `/api/groups`, in which `run` is repeated."""
+
+    runs: list[_Run]
+
+
 class _WorkersRequest(_RunRequest):
     """The query of `/api/workers`."""
 
@@ -86,6 +101,7 @@ class Dashboard:
         self._source = source = open_source(settings)
         self._is_live = not settings.files_address  # Files trail a run.
         self._runs = RunDirectory(source, settings)
+        self._listing = RunListing(open_source(settings))
         of_plotly = StaticFiles(directory=str(files("plotly") / "package_data"))
         routes = [
             Route("/", lambda _: FileResponse(_STATIC / "index.html")),
@@ -94,6 +110,9 @@ class Dashboard:
             Route("/api/events", self._events),
             Route("/api/keys", self._keys),
             Route("/api/charts", self._charts),
+            Route("/api/runs", self._table),
+            Route("/api/groups", self._groups),
+            Route("/api/mean", self._mean),
             Route("/api/workers", self._workers),
             Route("/api/system", self._system),
             Route("/metrics", self._metrics),
@@ -106,6 +125,7 @@ class Dashboard:
 
     def close(self) -> None:
         self._runs.close()
+        self._listing.close()
 
     def _events(self, request: Request) -> Response:
         events = self._overviews(request.query_params.getlist("run"))
@@ -132,6 +152,35 @@ class Dashboard:
         query = _parse(_ChartsRequest, request, keys=request.query_params.getlist("key"))
         with self._attempt(query) as view:
             return _json(view.charts(ChartQuery(**query.model_dump(exclude={"run", "attempt"}))))
+
+    def _table(self, request: Request) -> Response:
+        given = request.query_params
+        query = TableQuery(
+            where=given.get("where", ""),
+            columns=given.getlist("col"),
+            by=given.getlist("by"),
+            sort=given.get("sort", ""),
+            descending=given.get("desc") == "true",
+            metric=given.get("metric", "") if given.get("effects") == "true" else None,
+        )
+        return _json(table(self._listing.rows(query.needs_extremes), query))
+
+    def _groups(self, request: Request) -> Response:
+        runs = _parse(_GroupsRequest, request, runs=request.query_params.getlist("run")).runs
+        return _json(groups(self._listing.rows_of(runs), request.query_params.getlist("by")))
+
+    def _mean(self, request: Request) -> Response:
+        lists = {f"{name}s": request.query_params.getlist(name) for name in ("run", "key")}
+        given = _parse(_MeanRequest, request, **lists)
+        query, read = ChartQuery(**given.model_dump(exclude={"run", "runs", "attempt"})), []
+        for run in given.runs:
+            with self._runs.view(run) as view:
+                read.append(view.values(query.keys, query.x))
+        curves = [
+            group_curve([(x, values[at]) for _, x, values in read], query)
+            for at in range(len(query.keys))
+        ]
+        return _json({"progress": min(progress for progress, *_ in read), "curves": curves})
 
     @contextmanager
     def _attempt(self, query: _AttemptRequest) -> Iterator[RunView]:

@@ -73,8 +73,8 @@ def curve(
         "bands": [
             {
                 "label": label,
-                "low": _or_none(np.fmin.reduceat(smoothed(low, smoothing)[rows], starts)),
-                "high": _or_none(np.fmax.reduceat(smoothed(high, smoothing)[rows], starts)),
+                "low": or_none(np.fmin.reduceat(smoothed(low, smoothing)[rows], starts)),
+                "high": or_none(np.fmax.reduceat(smoothed(high, smoothing)[rows], starts)),
             }
             for label, (low, high) in bands.items()
         ],
@@ -131,5 +131,5 @@ def _marks(axis: Axis, marked: Rows, rows: Rows, values: Floats, points: int) ->
     }
 
 
-def _or_none(values: Floats) -> list[float | None]:
+def or_none(values: Floats) -> list[float | None]:
     return list(np.where(np.isfinite(values), values, np.array(None)).tolist())

@@ -1,7 +1,6 @@
 """The runs on a server: a summary of each, and the views that are kept in memory."""
 
 import threading
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -11,17 +10,20 @@ from typing import Any
 from runfold.config.settings import Settings
 from runfold.core.limits import MIB
 from runfold.core.result import Result
+from runfold.reader.comparing.summaries import settings_of
 from runfold.reader.dashboard.columns import NONFINITE
+from runfold.reader.dashboard.sweeps.cells import cell_of
+from runfold.reader.dashboard.sweeps.listing import health_facts
 from runfold.reader.dashboard.tiles import named
 from runfold.reader.dashboard.view import RunView
 from runfold.reader.findings.checkup import RECENT_S
 from runfold.reader.findings.lookout import Lookout
-from runfold.reader.findings.state import run_state
 from runfold.reader.sources.interface import RunSource, StoredRun
 from runfold.reader.sources.opening import open_source
+from runfold.reader.wording import did_you_mean
 
 _LISTED = 100
-_CHIPS = 3
+_CHIPS, _HINTS = 3, 8
 _VIEWS, _CONNECTED_VIEWS = 5_000, 128
 _VIEWS_BYTES = 1024 * MIB
 
@@ -55,9 +57,11 @@ class RunDirectory:
         """All names, and summaries of the `chosen` runs, or else of the most recently active."""
         with self._reading() as source:
             names = source.run_names()
-            wanted = [run for run in chosen if run in names] if chosen else names[:_LISTED]
+            unknown = set(chosen).difference(names)
+            wanted = [run for run in chosen if run not in unknown] if chosen else names[:_LISTED]
             summaries = [self._summary(source.run(run), not chosen) for run in wanted]
-        return {"server": source.place, "names": names, "runs": summaries}
+        hints = [(run, did_you_mean(run, names)) for run in sorted(unknown)[:_HINTS]]
+        return {"server": source.place, "names": names, "runs": summaries, "hints": hints}
 
     def latest(self, chosen: Sequence[str]) -> dict[str, Result]:
         """Of the `chosen` runs, or else of all."""
@@ -130,21 +134,18 @@ class RunDirectory:
         # A chosen run's findings come with its workers, and a long list must not judge every run.
         is_judged = is_listed and (health.active_s is not None and health.active_s < RECENT_S)
         found = self._lookout(run.name).findings(health) if is_judged else []
-        return {
+        summary = {
             "run": run.name,
-            "state": run_state(health),
+            **health_facts(health),
             "findings": [{"kind": each.kind, "who": named(each)} for each in found[:_CHIPS]],
             "version": version,
             "nonfinite": sorted(field.removesuffix(NONFINITE) for field in latest or ()),
-            "config": run.config(),
-            "iteration": health.iteration,
-            "attempt": health.attempt,
             "partial": latest is not None and latest.status == "partial",
             "idle_s": None if latest is None else max(0, round(health.now - latest.time)),
-            "workers": Counter(each.state for each in health.workers if not each.guest),
-            "guests": sum(each.guest and each.state == "live" for each in health.workers),
-            "world_size": health.world_size,
-            "unserved": health.backlog if health.aggregator is None else 0,
-            "refused": health.refused,
-            "lost": health.lost,
         }
+        if not is_listed:
+            # As texts, since a browser would round a whole number past 2^53.
+            settings = settings_of(run.config())
+            summary["settings"] = [(name, cell_of(value).text) for name, value in settings]
+            summary["record"] = run.record().as_dict()
+        return summary

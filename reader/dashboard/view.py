@@ -93,6 +93,15 @@ class RunView:
         resumes = resume_marks(axis, columns.resumed_from)
         return {"progress": progress, "curves": curves, "resumes": resumes}
 
+    def values(self, keys: list[str], x: str) -> tuple[float, Floats, list[Floats]]:
+        """The progress as `charts` has it, and each iteration's x and its value of each key."""
+        self._catch_up()
+        fields = [":time" if x in _CLOCKS else x, *keys]
+        progress = self._columns.read(fields, _CHART_BUDGET_S)
+        self._columns.shrink(_COLUMNS_BYTES, spared=fields)
+        # Copies, since the next request may fill in more while these are still in use.
+        return progress, self._x(x).copy(), [self._columns[key].copy() for key in keys]
+
     def workers(self, key: str | None, until: int | None, start: int = 0) -> dict[str, Any]:
         """The findings from `start` to `until`, and each worker's last values of `key` there."""
         self._catch_up()
@@ -128,13 +137,13 @@ class RunView:
         if self._catalog_is_stale:
             self._catalog, self._catalog_is_stale = Catalog(self._run.latest() or {}), False
 
+    def _x(self, name: str) -> Floats:
+        x = self._columns[":time" if name in _CLOCKS else name]
+        return x - x[0] if name == ":elapsed" and len(x) else x
+
     def _axis(self, query: ChartQuery) -> Axis:
-        columns = self._columns
-        x = columns[":time" if query.x in _CLOCKS else query.x]
-        if query.x == ":elapsed" and len(x):
-            x = x - x[0]
-        partial = columns[":status"] == 1
-        return Axis(columns.iterations, x, partial, within(x, query.low, query.high))
+        x, partial = self._x(query.x), self._columns[":status"] == 1
+        return Axis(self._columns.iterations, x, partial, within(x, query.low, query.high))
 
     def _edges(self, key: str, band: Band) -> tuple[Floats, Floats]:
         value, low, high = (self._columns[key + suffix] for suffix in ("", band.low, band.high))

@@ -22,7 +22,8 @@ def test_a_run_appears_on_an_empty_server_and_its_chart_gains_points(rig, visit)
 
     producer = rig.producer(0, 1, config={"optimizer": {"lr": 0.25}})
     row = page.get_by_role("row").filter(has_text="Running")
-    expect(row).to_contain_text("optimizer.lr0.25")
+    expect(row).to_contain_text("0.25")
+    expect(page.get_by_role("columnheader", name="optimizer/lr")).to_be_visible()
     row.get_by_role("link", name="run").click()
     expect(page.get_by_text("No results yet.")).to_be_visible()
     for iteration in range(3):
@@ -238,7 +239,7 @@ def test_a_removed_run_leaves_nothing_on_the_page(rig, visit):
 
 def test_a_long_name_does_not_push_the_list_of_runs_off_the_page(rig, visit):
     store_results(rig.client, RunKeys(rig.keys.prefix, "sweep_" * 20), {0: {"loss": 1}})
-    expect(visit().get_by_role("columnheader", name="Config")).to_be_in_viewport(ratio=0.9)
+    expect(visit().get_by_role("columnheader", name="Last result")).to_be_in_viewport(ratio=0.9)
 
 
 def test_only_the_charts_on_screen_are_fetched(rig, visit):

@@ -23,6 +23,16 @@ const USUAL = {
   until: null,
   host: "",
   theme: "",
+  show: "", // Of the first page: its table, or "settings".
+  where: "",
+  col: [],
+  sort: "",
+  desc: false,
+  exact: false,
+  by: [],
+  open: [], // The groups whose runs the table lists.
+  pick: [],
+  metric: "",
 };
 
 export const TABS = { charts: "Charts", workers: "Workers", system: "System", config: "Config" };

@@ -2,6 +2,7 @@
 
 import { Cursor } from "./cursor.js";
 import { counted, exact, fill, h, number, swatch } from "./dom.js";
+import { isGrouped } from "./groups.js";
 import { extent } from "./picking.js";
 import { color, draw, erase, frameOf, tintOf } from "./plot.js";
 import { axisName, describe, notes } from "./readout.js";
@@ -92,12 +93,13 @@ export class Chart {
 }
 
 function spread(latest) {
+  const noun = isGrouped() ? "group" : "run";
   const finite = latest.map(({ value }) => value).filter((value) => typeof value !== "string");
   const [low, high] = extent([finite]);
   const spoiled = latest.length - finite.length;
   return [
     finite.length > 0 &&
-      h("span", null, `${number(low)} to ${number(high)} in ${counted(finite.length, "run")}`),
-    spoiled > 0 && h("span.nonfinite", null, `NaN or inf in ${counted(spoiled, "run")}`),
+      h("span", null, `${number(low)} to ${number(high)} in ${counted(finite.length, noun)}`),
+    spoiled > 0 && h("span.nonfinite", null, `NaN or inf in ${counted(spoiled, noun)}`),
   ];
 }

@@ -4,6 +4,7 @@ import { job } from "./api.js";
 import { axis, catalogOf, fetchCatalogs, keepCatalogs, named } from "./catalogs.js";
 import { Chart } from "./chart.js";
 import { byId, counted, fill, h, keepingFocus, swatch, table, whole } from "./dom.js";
+import { groupValues, isGrouped } from "./groups.js";
 import { fetchSeries, isCurrent, queryFor, sourcesOf } from "./series.js";
 import { showProgress, showToolbar } from "./toolbar.js";
 import { placeOf, view } from "./view.js";
@@ -122,7 +123,7 @@ function arrange() {
       const value = known[each]?.keys.get(key) ?? known[each]?.derived.get(key);
       return value === undefined ? [] : { label: run, place: view.colors[each], value };
     });
-    chart.showLatest(latest, view.runs.length > 1);
+    chart.showLatest(isGrouped() ? groupValues(latest) : latest, view.runs.length > 1);
   }
   if (items.length) fill(byId("items"), itemTable(items, known));
 }

@@ -51,7 +51,7 @@ function pointsOf({ run, label, attempt, curve }) {
     const note = notes.filter(Boolean).join(" and ");
     return { run, label, attempt, curve, x, iteration, row, note };
   };
-  const blanks = curve.nonfinite.iteration.flatMap((iteration, place) =>
+  const blanks = (curve.nonfinite.iteration ?? []).flatMap((iteration, place) =>
     valued.has(iteration) ? [] : point(curve.nonfinite.x[place], iteration),
   );
   const points = curve.x.map((x, row) => point(x, curve.iteration?.[row], row));

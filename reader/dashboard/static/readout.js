@@ -54,7 +54,8 @@ function details(point, here, isOneOfMany) {
   const { kind, series, points } = point.line;
   const { row } = point;
   const isNamed = isOneOfMany || !series.run;
-  const isMarked = (mark) => series.curve[mark].iteration.includes(points.iteration?.[row]);
+  const isMarked = (mark) =>
+    mark === kind || series.curve[mark].iteration?.includes(points.iteration?.[row]);
   const marks = Object.keys(MARKS).filter(isMarked);
   // A NaN's mark has the height of an earlier value, which is not its own.
   const head = kind === "nonfinite" ? [swatch(series.place), series.label] : value(point, isNamed);
@@ -91,6 +92,7 @@ export function notes(series, { x, log, isLog, from }) {
     [blank.length > 0 && (whose ? `${whose}: ${lack}` : lack)],
     [[...bands].join(", ")],
     [most > 0 && `n: ${fewest < most ? `${fewest} to ` : ""}${counted(most, "run")} at a point`],
+    [series.some(({ curve }) => curve.is_averaged) && "neighbours averaged: zoom in for each point"],
     [total("partial") > 0 && `○ ${whole(total("partial"))} partial`, "partial"],
     [total("nonfinite") > 0 && `× ${whole(total("nonfinite"))} with NaN or inf`, "nonfinite"],
     [resumes.length === 1 && `┊ resumed from ${resumes[0]}`],

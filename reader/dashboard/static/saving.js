@@ -16,8 +16,7 @@ const BYTE_ORDER_MARK = "\ufeff"; // Without it, Excel doesn't read the file as 
 export const saveNumbers = saver("csv", async (chart) => {
   const { key, axis } = chart;
   const xName = axis.x === ":time" ? "Unix time" : axisName(axis.x);
-  const text = csv(rowsOf(key, await wholeSeries(chart), axis, xName));
-  return new Blob([BYTE_ORDER_MARK, text], { type: "text/csv" });
+  return csvFile(rowsOf(key, await wholeSeries(chart), axis, xName));
 });
 
 /** Its words are painted here, since plotly.js would take a name for HTML. */
@@ -64,16 +63,22 @@ function flow(pen, entries, top) {
   });
 }
 
+export const csvFile = (rows) => new Blob([BYTE_ORDER_MARK, csv(rows)], { type: "text/csv" });
+
+export function download(blob, title, extension) {
+  const href = URL.createObjectURL(blob);
+  const name = title.replace(/[^\p{L}\p{N}_-]+/gu, "_").slice(0, 100);
+  h("a", { href, download: `${name}.${extension}` }).click();
+  setTimeout(() => URL.revokeObjectURL(href), NOTICE_MS);
+}
+
 function saver(extension, make) {
   return async (chart) => {
     if (chart.element.ariaBusy) return;
     chart.element.ariaBusy = "true";
     try {
       if (!chart.plot.data) throw new Error("it is not drawn yet.");
-      const href = URL.createObjectURL(await make(chart));
-      const name = chart.key.replace(/[^\p{L}\p{N}_-]+/gu, "_").slice(0, 100);
-      h("a", { href, download: `${name}.${extension}` }).click();
-      setTimeout(() => URL.revokeObjectURL(href), NOTICE_MS);
+      download(await make(chart), chart.key, extension);
     } catch (error) {
       report("saving", `${chart.key} was not saved: ${error.message}`);
       setTimeout(() => report("saving", null), NOTICE_MS);

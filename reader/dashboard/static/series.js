@@ -13,6 +13,7 @@
 // A series is a source with its `curve` and `resumes` for one key.
 
 import { get, inTurns } from "./api.js";
+import { groupSources, isGrouped } from "./groups.js";
 import { placeOf, view } from "./view.js";
 
 const MOST_POINTS = 600;
@@ -23,6 +24,7 @@ const NO_MARKS = { count: 0, iteration: [], x: [], y: [] };
 
 /** `summaries` are those of the runs on show that can be read. */
 export function sourcesOf(summaries) {
+  if (isGrouped()) return groupSources(summaries);
   return summaries.flatMap(({ run, version, attempt: newest }) => {
     const source = (attempt, label, version) => ({
       id: JSON.stringify([run, attempt]),

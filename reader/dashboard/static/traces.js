@@ -174,7 +174,7 @@ function markTraces({ curve, place }, look) {
 function countTraces({ curve, tint, place }, look) {
   if (!curve.count) return [];
   const line = { color: tint, width: 1, shape: "hvh" };
-  const style = { mode: "lines", line, fill: "tozeroy", fillcolor: faded(tint, 0.12) };
+  const style = { mode: "lines", line, fill: "tozeroy", fillcolor: faded(tint, 0.12 / look.count) };
   const meta = { kind: "count", place };
   return [{ x: toAxis(curve.x, look), y: curve.count, yaxis: "y2", ...style, meta }];
 }

@@ -29,6 +29,8 @@ export const linkToRuns = (runs) =>
     key: "",
     until: null,
     host: "",
+    open: [],
+    pick: [],
   });
 
 /** Changes the view without a step in the browser's history. */
