@@ -68,7 +68,7 @@ fuzz: $(VENV)/.fuzz
 bench: $(VENV)/.bench  ## SECTIONS="logging merging" runs only those.
 	PYTHONPATH=tests $(BIN)/python benchmarks/run.py $(SECTIONS)
 
-bench-dashboard: $(VENV)/.bench  ## Needs Chromium on PATH, and 1 GiB for Redis.
+bench-dashboard: $(VENV)/.bench  ## Needs Chromium on PATH.
 	$(BIN)/python benchmarks/dashboard.py
 
 .servers/axe/node_modules:

@@ -30,7 +30,7 @@ LINE = """([key, place]) => {
   const card = [...document.querySelectorAll(".card")].find((each) => each.dataset.key === key);
   const traces = card?.querySelector(".plot").data ?? [];
   const line = traces.find(({ meta }) => meta?.kind === "line" && meta.place === place);
-  return line ? line.customdata.map((iteration, row) => [iteration, line.y[row]]) : [];
+  return line ? (line.customdata ?? line.x).map((iteration, row) => [iteration, line.y[row]]) : [];
 }"""
 
 

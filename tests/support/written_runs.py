@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from runfold.config.history import HistoryAddress
+from runfold.core.stored.extremes import EXTREMES_FIELD, Extremes
 from runfold.core.stored.keys import LAYOUT_VERSION, RunKeys, runs_key
 from runfold.core.stored.records import Process, RunState
 from runfold.core.stored.text import render
@@ -33,6 +34,7 @@ def write_run(folder, name, curves, config=None, client=None):
         iterations = np.arange(start, min(start + step, count))
         writer.stage({RESULTS: Edit(iterations, _rows(columns, iterations))})
     hashes = _small_hashes(columns, count, config)
+    hashes["meta"][EXTREMES_FIELD.encode()] = _extremes(curves, count)
     manifest = writer.save({}, hashes=hashes)
     if client:
         keys = RunKeys("runfold", name)
@@ -66,6 +68,15 @@ def _rows(columns, iterations):
     }
     codes = np.arange(len(fields), dtype=np.int32).repeat(count)
     return Rows(fields, codes, np.tile(iterations, len(fields)), pa.table(cells))
+
+
+def _extremes(curves, count):
+    """Only the iterations at which some curve is lowest or highest decide them."""
+    deciding = {int(pick(own)) for own in curves.values() for pick in (np.argmin, np.argmax)}
+    results = {n: {key: render(float(own[n])) for key, own in curves.items()} for n in deciding}
+    extremes = Extremes()
+    extremes.cover(0, count - 1, results)
+    return extremes.pack()
 
 
 def _small_hashes(columns, count, config):

@@ -23,6 +23,8 @@ function show() {
     render();
   };
   listen(view.runs, hear, render);
+  // It loads while the server reads. Drawing reports a failure, and the first page needs none.
+  if (view.runs.length) plotly().catch(() => {});
   const focused = document.activeElement;
   render();
   Cursor.tidyUp();
@@ -87,4 +89,3 @@ prefersDark.onchange = render;
 document.addEventListener("visibilitychange", show);
 onChange(show);
 show();
-plotly().catch(() => {}); // It loads while the server reads. Drawing reports a failure.

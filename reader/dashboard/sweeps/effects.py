@@ -11,7 +11,7 @@ from runfold.reader.sources.values import Floats
 
 _MOST_LEVELS = 8  # With more different numbers than this, a setting was sampled from a range.
 _MOST_BINS, _LEAST_IN_BIN = 5, 3
-_WIDE = 50  # The ratio of its ends from which an axis is logarithmic.
+_WIDE = 50  # The ratio of its ends from which an axis may be logarithmic.
 
 
 def effects(rows: Sequence[Row], settings: Sequence[str], metric: str) -> dict[str, Any]:
@@ -96,6 +96,15 @@ def _texts(cells: Sequence[Cell | None]) -> list[str | None]:
     return [None if cell is None else cell.text for cell in cells]
 
 
+def _suits_logs(numbers: Floats) -> bool:
+    """Whether they span a wide range, and logarithms bring their median nearer to its middle."""
+    low, median, high = np.quantile(numbers, [0, 0.5, 1], method="nearest").tolist()
+    if high / low < _WIDE:
+        return False
+    by_logs = (math.log(median) - math.log(low)) / (math.log(high) - math.log(low))
+    return bool(abs(by_logs - 0.5) <= abs((median - low) / (high - low) - 0.5) + 1e-9)
+
+
 class _Scale:
     """Places finite numbers from `start` to 1."""
 
@@ -103,7 +112,7 @@ class _Scale:
         self._low, self._high = (
             (numbers.min().item(), numbers.max().item()) if len(numbers) else (0, 0)
         )
-        self._is_log = self._low > 0 and self._high / self._low >= _WIDE
+        self._is_log = self._low > 0 and _suits_logs(numbers)
         self._is_empty = not len(numbers)
         self._start = start
 
@@ -131,4 +140,4 @@ class _Scale:
             step = size * 10.0**power
             counts = range(math.ceil(low / step), math.floor(high / step) + 1)
             numbers = [float(f"{count * size}e{power}") for count in counts]
-        return [[self.place(number), f"{number:.15g}"] for number in numbers]
+        return [[self.place(n), f"{n:.15g}"] for n in numbers if low <= n <= high]
