@@ -6,9 +6,10 @@ import { link } from "./view.js";
 
 const UNFINISHED = { failed: "nonfinite", stopped: "silent", running: "fine", waiting: "partial" };
 
-export function status({ error, state, workers, guests, iteration }) {
+export function status({ error, state, workers, guests, iteration, is_stale }) {
   if (error) return h("span.status.nonfinite", null, "Unreadable");
   if (state === "failed") return h("span.status.nonfinite", null, "Failed");
+  if (is_stale && (workers.live || guests)) return h("span.status", null, "Unknown");
   if (workers.live || guests) return h("span.status.fine", null, "Running");
   if (state === "stopped") return h("span.status.silent", null, "Stopped");
   const isWaiting = state === "waiting" || (iteration === null && !workers.closed);

@@ -1,8 +1,8 @@
 // The table of runs, from the server's rows.
 
 import { isConnected } from "./connection.js";
-import { counted, duration, h, number, whole } from "./dom.js";
-import { problems, stateCounts, status, troubles } from "./status.js";
+import { counted, h, number, whole } from "./dom.js";
+import { problems, stateCounts, status, troubles, updated } from "./status.js";
 import { link, linkToRuns, view } from "./view.js";
 
 const NONFINITE = { nan: "NaN", inf: "inf", "-inf": "-inf" };
@@ -133,9 +133,9 @@ function cell({ id, kind }, text, line, shareOf) {
   );
 }
 
-function about(id, text, { tags }) {
+function about(id, text, { tags, is_stale }) {
   if (id === ":tags") return tags.map((tag) => h("span.tag", null, tag));
-  if (id === ":updated") return +text < 10 ? "just now" : `${duration(+text)} ago`;
+  if (id === ":updated") return is_stale ? "unknown" : updated({ idle_s: +text });
   if (id === ":iteration" || id === ":workers") return whole(BigInt(text));
   return h("div", null, text);
 }
