@@ -101,7 +101,7 @@ class Bench:
 
     @contextmanager
     def look(self, query, **tests):
-        """Gives the page, when each of `tests` first held, and how long the command took to start."""
+        """Gives the page, when each of `tests` first held, and the command's time to start."""
         command = [sys.executable, "-m", "runfold.cli", "dashboard", "--url", self._url]
         with self.page() as page:
             for name, test in tests.items():
@@ -205,9 +205,9 @@ def tensorboard(bench, share):
     for title, samples in (("by default", None), ("told to keep every point", iterations)):
         with bench.page() as page:
             found = beside_tensorboard.look(page, logdir, WATCHED, iterations - 1, samples)
-        has_spike = found.points.get(spike_at) == SPIKE
+        spike = "with" if found.points.get(spike_at) == SPIKE else "without"
         print(f"\nTensorBoard on the long run, {title}")
-        print(f"  {len(found.points):,} points a curve, {'with' if has_spike else 'without'} the spike")
+        print(f"  {len(found.points):,} points a curve, {spike} the spike")
         print(f"  {'the command has read the run, s':54}{found.loaded_s:>10.2f}")
         print(f"  {'then the first chart shows, s':54}{found.first_s:>10.2f}")
         print(f"  {f'all {found.charts} on screen show, s':54}{found.all_s:>10.2f}", flush=True)
@@ -224,7 +224,11 @@ def main():
     args = parser.parse_args()
     if unknown := set(args.sections) - SECTIONS.keys():
         parser.error(f"there is no section {min(unknown)}")
-    with tempfile.TemporaryDirectory() as folder, RedisServer(folder) as server, chromium() as browser:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        RedisServer(folder) as server,
+        chromium() as browser,
+    ):
         for name in args.sections or SECTIONS:
             SECTIONS[name](Bench(folder, server, browser, args.repeats), args.share)
 

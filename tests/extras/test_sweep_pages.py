@@ -53,11 +53,11 @@ def rows_in(path):
     return list(csv.reader(path.read_text("utf-8-sig").splitlines()))
 
 
-def tab_to(page, name):
+def tab_to(page, name, key="Tab"):
     """Presses Tab until the control that starts with that name has the focus."""
     read = "(document.activeElement.ariaLabel ?? document.activeElement.textContent)"
     for _ in range(80):
-        page.keyboard.press("Tab")
+        page.keyboard.press(key)
         if page.evaluate(read).startswith(name):
             return
     pytest.fail(f"the keyboard does not reach {name}")
@@ -97,6 +97,7 @@ def test_the_table_finds_the_winner_and_every_step_is_a_link(visit):
 def test_with_the_keyboard_alone_seeds_are_grouped_ticked_and_overlaid(visit):
     page = visit(sort="loss")
     expect(page.locator(NAMES)).to_have_text(BEST_FIRST)
+    page.locator("#content").focus()  # Where the link that skips the list of runs leads.
     tab_to(page, "Group")
     for key in ("Enter", "Tab", "Space", "Escape"):
         page.keyboard.press(key)
@@ -111,7 +112,7 @@ def test_with_the_keyboard_alone_seeds_are_grouped_ticked_and_overlaid(visit):
     assert violations(page) == []
     tab_to(page, "Tick the runs of optim/lr=2")
     page.keyboard.press("Space")
-    tab_to(page, "Overlay 6 ticked")
+    tab_to(page, "Overlay 6 ticked", "Shift+Tab")
     page.keyboard.press("Enter")
 
     until(lambda: drawn(page, "loss", 0) == {0: 11, 1: 10, 2: 8.5, 3: 7.5})
@@ -156,6 +157,7 @@ def test_which_settings_matter_is_read_by_keyboard_and_saved(visit):
     ranking = "loss, last, against each setting: optim/lr explains 67%; seed explains 0%"
     expect(plot).to_have_accessible_name(ranking)
     expect(page.locator("#effects-notes")).to_contain_text("1 failed× 2 runs with NaN")
+    page.locator("#content").focus()
     tab_to(page, "loss, last, against")
     for key in ("End", "ArrowLeft", "Space"):
         page.keyboard.press(key)

@@ -177,7 +177,7 @@ def test_odd_keys_and_infinite_items_arrive_as_typed_in_strict_json(rig, start):
     curves = strict(client.get("/api/charts", params=params).text)["curves"]
     assert [each["y"] for each in curves] == [[1], [2], [3], []]
     assert curves[3]["nonfinite"]["iteration"] == [0]
-    (summary,) = first_event(client)["runs"]
+    (summary,) = first_event(client, run=rig.run)["runs"]
     assert (summary["run"], summary["settings"]) == (rig.run, [["clip", "inf"]])
     assert (summary["iteration"], summary["workers"]) == (0, {"live": 1})
 

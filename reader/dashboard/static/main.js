@@ -29,7 +29,8 @@ function show() {
   render();
   Cursor.tidyUp();
   // The control that led here has gone, and the keyboard must not start over from the top.
-  if (!focused.checkVisibility()) byId("content").focus({ preventScroll: true });
+  const hasTwin = ![focused, document.body].includes(document.activeElement);
+  if (!focused.checkVisibility() && !hasTwin) byId("content").focus({ preventScroll: true });
 }
 
 /** The runs' summaries. While no newer ones come, they age, and are marked as unconfirmed. */

@@ -109,9 +109,8 @@ class _Scale:
     """Places finite numbers from `start` to 1."""
 
     def __init__(self, numbers: Floats, start: float = 0.0) -> None:
-        self._low, self._high = (
-            (numbers.min().item(), numbers.max().item()) if len(numbers) else (0, 0)
-        )
+        self._low = float(numbers.min()) if len(numbers) else 0.0
+        self._high = float(numbers.max()) if len(numbers) else 0.0
         self._is_log = self._low > 0 and _suits_logs(numbers)
         self._is_empty = not len(numbers)
         self._start = start

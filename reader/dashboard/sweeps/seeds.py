@@ -43,7 +43,7 @@ def series_of(x: Floats, values: Floats) -> Series:
     if (np.diff(x) > 0).all():
         return Series(x, y)
     distinct, place, counts = np.unique(x, return_inverse=True, return_counts=True)
-    return Series(distinct, np.bincount(place, y / counts[place]))
+    return Series(distinct, np.bincount(place, y / counts[place]).astype(float))
 
 
 def mean_curve(runs: Sequence[Series], low: float, high: float, points: int) -> MeanCurve:
