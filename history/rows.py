@@ -43,8 +43,8 @@ class Curve(NamedTuple):
             rows = (np.fromiter(piece.texts, np.intp) + before).tolist()
             texts.update(zip(rows, piece.texts.values(), strict=True))
             before += len(piece.iterations)
-        iterations, numbers, is_number, _ = zip(*pieces, strict=True)
-        return cls(*map(np.concatenate, (iterations, numbers, is_number)), texts)
+        iterations, numbers, flags, _ = zip(*pieces, strict=True)
+        return cls(np.hstack(iterations), np.hstack(numbers), np.hstack(flags), texts)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ import { go, link, linkToRuns, view } from "./view.js";
 
 const MOST_LINKS = 500;
 const MOST_LINES = 4; // Of the header. More runs get only their names.
-const LONG_TEXT = 40;
 const RECORD = ["group", "tags", "notes", "command", "commit", "hosts", "versions"];
 
 export function showRunList(names) {
@@ -116,7 +115,7 @@ function rowsOf(pairs) {
   const runs = pairs.map((own) => new Map(own));
   const rows = [...new Set(runs.flatMap((own) => [...own.keys()]))].map((name) => {
     const texts = runs.map((own) => own.get(name));
-    const cell = (text = "–") => h(`td.text.${text.length > LONG_TEXT ? "long" : ""}`, null, text);
+    const cell = (text = "–") => h("td.text", null, text);
     const differs = new Set(texts).size > 1;
     const mark = differs && h("span.unseen", null, " (differs)");
     return [differs, h(`tr.${differs ? "differs" : ""}`, null, h("td", null, name, mark), texts.map(cell))];

@@ -25,7 +25,8 @@ _NONE: Iterations = np.empty(0, np.int64)
 def _union(some: Iterations, others: Iterations) -> Iterations:
     """As `np.union1d`, which takes many times as long since it can't know that both are sorted."""
     both = np.sort(np.concatenate([some, others]), kind="stable")
-    return both[np.diff(both, prepend=-1) != 0]
+    is_first: Flags = np.diff(both, prepend=-1) != 0
+    return both[is_first]
 
 
 class _Plan(NamedTuple):
