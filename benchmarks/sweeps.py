@@ -27,7 +27,7 @@ from runfold.config.settings import load_settings
 from runfold.core.stored.keys import RunKeys, runs_key
 
 _COPIES = round(100 * float(os.environ.get("BENCH_SHARE", 1)))
-_RATES, _ITERATIONS, _KEYS, _ROUNDS = 10, 1_000, 20, 3
+_RATES, _ITERATIONS, _KEYS, _ROUNDS = 10, 500, 20, 3
 
 # Prints the seconds, by the wall and of CPU, of each piece of work.
 _MEASURED = """
@@ -41,7 +41,7 @@ url, count, seconds = sys.argv[1], int(sys.argv[2]), []
 timed(lambda: exec("import pandas; from runfold import Reader, runs", globals()))
 frame = timed(lambda: runs("sweep-*", url=url).to_pandas())
 ranked = timed(lambda: runs("sweep-*", url=url).compare("key_7", min=True, group_by="lr"))
-some = frame.index[:: max(1, count // 20)]
+some = frame.index[:: max(1, count // 10)]
 lowest = timed(lambda: [Reader(name, url=url).to_pandas()["key_7"].min() for name in some])
 assert len(frame) == sum(row.runs for row in ranked.rows) == count
 assert frame.loc[some, "key_7:best_min"].tolist() == lowest

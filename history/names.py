@@ -21,6 +21,7 @@ OWN_FILE = re.compile(r"[0-9a-f]{20}(-\d+)?\.\w+")
 
 _LONGEST = 200  # File systems allow 255 bytes.
 _CUT = "~"
+_PLAIN = re.compile(r"[A-Za-z0-9_.-]+")  # Encoding each character is much of a listing's time.
 _READ_AS_NULL = ("NULL", "__HIVE_DEFAULT_PARTITION__")  # By tools that read Hive's folders.
 
 
@@ -46,7 +47,10 @@ def run_in(folder: str) -> str | None:
 
 def _safe(name: str) -> str:
     """Percent-encoded, as Hive's folders are, so that it holds no slash and no wildcard."""
-    parts = ["%7E" if char == _CUT else quote(char, safe="") for char in name]
+    if _PLAIN.fullmatch(name):
+        parts = list(name)
+    else:
+        parts = ["%7E" if char == _CUT else quote(char, safe="") for char in name]
     if name.endswith(".") or name.upper() in _READ_AS_NULL:  # Windows shares drop a last dot.
         parts[-1] = f"%{ord(name[-1]):02X}"
     if sum(map(len, parts)) <= _LONGEST:

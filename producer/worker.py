@@ -97,6 +97,7 @@ class Worker:
     def begin_close(self, timeout_s: float, kind: Kind = "close") -> None:
         """Waits for nothing, so a finaliser may call it."""
         self.watch.note_end(None)
+        self.delivery.expect_close(timeout_s)
         self.recorder.close(kind)
         self._closing.notify()
         if self._has_threads:

@@ -10,17 +10,22 @@ near the end of a run, where nearly all are, leaves only a short gap.
 
 import math
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import Self
 
 import msgpack
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import TypeAdapter
 
 EXTREMES_FIELD = "extremes"  # Of the run's `meta` hash.
 
 _GROWTH = 8
 _FLOAT = np.dtype("<f8")
+_FEWEST_FOR_COLUMNS = 16
+_parse_floats = TypeAdapter(list[float]).validate_json
 
 # [0] has values and [1] their iterations. In each, [0] has the lowest and [1] the highest negated,
 # so that less is more extreme in both. Then a column for each key, with NaN where it has no number.
@@ -133,9 +138,10 @@ class Extremes:
         for iteration in sorted(results):
             by_keys.setdefault(tuple(results[iteration]), []).append(iteration)
         table, columns = np.empty((2, 2, 0)), self._columns
+        by_keys.pop((), None)
         for keys, iterations in by_keys.items():
-            texts = [text for iteration in iterations for text in results[iteration].values()]
-            numbers = _numbers(texts).reshape(len(iterations), len(keys))
+            texts = chain.from_iterable(results[iteration].values() for iteration in iterations)
+            numbers = _numbers(list(texts), len(keys))
             signed = np.stack([numbers, -numbers])
             least = np.fmin.reduce(signed, axis=1)
             rows = (signed == least[:, None]).argmax(axis=1)
@@ -157,11 +163,14 @@ def _lesser(one: _Table, other: _Table) -> _Table:
     return np.where((other[0] < one[0]) | np.isnan(one[0]), other, one)
 
 
-def _numbers(texts: list[str]) -> NDArray[np.float64]:
-    try:
-        return np.fromiter(map(float, texts), np.float64, len(texts))
-    except ValueError:
-        return np.fromiter(map(_number, texts), np.float64, len(texts))
+def _numbers(texts: list[str], width: int) -> NDArray[np.float64]:
+    """Rows of `width`, with NaN for what is no number. Parsing is most of what this all costs."""
+    with suppress(ValueError):  # As one JSON list it is three times as fast as with `float`.
+        if len(numbers := _parse_floats(f"[{','.join(texts)}]", strict=True)) == len(texts):
+            return np.fromiter(numbers, np.float64, len(texts)).reshape(-1, width)
+    if width == 1 or len(texts) < _FEWEST_FOR_COLUMNS * width:
+        return np.fromiter(map(_number, texts), np.float64, len(texts)).reshape(-1, width)
+    return np.hstack([_numbers(texts[column::width], 1) for column in range(width)])
 
 
 def _number(text: str) -> float:

@@ -51,7 +51,8 @@ class Delivery:
         self._dropped_at_drain = 0
 
     def start(self, before_sending: Callable[[], None], on_end: Callable[[], None]) -> None:
-        self._packer.begin_lookups()
+        if self._packer.provenance:
+            self._packer.provenance.begin()
         start_thread("packer", self._packer.run, self._warn)
         start_thread("sender", lambda: self._send(before_sending), self._warn)
         start_thread("keeper", lambda: self._keep(on_end), self._warn)
@@ -96,6 +97,11 @@ class Delivery:
             return seq is not None and seq <= self._outbox.acknowledged
 
         self._progress.wait_for(lambda: self._ended or is_sent(), timeout_s)
+
+    def expect_close(self, timeout_s: float) -> None:
+        """Before the close is queued."""
+        if self._packer.provenance:
+            self._packer.provenance.close_timeout_s = timeout_s
 
     def limit_close(self, timeout_s: float) -> None:
         """A close is in the queue. What Redis has not taken after this long goes to the spool."""

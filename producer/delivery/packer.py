@@ -35,15 +35,11 @@ class Packer:
         self._is_guest = identity.guest
         self._from_checkpoint = plan.from_checkpoint
         self._config = plan.config
-        self._provenance = plan.labels and Provenance(plan.labels, identity)
+        self.provenance = plan.labels and Provenance(plan.labels, identity)
         self._is_placed = not identity.lone
         self._warn = warn
         self._iteration = -1 if identity.resume_from is None else identity.resume_from
         self._seq = 0
-
-    def begin_lookups(self) -> None:
-        if self._provenance:
-            self._provenance.begin()
 
     def run(self) -> None:
         """Until the close is packed."""
@@ -135,8 +131,8 @@ class Packer:
             header["kind"] = kind
         if iteration is not None:
             header["iteration"] = iteration
-        repeats, is_last = kind == "flush" and not self._is_placed, kind in ("close", "drop")
-        said = self._provenance.news(repeats, is_last) if self._provenance else None
+        repeats, is_last = not self._is_placed, kind in ("close", "drop")
+        said = self.provenance.news(repeats, is_last) if self.provenance else None
         data = body.encode(header, self._config, said)
         if len(data) > SMALL_BYTES and _excess(data):
             self._count_as_lost(batch)

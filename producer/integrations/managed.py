@@ -17,10 +17,12 @@ from runfold.config.redis.faults import FAULTS
 from runfold.config.settings import Settings, load_settings
 from runfold.core.names import run_name
 from runfold.core.stored.keys import RunKeys
+from runfold.core.stored.run_record import LABELS
 from runfold.producer.integrations.patches import Patches
 from runfold.producer.integrations.step_keys import StepKeys
 from runfold.producer.plan import Plan
 from runfold.producer.process.pickles import url_from_pickle, url_to_pickle
+from runfold.producer.process.provenance import labels_of
 from runfold.producer.producer import Producer
 from runfold.producer.recording.configs import config_text
 from runfold.producer.recording.timer import Timer
@@ -91,9 +93,9 @@ class ManagedProducer:
         return bool(self.options.get("enabled", True))
 
     def checked(self) -> "ManagedProducer":
-        """Raises for a missing run name or a bad URL now, before any training is at stake."""
+        """Raises for a missing run name, a bad URL or tag now, before any training is at stake."""
         if self.enabled:
-            self.target()
+            labels_of(self.target()[0], *map(self.options.get, LABELS))
         return self
 
     def target(self) -> tuple[Settings, str]:

@@ -33,6 +33,7 @@ _LIBRARIES = (
 )
 _GIT_TIMEOUT_S = 60.0
 _AWAITED_S = 1.0  # After a look-up has begun, a close waits for it no longer than this.
+_SHARE_OF_CLOSE = 0.1  # Of its timeout. The rest is for the snapshots.
 _SHARED_S = 10.0  # Producers made within this time share a look-up. A notebook's commit may change.
 
 
@@ -54,6 +55,7 @@ class Provenance:
     """One Producer's statement. All of it is gathered in the background."""
 
     def __init__(self, labels: Statement, identity: Identity) -> None:
+        self.close_timeout_s = 0.0
         self._labels = labels
         self._is_guest = identity.guest
         # Asking whether files have changed reads them all, which thousands of ranks must not do.
@@ -70,7 +72,8 @@ class Provenance:
         """The statement for the next snapshot, if there is more to say or `repeats` asks for it."""
         lookup = self._lookup
         if lookup and is_last:
-            lookup.ended.wait(max(0.0, lookup.began + _AWAITED_S - time.monotonic()))
+            left_s = lookup.began + _AWAITED_S - time.monotonic()
+            lookup.ended.wait(max(0.0, min(left_s, _SHARE_OF_CLOSE * self.close_timeout_s)))
         is_whole = lookup is None or lookup.ended.is_set()
         if self._has_told and not repeats and (self._has_told_all or not is_whole):
             return None
@@ -78,7 +81,8 @@ class Provenance:
         statement = replace(self._labels, host=encodable(socket.gethostname())[:MAX_NAME_CHARS])
         if lookup is None:
             return statement.said()
-        return replace(statement, command=_command(), **(lookup.found if is_whole else {})).said()
+        statement = replace(statement, command=_command(), versions=_versions(lookup.own_version))
+        return replace(statement, **(lookup.found if is_whole else {})).said()
 
 
 class _Lookup:
@@ -86,13 +90,15 @@ class _Lookup:
 
     def __init__(self, folder: str, asks_if_dirty: bool) -> None:
         self.found: dict[str, Any] = {}
+        self.own_version: str | None = None
         self.began, self.ended = time.monotonic(), threading.Event()
         arguments = folder, asks_if_dirty
         threading.Thread(target=self._run, args=arguments, name="runfold-git", daemon=True).start()
 
     def _run(self, folder: str, asks_if_dirty: bool) -> None:
         try:
-            self.found["versions"] = _versions()
+            with suppress(metadata.PackageNotFoundError):  # It is run from a checkout.
+                self.own_version = metadata.version("runfold")
             # There may be no git, no repository or no commit yet, and none of that is a fault.
             with suppress(OSError, subprocess.SubprocessError):
                 self.found["commit"] = _git(folder, "rev-parse", "--verify", "HEAD") or None
@@ -136,11 +142,9 @@ def _command() -> str:
     return command if len(command) <= MAX_COMMAND_CHARS else command[: MAX_COMMAND_CHARS - 1] + "…"
 
 
-def _versions() -> dict[str, str]:
+def _versions(own: str | None) -> dict[str, str]:
     """Of the libraries that the process has imported."""
-    found: dict[str, object] = {"python": platform.python_version()}
-    with suppress(metadata.PackageNotFoundError):  # It is run from a checkout.
-        found["runfold"] = metadata.version("runfold")
+    found: dict[str, object] = {"python": platform.python_version(), "runfold": own}
     for name in _LIBRARIES:
         found[name] = getattr(sys.modules.get(name), "__dict__", {}).get("__version__")
     return {name: str(each)[:MAX_NAME_CHARS] for name, each in found.items() if each}

@@ -20,7 +20,7 @@ _NAME = r"(?<![\w.-])(?P<name>[\w.-]+)"
 _NAMED = re.compile(rf"""{_NAME}(\\?["']?\s*[=:]\s*|(?<=\w)\s+(?!-))""")
 _VALUE = re.compile(r"""(?i:bearer |basic )?("(\\.|[^"\\])*"|'[^']*'|[^\s&]+)""")
 _SETTING = re.compile(r"[-+~]*(?P<name>[\w.@/-]+)=")
-_FLAG = re.compile(r"-+(?P<name>[\w.-]+)")
+_FLAG = re.compile(r"(-+|(?=[A-Z_.]+$))(?P<name>[\w.-]+)")  # Or a name as yacs takes it.
 _LOGIN = re.compile(r"(?<=://)\S*(?=@)")  # Up to the last `@`, which a password may hold too.
 _KNOWN_FORM = re.compile(
     r"\b(hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[a-z]-|wandb_v1_|AIza)[\w-]{20,}"

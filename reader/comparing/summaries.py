@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -110,18 +111,24 @@ def extremes_in(
 
 def _summary(name: str, overview: Overview) -> RunSummary:
     health, latest, last = overview.health, overview.latest, {}
-    for stored_name, text in latest.items():
-        key = stored_name.decode()
-        if ":" in key and (key[0] == ":" or _is_derived(key, latest)):
-            continue
-        with suppress(ValueError):
-            last[key] = float(text)
+    for key, stored_name in _keys_among(frozenset(latest)):
+        try:  # noqa: SIM105  `suppress` would double the time of this loop.
+            last[key] = float(latest[stored_name])
+        except ValueError:
+            pass
     about = run_state(health), health.iteration, overview.record, overview.config
-    return RunSummary(name, *about, dict(sorted(last.items())), {}, {}, overview)
+    return RunSummary(name, *about, last, {}, {}, overview)
 
 
-def _is_derived(name: str, latest: Mapping[bytes, bytes]) -> bool:
-    return (key := base_key(name)) != name and key.encode() in latest
+@lru_cache(maxsize=8)
+def _keys_among(fields: frozenset[bytes]) -> list[tuple[str, bytes]]:
+    """In order, as text and as stored. The runs of a sweep mostly have the same fields."""
+    names = {each.decode(): each for each in fields if not each.startswith(b":")}
+    return sorted(
+        (name, stored)
+        for name, stored in names.items()
+        if (key := base_key(name)) == name or key not in names
+    )
 
 
 def _add_extremes(summary: RunSummary, overview: Overview, source: RunSource) -> None:

@@ -31,8 +31,7 @@ def labelled(rows: Iterator[Row | Block], labels: Mapping[str, Any]) -> Iterator
 
 def folder_name(run: str) -> str:
     """Safe whatever the run is called, and different for different runs."""
-    name = run_folder(run).removeprefix("run=")
-    return name if name.strip(".") else name.replace(".", "%2E")
+    return run_folder(run).removeprefix("run=")
 
 
 def _repeated(value: Any, rows: int) -> Column:

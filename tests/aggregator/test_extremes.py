@@ -6,11 +6,14 @@ For a longer search: EXTREMES=300 pytest tests/aggregator/test_extremes.py
 import math
 import os
 import random
+import struct
 from pathlib import Path
 
 import pytest
 
 from runfold.aggregator.publish import bests
+from runfold.core.stored.extremes import Extremes
+from runfold.core.stored.text import render
 from support.histories import Mount, in_turn
 from support.old_runs import OldRun
 from support.summaries import check_summary, summary_of
@@ -50,6 +53,19 @@ def test_nans_are_never_the_lowest_or_highest_but_may_be_the_last(sim):
     train(sim, [worker], [math.nan], first=1)
     assert repr(extremes(sim)) == "(nan, 2.0, 2.0)"
     assert repr(extremes(sim, "loss_always")) == "(nan, nan, nan)"
+
+
+def test_only_numbers_count_and_each_to_its_last_digit():
+    luck = random.Random(0)
+    numbers = [struct.unpack("d", luck.randbytes(8))[0] for _ in range(2_000)]
+    items = ["true", '"1.5"', "[1,2]", "null", "", "nan", "inf", str(2**70)]
+    texts = [*(render(each) for each in numbers), *items]
+    for row in ([text for text in texts[:2_000] if text != "nan"], texts):
+        extremes = Extremes()
+        extremes.cover(0, 19, {n: {text: text for text in row} for n in range(20)})
+        lowest, highest = Extremes.unpack(extremes.pack()).overall()
+        expected = {text: math.nan if text in items[:5] else float(text) for text in row}
+        assert repr(lowest) == repr(highest) == repr(expected)
 
 
 def test_a_live_aggregator_catches_up_by_itself_and_keeps_little(sim, monkeypatch):

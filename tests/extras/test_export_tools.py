@@ -10,6 +10,7 @@ import sys
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 
@@ -17,6 +18,7 @@ from runfold.cli.main import execute
 from runfold.reader.export.formats.parquet import Parquet
 from runfold.reader.export.formats.tensorboard import TensorBoard
 from runfold.reader.export.sink import as_row
+from support.commands import as_process
 from support.needs import need
 from support.watchers import Running, log_items, result
 
@@ -131,6 +133,41 @@ def test_tensorboard_has_curves_text_and_the_config_once_however_often_it_is_exp
     markdown = library("tensorboard.plugin_util").markdown_to_safe_html
     assert markdown(text.tensor_proto.string_val[0]).startswith("<pre><code># text")
     assert "skipped None (1 value): none" in capsys.readouterr().err
+
+
+def publish_sweep(rig, names):
+    for number, rig.run in enumerate(names):
+        log_items(rig.producer(0, 1, config={"seed": number}), [{"loss": number}])
+    rig.drain()
+
+
+def test_tensorboard_gets_a_folder_inside_out_for_each_run_of_a_pattern(rig):
+    accumulators = library("tensorboard.backend.event_processing.event_accumulator")
+    publish_sweep(rig, ["plain", "../up", ".."])
+    assert execute(["export", "*", "--to", "tensorboard", "--out", "out"]) == 0
+    found = {}
+    for folder in Path("out").iterdir():
+        own = accumulators.EventAccumulator(str(folder)).Reload()
+        config = json.loads(own.Tensors(":config")[0].tensor_proto.string_val[0])
+        found[unquote(folder.name)] = config["seed"], own.Scalars("loss")[0].value
+    assert found == {"plain": (0, 0), "../up": (1, 1), "..": (2, 2)}
+
+
+def test_mlflow_gets_a_run_for_each_run_of_a_pattern(rig):
+    mlflow = library("mlflow")
+    publish_sweep(rig, ["a", "b"])
+    assert execute(["export", "?", "--to", "mlflow", "--out", "out"]) == 0
+    client = mlflow.MlflowClient(f"sqlite:///{Path('out/mlflow.db').absolute()}")
+    runs = client.search_runs([client.get_experiment_by_name("runfold").experiment_id])
+    found = {r.info.run_name: (r.data.params["seed"], r.data.metrics["loss"]) for r in runs}
+    assert found == {"a": ("0", 0), "b": ("1", 1)}
+
+
+def test_wandb_gets_a_run_for_each_run_of_a_pattern(rig):
+    need(find_spec("wandb"), "wandb")
+    publish_sweep(rig, ["a", "b"])
+    assert as_process("export", "?", "--to", "wandb", "--out", "out").status == 0
+    assert len(list(Path("out/wandb").glob("offline-run-*/run-*.wandb"))) == 2
 
 
 def test_tensorboard_needs_neither_torch_nor_tensorflow(rig):

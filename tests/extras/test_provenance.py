@@ -23,6 +23,7 @@ if __name__ == "__main__":
     # On a busy machine git may take longer than a close waits.
     from runfold.producer.process import provenance
     provenance._AWAITED_S = 0 if sys.argv[1] == "slow" else 60
+    provenance._SHARE_OF_CLOSE = 0.9
     if sys.argv[1] == "spawned":
         child = multiprocessing.get_context("spawn").Process(target=train, args=("spawned",))
         child.start()

@@ -20,6 +20,7 @@ def masked(line, **environ):
         ("--password -hunter2", "--password ***"),
         ("--wandbApiKey hunter2", "--wandbApiKey ***"),
         ("--AWS_SECRET_ACCESS_KEY hunter2", "--AWS_SECRET_ACCESS_KEY ***"),
+        ("LOG.API_KEY hunter2 LOG.EVERY 5", "LOG.API_KEY *** LOG.EVERY 5"),
         ("+logger.api_key=hunter2 lr=1", "+logger.api_key=*** lr=1"),
         ("--url redis://:hunter2@db:6379/0", "--url redis://***@db:6379/0"),
         ("--url=redis://me:hun@ter/2@db", "--url=redis://***@db"),

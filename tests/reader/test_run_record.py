@@ -79,6 +79,8 @@ def test_a_bad_label_raises_at_the_call(labels, problem):
 
 
 def test_a_bad_label_in_a_variable_names_it(monkeypatch):
+    monkeypatch.setenv("RUNFOLD_TAGS", "0.10")
+    assert load_settings().tags == ("0.10",)
     monkeypatch.setenv("RUNFOLD_TAGS", "[[1]]")
     with pytest.raises(SettingsError, match="'tags' in RUNFOLD_TAGS"):
         Producer("run")

@@ -7,7 +7,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from runfold import Producer
+from runfold import Producer, runs
 from runfold.config.redis.client import Server
 from runfold.config.redis.faults import FAULTS
 from runfold.config.settings import load_settings
@@ -29,6 +29,17 @@ def servers(request, redis_binary, tmp_path_factory):
 
 def test_a_whole_job(servers):
     check_whole_job(servers.url)
+
+
+def test_many_runs_are_summarised_and_edited_whichever_server_has_each(servers, capsys):
+    for count in range(1, 7):
+        with Producer(f"run-{count}", url=servers.url, worker=0, world_size=1) as producer:
+            flush_numbers(producer, range(count))
+    runfold = in_process(capsys)
+    assert runfold("aggregate", "--drain", "--url", servers.url).status == 0
+    assert runfold("edit", "run-3", "--tag", "a", "--url", servers.url).status == 0
+    found = [(run.iteration, run.record.tags) for run in runs(url=servers.url)]
+    assert found == [(n, ["a"] * (n == 2)) for n in range(6)]
 
 
 def test_a_worker_stays_connected_only_to_the_server_that_has_its_run(servers):
