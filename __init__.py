@@ -18,8 +18,11 @@ if TYPE_CHECKING:
     from runfold.core.metric import Metric as Metric
     from runfold.core.result import Result as Result
     from runfold.producer.epochs import EpochTracker as EpochTracker
+    from runfold.producer.integrations.accelerate import AccelerateTracker as AccelerateTracker
     from runfold.producer.integrations.gymnasium import log_episodes as log_episodes
+    from runfold.producer.integrations.keras import KerasCallback as KerasCallback
     from runfold.producer.integrations.lightning import LightningCallback as LightningCallback
+    from runfold.producer.integrations.lightning_logger import LightningLogger as LightningLogger
     from runfold.producer.integrations.rllib import RLlibCallback as RLlibCallback
     from runfold.producer.integrations.sb3 import SB3Callback as SB3Callback
     from runfold.producer.integrations.tianshou import TianshouLogger as TianshouLogger
@@ -51,7 +54,10 @@ _HOMES = {
 
 # Each imports its framework, so `import *`, `dir` and `help` leave them out.
 _INTEGRATIONS = {
+    "AccelerateTracker": "runfold.producer.integrations.accelerate",
+    "KerasCallback": "runfold.producer.integrations.keras",
     "LightningCallback": "runfold.producer.integrations.lightning",
+    "LightningLogger": "runfold.producer.integrations.lightning_logger",
     "RLlibCallback": "runfold.producer.integrations.rllib",
     "SB3Callback": "runfold.producer.integrations.sb3",
     "TianshouLogger": "runfold.producer.integrations.tianshou",

@@ -111,6 +111,7 @@ class Process(Packable):
     second: int | None = None  # The second iteration that it flushed.
     usual_keys: bytes = b""  # A sample of those that it logged in both of its first two.
     sparse: bool = False
+    reruns: bool = False
 
     @property
     def began(self) -> float:

@@ -43,6 +43,7 @@ class Header:
     parent: _Name | None = None  # The process that this one is a copy of.
     from_scratch: _Flag = False  # A framework says that its training begins at step 0.
     sparse: _Flag = False  # A stand-in's: any rank may skip any iteration, or all of them.
+    reruns: _Flag = False  # Though sparse, it keeps its run's name when it is run again.
 
 
 @dataclass(slots=True)

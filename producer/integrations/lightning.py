@@ -1,24 +1,21 @@
 """A callback for Lightning's Trainer.
 
-It is not a Logger, because a Logger gets a sample of the steps, and only after a device sync.
+It sees every step, where a Logger gets a sample of them, and only after a device sync.
 What the hooks don't tell, it learns by listening to a few of the Trainer's methods.
 """
 
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial, wraps
 from typing import Any
 
 from runfold.config.extras import import_extra
+from runfold.producer.integrations.lightning_logger import PACKAGE, LightningLogger
 from runfold.producer.integrations.lightning_logs import Logged, SelfLogs
 from runfold.producer.integrations.managed import Integration, ManagedProducer, place_in, shielded
 from runfold.producer.process.identity import whole_number
 
-# Lightning is published under two names, and a Trainer refuses the other one's callbacks.
-_IS_STANDALONE = "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules
-_PACKAGE = "pytorch_lightning" if _IS_STANDALONE else "lightning.pytorch"
-_Callback: Any = import_extra(_PACKAGE, package="lightning").Callback
-_batch_size = import_extra(f"{_PACKAGE}.utilities.data").extract_batch_size
+_Callback: Any = import_extra(PACKAGE, package="lightning").Callback
+_batch_size = import_extra(f"{PACKAGE}.utilities.data").extract_batch_size
 _torch = import_extra("torch", package="lightning")
 
 _LOSS, _SAMPLES = "train/loss", "train/samples"
@@ -77,6 +74,9 @@ class LightningCallback(Integration, _Callback):  # type: ignore[misc]
         if trainer.fast_dev_run or not self._managed.enabled:  # Lightning's loggers are off too.
             return
         self._stage = _Stage(trainer)
+        for logger in trainer.loggers:
+            if isinstance(logger, LightningLogger):
+                self._stage.config |= logger._give_way_to(self._managed)
 
         def listen(owner: Any, name: str, listener: Callable[..., None]) -> None:
             @_torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -106,7 +106,7 @@ class LightningCallback(Integration, _Callback):  # type: ignore[misc]
         self._flushed_step, self._has_unflushed = trainer.global_step, False
         self._managed.open_training(
             trainer.global_step or None,
-            config=_logged_hyperparameters(pl_module, trainer.datamodule),
+            config=stage.config | _logged_hyperparameters(pl_module, trainer.datamodule),
             **place_in(trainer.global_rank, trainer.world_size),
         )
 
@@ -252,6 +252,7 @@ class _Stage:
 
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
+        self.config: dict[str, Any] = {}  # What a `LightningLogger` was given beforehand.
         self.training, self.evaluation = SelfLogs(), SelfLogs()
         self.batch_weight: Any = 1
         self.evaluated_step = 0

@@ -48,14 +48,15 @@ class _RunSoFar:
 _RUNS: dict[tuple[object, ...], _RunSoFar] = {}
 
 
-class _FromScratch(Producer):
-    """That of a training from step 0, which takes the place of the run's earlier trainings.
+class _Marked(Producer):
+    """A Producer whose identity says what only a framework can know."""
 
-    `resume_from=-1` would hide all else too: an evaluation just before, or the user's own Producer.
-    """
+    def __init__(self, run: str, marks: Mapping[str, Any], **options: Any) -> None:
+        self._marks = marks
+        super().__init__(run, **options)
 
     def _open(self, plan: Plan) -> Worker:
-        return super()._open(replace(plan, identity=replace(plan.identity, from_scratch=True)))
+        return super()._open(replace(plan, identity=replace(plan.identity, **self._marks)))
 
 
 class ManagedProducer:
@@ -75,7 +76,7 @@ class ManagedProducer:
         self.trial: str | None = None  # Of a hyperparameter search. Each is a run of its own.
         self._so_far = _RunSoFar()
         self._afterwards: Producer | None = None
-        self._is_open = self._has_opened = False
+        self.is_open = self._has_opened = False
         self._last_step: int | None = None  # That the open Producer has flushed.
         self._finish: Callable[[], None] | None = None
         self._pid = os.getpid()
@@ -112,24 +113,33 @@ class ManagedProducer:
         config: Mapping[str, Any] | None = None,
         trial: str | None = None,
         finish: Callable[[], None] | None = None,
+        sparse: bool = False,
+        knows_start: bool = True,
         **place: Any,
     ) -> None:
         """Starts a Producer with what the framework has found; the user's options win.
 
         Most frameworks have no hook for a training that raised. So `finish`, which should flush the
         last steps under their own number, is called when it is closed or the process exits.
+
+        Args:
+            resume_from: None for a training from step 0, unless `knows_start` is false.
+            sparse: Any rank may skip any step, as with a logger that the user calls.
         """
         self._let_go()
         self.trial = trial
         if not self.enabled:
             return
-        kind = _FromScratch if resume_from is None else Producer
+        # A training from step 0 takes the place of the run's earlier ones. `resume_from=-1` would
+        # hide all else too: an evaluation just before, or the user's own Producer.
+        is_fresh = resume_from is None and knows_start
+        marks = {"from_scratch": is_fresh, "sparse": sparse, "reruns": sparse}
         so_far = self._look_up_run()
         if so_far.trainer:
             if earlier := so_far.trainer():
                 earlier._let_go()
             # Said outright, as the last training may have failed before any iteration they share.
-            resume_from = -1 if resume_from is None else resume_from
+            resume_from = -1 if is_fresh else resume_from
         if resume_from is not None:
             so_far.keys.forget_after(resume_from)
         so_far.trainer = weakref.ref(self)
@@ -137,17 +147,17 @@ class ManagedProducer:
             with self.shield("keeping the hyperparameters"):
                 config_text(config)
                 place["config"] = config
-        self.producer = self._new_producer(kind, resume_from=resume_from, **place)
-        self.is_training = self._is_open = True
+        self.producer = self._new_producer(marks, resume_from=resume_from, **place)
+        self.is_training = self.is_open = True
         self._finish, self._pid = finish, os.getpid()
 
-    def open_evaluation(self, worker: str) -> None:
+    def open_evaluation(self, worker: str | None) -> None:
         """An evaluation on its own adds to an iteration, and must not start an attempt."""
         self.close()
         if self.enabled:
             self._look_up_run()
             self.producer = self._new_producer(guest=True, worker=worker)
-            self._is_open = True
+            self.is_open = True
 
     def go_on_from(self, other: "ManagedProducer", finish: Callable[[], None]) -> None:
         """Takes over the training that `other` has open."""
@@ -156,7 +166,7 @@ class ManagedProducer:
             self.producer, other.producer = other.producer, self.producer
             self._last_step = other._last_step
             other.close()
-            self.is_training = self._is_open = self._has_opened = True
+            self.is_training = self.is_open = self._has_opened = True
             self._look_up_run().trainer = weakref.ref(self)
         self._finish = finish
 
@@ -174,7 +184,7 @@ class ManagedProducer:
     def close(self) -> None:
         self.finish()
         producer, self.producer = self.producer, Producer(enabled=False)
-        self.is_training = self._is_open = False
+        self.is_training = self.is_open = False
         self._last_step = None
         producer.close()
         for key in list(self._timers):
@@ -186,7 +196,7 @@ class ManagedProducer:
 
     def for_user(self) -> Producer:
         """The open Producer or, once that has closed, a guest that adds to the last iteration."""
-        if self._is_open or not self.enabled:
+        if self.is_open or not self.enabled:
             return self.producer
         if not self._has_opened:
             self.warn("early", "a callback's `metrics` ignores values until training starts")
@@ -237,8 +247,8 @@ class ManagedProducer:
         self._so_far = _RUNS.setdefault(name, _RunSoFar())
         return self._so_far
 
-    def _new_producer(self, kind: type[Producer] = Producer, **found: Any) -> Producer:
-        producer = kind(self.target()[1], **found | self.options)
+    def _new_producer(self, marks: Mapping[str, Any] | None = None, **found: Any) -> Producer:
+        producer = _Marked(self.target()[1], marks or {}, **found | self.options)
         self._has_opened = True
         return producer
 
@@ -337,6 +347,18 @@ def shielded(hook: _Hook) -> _Hook:
 def place_in(rank: int, world_size: int) -> dict[str, Any]:
     """A single process names no rank, so that a script run again starts its run afresh."""
     return {"worker": rank, "world_size": world_size} if world_size > 1 else {}
+
+
+def calling(kind: type) -> Any:
+    """The nearest object of that class with a method on the stack, or None.
+
+    Hooks are given a trainer's parts, but seldom the trainer.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if isinstance(caller := frame.f_locals.get("self"), kind):
+            return caller
+    return None
 
 
 def is_number(value: Any) -> bool:

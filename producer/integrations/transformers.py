@@ -4,14 +4,19 @@ A callback is told only a loss that is already averaged, with NaNs filtered out.
 loss comes from hooks on the model, and its wait for data from the Trainer's `get_batch_samples`.
 """
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from runfold.config.extras import import_extra
-from runfold.producer.integrations.managed import Integration, ManagedProducer, place_in, shielded
+from runfold.producer.integrations.managed import (
+    Integration,
+    ManagedProducer,
+    calling,
+    place_in,
+    shielded,
+)
 from runfold.producer.process.identity import whole_number
 
 _transformers = import_extra("transformers", package="'transformers[torch]'")
@@ -56,7 +61,9 @@ class TransformersCallback(Integration, _Callback):  # type: ignore[misc]
         self._detach()  # No hook tells of a `train` that raised.
         if not self._managed.enabled:
             return
-        trainer = _calling_trainer()
+        trainer = calling(_transformers.Trainer)
+        if trainer is None:
+            raise LookupError("no Trainer called this hook")
         self._managed.open_training(
             state.global_step or None,
             config=args.to_dict() | (state.trial_params or {}),
@@ -75,6 +82,7 @@ class TransformersCallback(Integration, _Callback):  # type: ignore[misc]
         if not trains_models_loss:
             self._step_losses = _StepLosses(self._managed, _is_causal(model))
             self._managed.patches.wrap(trainer, "training_step", self._step_losses.around_batch)
+            self._managed.patches.wrap(trainer, "_prepare_inputs", self._step_losses.around_inputs)
 
     @shielded
     def on_step_begin(self, args: Any, *_: Any, **__: Any) -> None:
@@ -164,15 +172,30 @@ class _StepLosses:
         # Held until the step ends, since a `compute_loss` that logs makes a flush in mid-step.
         self._losses: list[Any] = []
         self._counts: list[tuple[str, Any]] = []
+        self._is_uncounted = False  # The batch of the `training_step` that is under way.
 
     def around_batch(
         self, training_step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        with self._managed.shield("counting a batch"):  # First: the Trainer may take the labels.
-            self._counts.append(_count(list(inputs.values()), inputs, self._is_causal))
+        self._is_uncounted = True
+        if isinstance(inputs, Mapping):  # First: the Trainer may take the labels.
+            self._count(inputs)
         loss = training_step(model, inputs, *args, **kwargs)
+        self._is_uncounted = False
         self._losses.append(loss)
         return loss
+
+    def around_inputs(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A trainer that generates, as TRL's GRPO does, gets prompts and makes its batch here."""
+        inputs = prepare(*args, **kwargs)
+        if self._is_uncounted:
+            self._count(inputs)
+        return inputs
+
+    def _count(self, inputs: Any) -> None:
+        self._is_uncounted = False
+        with self._managed.shield("counting a batch"):
+            self._counts.append(_count(list(inputs.values()), inputs, self._is_causal))
 
     def log_step(self) -> None:
         losses, counts, self._losses, self._counts = self._losses, self._counts, [], []
@@ -195,7 +218,7 @@ class _Probe(Integration):
     @_torch.compiler.disable  # type: ignore[untyped-decorator]
     @shielded
     def before_forward(self, model: Any, args: Any) -> None:
-        if model.training:
+        if model.training and _torch.is_grad_enabled():
             self._managed.start(_FORWARD, self._device)
 
     @_torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -249,6 +272,8 @@ def _count(values: list[Any], inputs: Mapping[str, Any], is_causal: bool) -> tup
     labels: Any = inputs.get("shift_labels")
     if labels is None:
         labels = inputs.get("labels")
+        if labels is None and _torch.is_tensor(mask := inputs.get("completion_mask")):  # TRL's.
+            return "tokens", mask.sum()
         if not _torch.is_tensor(labels) or labels.ndim < 2 or labels.is_floating_point():
             return "samples", next(len(v) for v in values if _torch.is_tensor(v) and v.ndim)
         if is_causal:
@@ -279,12 +304,3 @@ def _was_divided(loss: Any, total: Any, if_hidden: bool) -> Any:
         if len(nodes) < _NEAR_THE_LOSS and not hasattr(node, "_saved_reduction"):
             nodes += [each for each, _ in node.next_functions if each is not None]
     return divided
-
-
-def _calling_trainer() -> Any:
-    """Hooks are given the Trainer's parts, but never the Trainer."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if isinstance(caller := frame.f_locals.get("self"), _transformers.Trainer):
-            return caller
-    raise LookupError("no Trainer called this hook")

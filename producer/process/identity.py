@@ -44,6 +44,7 @@ class Identity:
     parent: str | None = None
     from_scratch: bool = False
     sparse: bool = False
+    reruns: bool = False
 
     def header(self) -> dict[str, Any]:
         return {name: v for name, v in asdict(self).items() if v is not None and v is not False}

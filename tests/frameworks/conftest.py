@@ -12,8 +12,10 @@ import pytest
 
 from runfold.core.stored.keys import RunKeys
 from support.pickles import RUN
+from support.servers import free_port
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "KERAS_BACKEND": "torch"}
 
 
 @pytest.fixture
@@ -66,6 +68,13 @@ def two_ranks():
         return [json.loads(Path(f"ledger-{rank}.json").read_text()) for rank in range(2)]
 
     return run
+
+
+@pytest.fixture
+def torchrun(two_ranks):
+    """As `two_ranks`, for a script that needs a launcher."""
+    launcher = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
+    return lambda script: two_ranks(script, *launcher, f"--master-port={free_port()}")
 
 
 @pytest.fixture

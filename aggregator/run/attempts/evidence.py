@@ -27,6 +27,7 @@ def new_process(header: Header, arrival: Arrival) -> Process:
         world_size=header.world_size,
         from_scratch=header.from_scratch,
         sparse=header.sparse,
+        reruns=header.reruns,
     )
 
 

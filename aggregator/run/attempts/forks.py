@@ -82,8 +82,8 @@ class _Grower:
             return None if settled[1] is None else Attempt(current, settled[1])
         if (kept := work.resumes_from) is not None:
             return Attempt(self._parent(number, kept, said), kept)
-        if work.group.is_sparse:  # A stand-in's rerun takes another name, so this one goes on.
-            return None
+        if work.group.is_sparse and not work.group.founder.reruns:
+            return None  # A stand-in's rerun takes another name, so this one goes on.
         if not (repeated := self._repeated(number)):
             if self._interleaves(number):
                 said.append(warnings.INTERLEAVED)
