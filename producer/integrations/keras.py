@@ -153,7 +153,7 @@ class KerasCallback(Integration, _Callback):  # type: ignore[misc]
     def _log_means(self) -> None:
         """Of the batches since the last time."""
         has_unread, self._has_unread = self._has_unread, False
-        model = self._trained and self._trained()
+        model = self._trained() if self._trained else None
         if not has_unread or model is None:
             return
         before, self._sums = self._sums or {}, _sums_of(model)

@@ -272,8 +272,8 @@ def _count(values: list[Any], inputs: Mapping[str, Any], is_causal: bool) -> tup
     labels: Any = inputs.get("shift_labels")
     if labels is None:
         labels = inputs.get("labels")
-        if labels is None and _torch.is_tensor(mask := inputs.get("completion_mask")):  # TRL's.
-            return "tokens", mask.sum()
+        if labels is None and _torch.is_tensor(inputs.get("completion_mask")):  # TRL's.
+            return "tokens", inputs["completion_mask"].sum()
         if not _torch.is_tensor(labels) or labels.ndim < 2 or labels.is_floating_point():
             return "samples", next(len(v) for v in values if _torch.is_tensor(v) and v.ndim)
         if is_causal:
