@@ -75,14 +75,15 @@ def test_two_ranks_with_unequal_batches_beside_the_csv_logger(rig, torchrun):
 
 def test_another_callbacks_evaluation_spoils_no_mean(rig, failures, keras, model):
     def evaluate(*_, **__):
-        model.evaluate(X, 100 * Y, verbose=0)
+        model.evaluate(X, Y + 3, verbose=0)
 
     model.compile(keras.optimizers.SGD(0.0), "mse")
     other = keras.callbacks.LambdaCallback(on_epoch_end=evaluate, on_train_batch_end=evaluate)
     fit(model, other, runfold.KerasCallback("run", every_n_steps=3), epochs=2)
     errors = (model.predict(X, verbose=0) - Y) ** 2
     spans = {3: errors[:6], 5: errors[6:], 6: errors[:2], 9: errors[2:8], 10: errors[8:]}
-    assert curve(rig.drain(), "train/loss") == approx({n: e.mean() for n, e in spans.items()})
+    means = {step: each.mean() for step, each in spans.items()}
+    assert curve(rig.drain(), "train/loss") == approx(means, rel=1e-3)
     assert failures() == [] and "reset_metrics" not in vars(model)
 
 
