@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import google_crc32c
-from harness import ratio_heading, ratio_row, timed
+from harness import duration, figure, heading, row, timed
 from tensorboard.compat.proto.event_pb2 import Event
 
 from runfold import Reader
@@ -28,15 +28,16 @@ assert sum(len(events.Scalars(tag)) for tag in events.Tags()["scalars"]) == int(
 
 
 def main(url: str) -> None:
-    ratio_heading(f"Importing {POINTS:,} points")
+    title = f"Importing {POINTS:,} points"
+    heading(title, "Into", "runfold", "`EventAccumulator`", "TensorBoard's data server, in Rust")
     with tempfile.TemporaryDirectory() as scratch:
         logs, history = Path(scratch, "logs"), Path(scratch, "history")
         _write(logs)
 
-        def imported(to: str, name: str) -> float:
-            command = [sys.executable, "-m", "runfold.cli", "import", logs, "--run", name]
+        def imported(to: str) -> float:
+            command = [sys.executable, "-m", "runfold.cli", "import", logs]
             seconds = timed(lambda: _run(*command, "--url", to))
-            with Reader(name, url=to) as reader:
+            with Reader(logs.name, url=to) as reader:
                 assert reader.latest().iteration == POINTS // TAGS - 1
             return seconds
 
@@ -45,16 +46,11 @@ def main(url: str) -> None:
                 pass
 
         history.mkdir()
-        to_files, by_server = [], []
-        for number in range(2):
-            to_files.append(imported(history.as_uri(), f"run-{number}"))
-            by_server.append(timed(served))
-        to_redis = imported(url, "run")
-        # Once, as it takes most of this section's time.
-        in_python = timed(lambda: _run(sys.executable, "-c", _LOAD, logs, str(POINTS)))
-    ratio_row("To a history", to_files, "`EventAccumulator`", [in_python] * 2)
-    ratio_row("", to_files, "the data server, in Rust, which stores nothing", by_server)
-    ratio_row("To a Redis that has none", [to_redis] * 2, "`EventAccumulator`", [in_python] * 2)
+        # Once each, as TensorBoard's loading takes most of a minute.
+        ours = {"a history": imported(history.as_uri()), "a Redis with no history": imported(url)}
+        theirs = timed(lambda: _run(sys.executable, "-c", _LOAD, logs, str(POINTS))), timed(served)
+    for place, seconds in ours.items():
+        row(place, duration(seconds), *(f"{duration(t)}: {figure(t / seconds)}×" for t in theirs))
 
 
 def _run(*command: object) -> None:

@@ -129,6 +129,18 @@ def test_a_folders_first_purge_step_counts_too(runfold, files):
     assert curve("logs", "loss") == {0: 0, 1: 1}
 
 
+def test_edits_outlast_a_later_import(runfold, home):
+    log = EventLog("logs")
+    log.scalar("loss", 1, 0)
+    runfold("import", "logs")
+    assert runfold("edit", "logs", "--notes", "the baseline").status == 0
+    home()
+    log.scalar("loss", 2, 1)
+    assert runfold("import", "logs").status == 0
+    assert curve("logs", "loss") == {0: 1, 1: 2}
+    assert "the baseline" in runfold("runs", "--json").out
+
+
 def test_only_what_is_new_is_counted_as_added(runfold, files):
     log = EventLog("logs")
     log.scalar("loss", 1, 0)
