@@ -118,7 +118,7 @@ class Batch:
         ]
         if len(runs) == 1 and not own:
             return list(runs[0])
-        joined = defaultdict(list)
+        joined: dict[LoggedKey, list[Any]] = defaultdict(list)
         for key, entries in chain(*runs, own):
             joined[key] += entries
         return list(joined.items())
