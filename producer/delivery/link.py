@@ -14,7 +14,7 @@ from runfold.core.stored.keys import Board, RunKeys, aggregators_key, runs_key
 from runfold.core.stored.records import Presence, Process
 from runfold.core.stored.system import DUTY
 from runfold.producer.delivery.spool import Parcel
-from runfold.producer.process.identity import has_died
+from runfold.producer.process.identity import dead_among
 
 # A script blocks the server for 2 to 3 ms for each MiB that passes through it.
 BATCH_BYTES = MIB
@@ -99,8 +99,7 @@ class Link:
         Readers would otherwise take them for live until their heartbeats are overdue.
         """
         beats = self._server.client.hgetall(self._keys.beats)
-        dead = [name for name, beat in beats.items() if beat != b"0" and has_died(name.decode())]
-        if dead:
+        if dead := dead_among(name.decode() for name, beat in beats.items() if beat != b"0"):
             self._server.client.hset(self._keys.beats, mapping=dict.fromkeys(dead, 0))
 
     def wait_for_replica(self, timeout_s: float) -> None:

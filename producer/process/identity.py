@@ -8,7 +8,7 @@ import re
 import socket
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 from typing import Any
@@ -136,11 +136,17 @@ def launch_from(environ: Mapping[str, str], default: str | None) -> str | None:
 
 def has_died(process: str) -> bool:
     """Whether a process id is from this machine, and its operating-system process is gone."""
-    machine, _, rest = process.partition("-")
-    if machine != _machine():
-        return False
+    return bool(dead_among([process]))
+
+
+def dead_among(processes: Iterable[str]) -> list[str]:
+    prefix = f"{_machine()}-"
+    return [name for name in processes if name.startswith(prefix) and _is_gone(name.split("-")[1])]
+
+
+def _is_gone(pid: str) -> bool:
     try:
-        os.kill(int(rest.partition("-")[0]), 0)
+        os.kill(int(pid), 0)
     except OSError as error:
         return isinstance(error, ProcessLookupError)
     return False

@@ -38,7 +38,8 @@ def choose_configs(verdict: Verdict) -> None:
         own.setdefault(start.attempt, []).append(Work(group))
     config = None
     for number, (first, *others) in own.items():
-        akin = [first, *(work for work in others if are_akin(work.keys, first.keys))]
+        configured = (work for work in others if any(p.config for p in work.everyone))
+        akin = [first, *(work for work in configured if are_akin(work.keys, first.keys))]
         if givers := [p for work in akin for p in work.everyone if p.config]:
             config = min(givers, key=lambda p: (worker_order(p.worker), -p.began)).config
         verdict.tree.attempts[number].config = config
@@ -84,6 +85,8 @@ class _Grower:
             return Attempt(self._parent(number, kept, said), kept)
         if work.group.is_sparse and not work.group.founder.reruns:
             return None  # A stand-in's rerun takes another name, so this one goes on.
+        if work.lowest is None:  # It has only joined.
+            return None
         if not (repeated := self._repeated(number)):
             if self._interleaves(number):
                 said.append(warnings.INTERLEAVED)

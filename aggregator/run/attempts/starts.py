@@ -100,6 +100,7 @@ class _Rules:
     """The ways in which a group joins an earlier one. Each takes and returns groups in order."""
 
     def __init__(self, ordered: list[Process]) -> None:
+        self._has_lone = any(process.lone for process in ordered)
         self._predecessors: dict[str, Process] = {}  # By process: the last one in its place.
         last: dict[tuple[str, int | None], Process] = {}
         for process in ordered:
@@ -112,16 +113,27 @@ class _Rules:
         """Joins groups to those that were still at work when they began."""
         kept: list[Group] = []
         at_work: list[Group] = []
+        # These spare a look at each of `at_work` while many scripts with no id have only joined.
+        are_all_open, until, interpreters = True, -math.inf, set[str]()
         for group in groups:
-            at_work = [each for each in at_work[-_LOOK_BACK:] if _may_be_at_work(each, group.began)]
-            for earlier in reversed(at_work):
-                is_beside = earlier.until > group.began or _is_open_in(earlier, group.founder)
-                if is_beside and belongs(earlier, group) and self._fits(earlier, group):
-                    earlier.absorb(group)
+            del at_work[:-_LOOK_BACK]
+            began, founder = group.began, group.founder
+            if not are_all_open:
+                at_work = [each for each in at_work if each.until > began or _is_open(each)]
+                are_all_open = all(map(_is_open, at_work))
+            has_peers = until > began or _interpreter(founder) in interpreters
+            for home in reversed(at_work) if has_peers else ():
+                is_beside = home.until > began or _is_open_in(home, founder)
+                if is_beside and belongs(home, group) and self._fits(home, group):
+                    home.absorb(group)
                     break
             else:
-                kept.append(group)
+                kept.append(home := group)
                 at_work.append(group)
+            are_all_open = are_all_open and _is_open(home)
+            until = max(until, home.until)
+            if self._has_lone:
+                interpreters.update(map(_interpreter, group.members))
         return kept
 
     def join_latecomers(self, groups: list[Group], belongs: _Test, within_job: bool) -> list[Group]:
@@ -132,9 +144,12 @@ class _Rules:
         """
         kept: list[Group] = []
         for group in groups:
+            if group.founder.lone:
+                kept.append(group)
+                continue
             home = None
             candidates = islice(reversed(kept), _LOOK_BACK) if within_job else _not_replaced(kept)
-            for earlier in () if group.founder.lone else candidates:
+            for earlier in candidates:
                 if earlier.founder.lone or (within_job and not _are_one_job(earlier, group)):
                     continue
                 if belongs(earlier, group) and self._fits(earlier, group):
@@ -151,12 +166,14 @@ class _Rules:
         """Joins what is only part of a job to a start whose other workers go on."""
         kept: list[Group] = []
         for group in groups:
-            is_part = not group.founder.lone and len(group.workers) < (group.size or math.inf)
+            if group.founder.lone or len(group.workers) >= (group.size or math.inf):
+                kept.append(group)
+                continue
             homes = chain(
                 (e for e in islice(reversed(kept), _LOOK_BACK) if _goes_on_beside(e, group)),
                 (e for e in _not_replaced(kept) if _fills_in(e, group)),
             )
-            if home := is_part and next(homes, None):
+            if home := next(homes, None):
                 home.absorb(group, came_back=True)
             else:
                 kept.append(group)
@@ -228,15 +245,20 @@ def _until(process: Process) -> float:
     return max(process.started, process.worked_until) + process.clock_offset_s
 
 
-def _may_be_at_work(group: Group, time: float) -> bool:
-    return group.until > time or (group.founder.lone and group.members[-1].left is None)
+def _is_open(group: Group) -> bool:
+    """Whether it is of scripts with no id, and may be at work though it has not shown that."""
+    return group.founder.lone and group.members[-1].left is None
+
+
+def _interpreter(process: Process) -> str:
+    return process.name[:-_OWN_PART]
 
 
 def _is_open_in(group: Group, process: Process) -> bool:
     """Whether a Producer in the same interpreter is still open. A kill would have ended both."""
-    interpreter = process.name[:-_OWN_PART]
+    interpreter = _interpreter(process)
     return process.lone and any(
-        each.left is None and each.name[:-_OWN_PART] == interpreter for each in group.members
+        each.left is None and _interpreter(each) == interpreter for each in group.members
     )
 
 
