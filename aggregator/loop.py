@@ -39,10 +39,11 @@ from runfold.core.stored.troubles import TROUBLES_FIELD
 from runfold.core.wire.decoder import Decoder
 from runfold.core.wire.snapshot import Header, Snapshot
 
-_COMMIT_WORDS = 50_000  # Redis does nothing else during a commit, so a long backlog gets several.
+_COMMIT_WORDS = 20_000  # Redis does nothing else during a commit, so a long backlog gets several.
 _REMOVAL_PAGE = 200
 _IDLE_MEND_PAGES = 20
-_SAVE_REPORTS_EVERY_S = 20.0  # While workers live and no result comes.
+# While workers live and no snapshot comes: at first, and once that has lasted so long.
+_SAVE_REPORTS_EVERY_S, _SAVE_LATER_REPORTS_EVERY_S, _LONG_QUIET_S = 20.0, 300.0, 50.0
 _MOST_LOST = 2**63  # It must fit msgpack.
 
 
@@ -79,7 +80,8 @@ class Run:
         self._rewrite = Revision(*state.rewrite) if state.rewrite else None
         self._open = Commit(store.keys)
         self._stored: tuple[RunState, float | None] = state, None
-        self._forget_at = math.inf
+        self.heard = 0  # How many processes had a heartbeat at the last `tend`.
+        self._forget_at, self._taken_at = math.inf, now
         self._is_mending = False
         self._removed_through = -1  # Saves looking through what history has yet to drop.
         self._roster.hear(store.beats())
@@ -101,6 +103,21 @@ class Run:
     def is_writing(self) -> bool:
         return self._keeper.is_writing
 
+    @property
+    def processes(self) -> int:
+        return len(self._roster.processes)
+
+    def may_rest_s(self, now: float) -> float:
+        """For how long it needs no `step` or `tend`, unless entries come or workers fall silent."""
+        if self.is_waiting or not self._keeper.is_settled:
+            return 0.0
+        saves_in_s = self._keeper.ledger.next_liveness_s(self._reports_every_s(now))
+        return min(self._retention.next_seal - now, self._forget_at - now, saves_in_s)
+
+    def hear(self) -> None:
+        """After a rest, before anyone is taken for silent."""
+        self._roster.hear(self._store.beats())
+
     def is_idle(self, now: float) -> bool:
         return not self.is_waiting and not self._roster.has_anyone_live(now)
 
@@ -108,6 +125,7 @@ class Run:
         """Takes entries and publishes what is due. No entry before `now` may still be unread."""
         self._now = now
         if entries:
+            self._taken_at = now
             self._take(entries)
         if self._schedule.is_stranded(now):
             self._place_unnumbered()
@@ -127,7 +145,8 @@ class Run:
         self._now, roster, patience_s = now, self._roster, self._settings.seal_after_s
         roster.hear(beats := self._store.beats())
         heard_since = now - self._settings.silence_s
-        self._keeper.ledger.note_beating(sum(beat > heard_since for beat in beats.values()))
+        self.heard = sum(beat > heard_since for beat in beats.values())
+        self._keeper.ledger.note_beating(self.heard)
         if self._windows.held_bytes and self._store.is_full():
             # Workers are spooling just now, so spare the iterations that they may yet add to.
             self._seal(lambda n: self._is_merged(n) and not roster.is_awaited(n + 1, now), True)
@@ -137,7 +156,7 @@ class Run:
         if now >= roster.first_guest_heard() + 1.1 * patience_s:  # So, many at a time.
             self._add(roster.forget_guests(now - patience_s))
         self._forget_at = roster.first_guest_heard() + 1.1 * patience_s
-        self._keeper.ledger.note_liveness(0.0 if self.is_idle(now) else _SAVE_REPORTS_EVERY_S)
+        self._keeper.ledger.note_liveness(0.0 if self.is_idle(now) else self._reports_every_s(now))
         self._complete_extremes(pages=1)
 
     def drain(self, now: float) -> None:
@@ -237,6 +256,9 @@ class Run:
             self._commit()
             self._roster.forget_overwrites(revision)
             self._removed_through = -1
+            while page := self._store.results.last_page_of_totals(revision.first):
+                self._add([change.DropTotals(page)])  # All at once would block Redis for long.
+                self._commit()
             self._add(self._results.rewind(revision.first - 1))
             found: list[Revision | None] = []
             first = revision.first
@@ -356,6 +378,10 @@ class Run:
         self._is_mending = gap is not None and pages <= 0
 
     # Letting go
+
+    def _reports_every_s(self, now: float) -> float:
+        is_recent = now < self._taken_at + _LONG_QUIET_S
+        return _SAVE_REPORTS_EVERY_S if is_recent else _SAVE_LATER_REPORTS_EVERY_S
 
     def _highest(self) -> int:
         return self._results.highest

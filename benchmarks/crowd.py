@@ -8,19 +8,25 @@ import os
 import resource
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, wait
-from itertools import pairwise
+from functools import partial
+from itertools import pairwise, product
 from typing import NamedTuple
 
+import numpy as np
 import psutil
 import redis
-from harness import duration, heading, row
+from harness import duration, heading, race, ratios, row, spread, timed
 from live import cpu_s, daemon
+from workloads import Served
 
 from runfold import Reader
 from runfold.core.limits import MIB
+from runfold.core.options import Options
 from runfold.core.stored.keys import RunKeys
 from runfold.core.stored.records import stored_state
+from runfold.core.wire.snapshot import Body
 from support.crowd import Crowd, generate
 
 _PROCESSES = 2
@@ -119,3 +125,39 @@ def main(url: str) -> None:
         f"{ledger.behind_s:.1f} s behind their schedule. Redis turned "
         f"{client.info('stats')['rejected_connections']} clients away."
     )
+
+
+def joining(url: str, workers: int = 1_000, batch: int = 100) -> None:
+    """The joins and the first three flushes, while the verdict on who is one start still moves."""
+    title = f"{workers:,} workers joining, {batch} snapshots at a time"
+    heading(title, "They give", "The aggregator's CPU", "Against ranks (quartiles)")
+    body = Body()
+    body.add_columns([f"key_{n}" for n in range(100)], Options("mean").resolve(), np.ones((2, 100)))
+
+    def job(identity: Callable[[int], dict[str, object]]) -> float:
+        with tempfile.TemporaryDirectory() as history:
+            served, seconds, started = Served(url, history=history), 0.0, dict[int, float]()
+            for seq, first in product(range(1, 5), range(0, workers, batch)):
+                payloads = []
+                for n in range(first, first + batch):
+                    header = {"worker": f"node{n}-7-0a1b2c", "process": f"{n:08x}-7-{n:012x}000000"}
+                    header |= {"started": started.setdefault(n, time.time()), "time": time.time()}
+                    header |= {"seq": seq, **identity(n)}
+                    own = {"iteration": seq - 2} if seq > 1 else {"kind": "join"}
+                    payloads.append((body if seq > 1 else Body()).encode(header | own))
+                served.append(payloads)
+                seconds += timed(served.catch_up, time.thread_time)
+            seconds += timed(served.drain, time.thread_time)
+            served.feed.run.save()
+            assert [served.reader.get(n).workers for n in range(3)] == [workers] * 3
+        return seconds
+
+    identities = {
+        "a rank and the world size": lambda n: {"worker": str(n), "world_size": workers},
+        "the world size alone": lambda n: {"world_size": workers},
+        "neither": lambda n: {"lone": True},
+    }
+    seconds = race({name: partial(job, each) for name, each in identities.items()}, 5)
+    ranked = next(iter(seconds.values()))
+    for name, own in seconds.items():
+        row(name, duration(own), spread(ratios(own, ranked)))

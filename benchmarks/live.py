@@ -5,6 +5,7 @@ import re
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -72,9 +73,9 @@ def latency(url: str) -> None:
 
 def many_runs(url: str, runs: int = 200, seconds: int = 10) -> None:
     heading(f"{runs} runs on one aggregator", "Runs are", "Share of one core", "Memory", "Results")
-    with daemon(url) as process:
+    with tempfile.TemporaryDirectory() as history, daemon(url, history=history) as process:
 
-        def report(state: str, flushes_per_s: int, workers: list[Producer]) -> None:
+        def report(state: str, flushes_per_s: int, workers: list[Producer], seconds: int) -> None:
             before, start = cpu_s(process), time.monotonic()
             for tick in range(seconds * flushes_per_s):
                 for worker in workers:
@@ -97,12 +98,13 @@ def many_runs(url: str, runs: int = 200, seconds: int = 10) -> None:
         for worker, reader in zip(workers, readers, strict=True):
             worker.flush(0)
             reader.wait(0, timeout=60)
-        report("busy: each flushes 20 keys twice a second", 2, workers)
-        report("idle, with live workers", 0, workers)
+        report("busy: each flushes 20 keys twice a second", 2, workers, seconds)
+        report("idle, with live workers: the first minute", 0, workers, 60)
+        report("idle for longer", 0, workers, 3 * seconds)
         for worker in workers:
             worker.close()
         poll(lambda: process.num_threads() < 20, timeout_s=60)
-        report("finished", 0, [])
+        report("finished", 0, [], seconds)
 
 
 def examples(url: str) -> None:

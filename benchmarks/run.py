@@ -26,6 +26,8 @@ SECTIONS = {
     "history-memory": "long_runs.memory",
     "runs": "live.many_runs",
     "crowd": "crowd.main",
+    "joining": "crowd.joining",
+    "blocking": "blocking.main",
     "sweeps": "sweeps.main",
     "start-up": "start_up.main",
     "import": "importing.main",

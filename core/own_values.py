@@ -19,6 +19,7 @@ from runfold.core.stored.text import render
 ALL_UP_TO = 64
 AT_EACH_END = 8
 
+_SAMPLED = 256
 _INDEX = np.dtype("<i4")
 _PIECE_HEAD = struct.Struct("<I?I")  # The layer's number, `is_more`, and the length of the rest.
 
@@ -84,7 +85,11 @@ class OwnValues:
     def _places_to_keep(self, key: str, workers: NDArray[Any], values: Floats) -> Indexes:
         places = np.arange(len(values))
         if len(values) > ALL_UP_TO:
-            order = np.argpartition(values, (AT_EACH_END, -AT_EACH_END))
+            if len(values) > 4 * _SAMPLED:  # What lies within a sample's ends is at neither end.
+                sample = np.sort(values[:: len(values) // _SAMPLED])
+                low, high = sample[AT_EACH_END], sample[-AT_EACH_END - 1]
+                places = np.flatnonzero(~((values > low) & (values < high)))
+            order = places[np.argpartition(values[places], (AT_EACH_END, -AT_EACH_END))]
             places = np.sort(np.concatenate((order[:AT_EACH_END], order[-AT_EACH_END:])))
         if spoilers := self._spoilers.get(key):  # Theirs are among the texts.
             places = places[[self.workers[each] not in spoilers for each in workers[places]]]

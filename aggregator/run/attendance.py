@@ -90,7 +90,7 @@ class Team:
             is_silent = now >= self._joined[1] + self._settings.silence_s
             if not (self.size and is_silent) or liveness.is_patient(now):
                 return True
-        workers = self.workers.values()
+        workers = reversed(self.workers.values())  # Those that began last mostly flush last.
         return any(p.iteration < iteration and liveness.is_live(p, now) for p in workers)
 
     def _in_step(self) -> list[Process]:

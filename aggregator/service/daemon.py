@@ -30,7 +30,9 @@ from runfold.core.stored.records import Presence
 
 _TICK_S = 0.1
 _RECENT_S = 3  # A worker whose run has no aggregator asks again with every heartbeat.
+_LOOK_AT_PEERS_EVERY_S = 0.5
 _SCAN_EVERY_S = 10.0
+_SCANS_SHARE = 0.02  # Of a core. Very many runs are scanned less often.
 _KEPT_AT_ONCE = 8  # After an upgrade every run needs saving, and each save takes memory.
 
 
@@ -43,9 +45,9 @@ def owner_of(run: str, aggregators: Mapping[str, Presence], now: float) -> str |
     This only spreads the work. Were two to disagree, the lease would still let only one commit.
     """
     able = [name for name, presence in aggregators.items() if presence.serves(run, now)]
-    return max(
-        able, key=lambda name: hashlib.sha256(f"{name} {run}".encode()).digest(), default=None
-    )
+    if len(able) < 2:
+        return able[0] if able else None
+    return max(able, key=lambda name: hashlib.sha256(f"{name} {run}".encode()).digest())
 
 
 class Aggregator:
@@ -150,12 +152,17 @@ class Aggregator:
     def _supervise(self) -> None:
         backoff = Backoff(longest_s=1.0)
         problem: Fault | None = None
+        look_at, more_runs = 0.0, self._more_runs
         with Server(self._settings) as server:
             registry = Registry(server, self._settings.prefix)
             while not self._stopping.is_set():
                 pause_s = _TICK_S
                 try:
-                    self._renew_presence(registry)
+                    if problem or time.monotonic() >= look_at or more_runs is not self._more_runs:
+                        every_s = min(_LOOK_AT_PEERS_EVERY_S, self._settings.lease_s / 10)
+                        look_at, more_runs = time.monotonic() + every_s, self._more_runs
+                        self._renew_presence(registry)
+                        self._hand_over()
                     if problem or not self._counts["connections"]:
                         self._greet(server)
                     self._assign(registry.runs(since=self._server_now - _RECENT_S))
@@ -212,14 +219,17 @@ class Aggregator:
     def _is_mine(self, run: str) -> bool:
         return owner_of(run, self._peers, self._server_now) == self.id
 
+    def _hand_over(self) -> None:
+        for run, runner in self._runners.items():
+            if self.id in self._peers and not self._is_mine(run):
+                runner.stopping.set()
+
     def _assign(self, wanted: set[str]) -> None:
         with self._lock:
             wanted, self._found = wanted | self._found, set()
         for run, runner in list(self._runners.items()):
             if not runner.is_alive():
                 del self._runners[run]
-            elif self.id in self._peers and not self._is_mine(run):
-                runner.stopping.set()
         for run in wanted - self._runners.keys():
             if self._is_mine(run):
                 runner = self._runners[run] = Runner(self._settings, run, self.id, self._count)
@@ -228,9 +238,11 @@ class Aggregator:
     def _scan(self) -> None:
         """Finds work that no worker is asking about: a backlog, a deadline, a seal, a save."""
         with Server(self._settings) as server:
+            began = time.thread_time()
             while not self._stopping.is_set():
-                self._scan_now.wait(_SCAN_EVERY_S)
+                self._scan_now.wait(max(_SCAN_EVERY_S, (time.thread_time() - began) / _SCANS_SHARE))
                 self._scan_now.clear()
+                began = time.thread_time()
                 with _forgiving(server):
                     runs = [] if self._stopping.is_set() else self._all_runs(server)
                     self._kept = {run for run in self._kept if run in self._runners}

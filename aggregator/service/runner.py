@@ -23,7 +23,12 @@ from runfold.history.errors import HistoryError
 
 _BATCH_BYTES = 32 * MIB
 _FIRST_BATCH, _LARGEST_BATCH = 16, 2_000
-_WAITING_BLOCK_S, _IDLE_BLOCK_S = 0.05, 0.5  # The longer one is how long a stop can take.
+_WAITING_BLOCK_S, _IDLE_BLOCK_S = 0.05, 0.5
+_DOZE_AFTER_S, _LONGEST_DOZE_S = 2.0, 60.0
+_DOZING_BLOCK_S = 1.7  # How long a stop can take.
+# A step has costs that grow with the run and not with the batch, so a large run's entries gather.
+_GATHER_S_EACH, _SHORTEST_GATHER_S, _LONGEST_GATHER_S = 20e-6, 0.001, 0.15
+_LARGE_RUN = 1_000  # Processes. Its heartbeats are read no more often than `silence_s` needs.
 _RETIRE_AFTER_S = 5.0
 _DRAIN_TRIES = 50
 
@@ -41,7 +46,10 @@ class StreamReader:
         self._store = store
         self._silence_s = settings.silence_s
         self._count = _FIRST_BATCH
+        self._lease_s = settings.lease_s
         self._time = self._tend_at = 0.0
+        self._taken_at = time.monotonic()
+        self._has_just_taken = False
         self._is_full = False
         if pending:
             self._step(pending, arrival(pending[-1][0]))
@@ -57,16 +65,45 @@ class StreamReader:
         self._step(entries, max(asked_at, last) if caught_up else last)
         return caught_up
 
+    @property
+    def gather_s(self) -> float:
+        """How long to let entries gather, once it has caught up."""
+        seconds = min(_GATHER_S_EACH * self.run.processes, _LONGEST_GATHER_S)
+        return seconds if self._has_just_taken and seconds >= _SHORTEST_GATHER_S else 0.0
+
+    def doze(self, stopping: threading.Event) -> bool:
+        """If the run is quiet, only keeps its lease until there is more to do. False if not."""
+        now, store = time.monotonic(), self._store
+        if self._is_full or now < self._taken_at + _DOZE_AFTER_S:
+            return False
+        block_s = min(_DOZING_BLOCK_S, self._lease_s / 3)
+        if (rest_s := min(self.run.may_rest_s(store.now()), _LONGEST_DOZE_S)) < block_s:
+            return False
+
+        def goes_on(heard: int) -> bool:
+            is_as_before = 0 < heard == self.run.heard
+            return is_as_before and time.monotonic() < now + rest_s and not stopping.is_set()
+
+        entries = store.doze(self._count, block_s, self._silence_s, goes_on)
+        self.run.hear()
+        self._tend_at = 0.0
+        if entries:
+            self._step(entries, arrival(entries[-1][0]))
+        return True
+
     def _step(self, entries: list[Entry], now: float) -> None:
         self._time = max(self._time, now)
         self.run.step(entries, self._time)
+        self._has_just_taken = bool(entries)
         if entries:
+            self._taken_at = time.monotonic()
             size = sum(len(fields.get(b"data", b"")) for _, fields in entries if fields)
             fitting = _BATCH_BYTES * len(entries) // (size + 1)
             self._count = max(2, min(fitting, 8 * self._count, _LARGEST_BATCH))
 
     def tend(self) -> None:
-        if not (self.run.is_waiting or self._is_full) and self._time < self._tend_at:
+        is_pressing = self._is_full or (self.run.is_waiting and self.run.processes < _LARGE_RUN)
+        if not is_pressing and self._time < self._tend_at:
             self._store.renew()  # Between iterations, the rest is most of what a run would cost.
             return
         self._tend_at, self._is_full = self._time + self._silence_s / 4, self._store.is_full()
@@ -90,7 +127,7 @@ class Runner(threading.Thread):
         self._run = run
         self._owner = owner
         self._on_commit = on_commit
-        self._server = Server(settings, extra_timeout_s=_IDLE_BLOCK_S)
+        self._server = Server(settings, extra_timeout_s=_DOZING_BLOCK_S)
         self._store = Store(self._server, RunKeys(settings.prefix, run), settings.lease_s)
         self._backoff = Backoff(longest_s=1.0)
         self._last_problem: Fault | type[Exception] | None = None
@@ -122,20 +159,24 @@ class Runner(threading.Thread):
         log.log(logging.DEBUG if self._last_problem else logging.INFO, "run %r: serving", self._run)
         tend_every_s = min(1.0, settings.lease_s / 4, settings.silence_s / 4)
         tended_at = busy_at = time.monotonic()
+        has_dozed = False
         while not self.stopping.is_set():
             is_soon = stream.run.is_waiting or stream.run.is_writing
             block_s = _WAITING_BLOCK_S if is_soon else _IDLE_BLOCK_S
-            caught_up = stream.advance(min(block_s, tend_every_s))
-            now = time.monotonic()
-            if now >= tended_at + tend_every_s:
+            caught_up = stream.advance(0.0 if has_dozed else min(block_s, tend_every_s))
+            now, has_woken, has_dozed = time.monotonic(), has_dozed, False
+            if has_woken or now >= tended_at + tend_every_s:
                 stream.tend()
                 tended_at = now
                 self._note_recovery()
                 if not (caught_up and stream.run.is_idle(self._store.now())):
                     busy_at = now
+                    has_dozed = caught_up and stream.doze(self.stopping)
                 elif now >= busy_at + _RETIRE_AFTER_S and not stream.run.is_saving:
                     log.info("run %r: idle", self._run)
                     return
+            if caught_up and (gather_s := stream.gather_s):
+                self.stopping.wait(gather_s)
         stream.run.save(within_s=settings.timeout_s)
 
     def _note_problem(self, error: Exception) -> None:

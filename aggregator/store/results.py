@@ -9,6 +9,7 @@ from runfold.core.stored.keys import RunKeys
 from runfold.core.stored.records import Layer, LayerBody, PackedRemainder, Source, Stack, Totals
 
 PAGE = 200
+_TOTALS_PAGE = 5_000
 
 
 class ResultStore:
@@ -85,6 +86,12 @@ class ResultStore:
     def totals_down_from(self, last: int, count: int) -> list[Totals]:
         stored = self._server.client.zrevrangebyscore(self._keys.totals, last, "-inf", 0, count)
         return [Totals.unpack(data) for data in stored]
+
+    def last_page_of_totals(self, first: int) -> int | None:
+        """Where it begins, if there is more than a page of them from `first` on."""
+        client, key = self._server.client, self._keys.totals
+        found = client.zrevrangebyscore(key, "+inf", first, _TOTALS_PAGE, 1, withscores=True)
+        return int(found[0][1]) + 1 if found else None
 
     def totals_between(self, first: int, last: int) -> dict[int, Totals]:
         stored = map(

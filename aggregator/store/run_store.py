@@ -2,10 +2,10 @@
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from redis.exceptions import OutOfMemoryError
+from redis.exceptions import OutOfMemoryError, ResponseError
 
 from runfold.aggregator.run.arrivals import Entry
 from runfold.aggregator.run.full_server import Pass
@@ -15,7 +15,7 @@ from runfold.aggregator.store.commit import Commit
 from runfold.aggregator.store.results import ResultStore
 from runfold.config.redis.client import Script, Server
 from runfold.config.redis.layers import LayerReader
-from runfold.core.stored.held import Hosts, unpack_held
+from runfold.core.stored.held import Hosts, held_ids, unpack_held
 from runfold.core.stored.keys import GROUP, LAYOUT_VERSION, RunKeys
 from runfold.core.stored.layout1 import stored_tree
 from runfold.core.stored.records import (
@@ -33,6 +33,7 @@ _FULL_FOR_S = 3.0  # Longer than a refused worker waits before it tries again.
 
 _CLAIM = Script("runfold.aggregator.store", "claim")
 _COMMIT = Script("runfold.aggregator.store", "commit")
+_DOZE = Script("runfold.aggregator.store", "doze")
 _RELEASE = Script("runfold.aggregator.store", "release")
 
 
@@ -56,6 +57,7 @@ class Store:
         self.server = server
         self.results = ResultStore(server, keys)
         self._lease_ms = int(1000 * lease_s)
+        self._probe = f"{keys.base}:probe"
         self._token = ""
         self._commits = 0
         self._holding = 0  # Entries read and not yet acknowledged.
@@ -125,6 +127,49 @@ class Store:
         self._holding += len(entries)
         return entries
 
+    def doze(
+        self, count: int, block_s: float, silence_s: float, goes_on: Callable[[int], bool]
+    ) -> list[Entry]:
+        """Waits for entries and keeps the lease, for as long as the number heard from `goes_on`.
+
+        Each round is one write of the same bytes and one waking, or a fifth of redis-py's work.
+        """
+        keys, pool = self.keys, self.server.node(self.keys.snapshots).connection_pool
+        read = "XREADGROUP", "GROUP", GROUP, _CONSUMER, "COUNT", count, "BLOCK"
+        names = keys.lease, keys.meta, keys.snapshots, keys.beats, keys.marks, self._probe
+        times_ms = self._lease_ms, int(1000 * silence_s), int(1000 * _FULL_FOR_S)
+        commands = [
+            (*read, max(1, int(1000 * block_s)), "STREAMS", keys.snapshots, ">"),
+            (
+                "EVAL",
+                _DOZE.source,
+                len(names),
+                *names,
+                self._token,
+                self._commits,
+                GROUP,
+                *times_ms,
+            ),
+        ]
+        found, connection = None, pool.get_connection()
+        try:
+            packed = [b"".join(connection.pack_commands(commands))]
+            while True:
+                connection.send_packed_command(packed, check_health=False)
+                found = connection.read_response()
+                if not goes_on(connection.read_response()) or found:
+                    break
+        except ResponseError:  # The ordinary calls follow a slot that moves, or name the fault.
+            connection.disconnect()
+        finally:
+            pool.release(connection)
+        entries: list[Entry] = [
+            (entry_id, dict(zip(words[::2], words[1::2], strict=True)))
+            for entry_id, words in (found[0][1] if found else ())
+        ]
+        self._holding += len(entries)
+        return entries
+
     def has_work(self) -> bool:
         """Whether snapshots are waiting, or something has fallen due. Needs no lease."""
         client = self.server.client
@@ -141,7 +186,7 @@ class Store:
         """
         client = self.server.client
         try:
-            client.set(f"{self.keys.base}:probe", "", xx=True)
+            client.set(self._probe, "", xx=True)
         except OutOfMemoryError:
             return True
         refused_ms = client.hget(self.keys.marks, ":full")
@@ -201,7 +246,7 @@ class Store:
             pipe.hget(self.keys.windows, iteration).get(self.keys.held(iteration))
         replies = pipe.execute()
         return [
-            Unsealed(n, 0.0, WindowRecord.unpack(data).size if data else 0, list(unpack_held(ids)))
+            Unsealed(n, 0.0, WindowRecord.unpack(data).size if data else 0, held_ids(ids))
             for n, data, ids in zip(iterations, replies[::2], replies[1::2], strict=True)
         ]
 

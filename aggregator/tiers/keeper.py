@@ -83,6 +83,11 @@ class Keeper:
         return bool(self._job or self._mark.is_behind or self._room.has_excess)
 
     @property
+    def is_settled(self) -> bool:
+        """Whether it has neither work nor a fault to try again after."""
+        return not (self.is_busy or self._fault or self._mark.fault)
+
+    @property
     def is_writing(self) -> bool:
         """Whether `tend` will soon have something to do."""
         return self.is_busy and bool(self._job or self._staged is not None or self._room.has_excess)

@@ -1,5 +1,6 @@
 """What a run's commits record for its history: the mark, and the iterations that are unsaved."""
 
+import math
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -104,6 +105,11 @@ class Ledger:
         is_due = self.has_history and self.mark.cuts > 0 and time.time() >= self._cut_at + within_s
         if is_due and not self._has_news and self._tiers.liveness() != self.mark.liveness:
             self._has_news = self.mark.is_behind = True
+
+    def next_liveness_s(self, within_s: float) -> float:
+        """How long until `note_liveness` may find that."""
+        is_saved = self.has_history and self.mark.cuts > 0 and not self._has_news
+        return self._cut_at + within_s - time.time() if is_saved else math.inf
 
     def note_beating(self, count: int) -> None:
         if self.has_history and count != self.mark.beating:

@@ -18,6 +18,7 @@ from runfold.core.stored.tree import Tree
 from runfold.history.manifest import Manifest
 
 _LOOK_EVERY_S = 1.0
+_LEAVING_FIELDS = 100_000  # In one commit, during which Redis frees them and does nothing else.
 _HIDDEN_KEPT = 2_000  # So that a job that has gone back a little needs no history to go on.
 
 
@@ -63,8 +64,12 @@ class Room:
         stretches = list(self._tiers.leaving(highest, kept, kept_above, busy)) if kept else []
         self.has_excess = bool(stretches)
         if stretches:
-            mark.left_through = max(mark.left_through, stretches[-1][-1].iteration)
-            self._ledger.commit(*map(change.Leave, stretches))
+            most = max(1, _LEAVING_FIELDS // self._tiers.width())
+            for stacks in (
+                each[n : n + most] for each in stretches for n in range(0, len(each), most)
+            ):
+                mark.left_through = max(mark.left_through, stacks[-1].iteration)
+                self._ledger.commit(change.Leave(stacks))
             self._look_at = 0.0 if self._is_pressed else self._look_at
 
 

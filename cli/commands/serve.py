@@ -1,5 +1,6 @@
 """`runfold aggregate` and `runfold up`: the commands that serve until they are stopped."""
 
+import gc
 import logging
 import time
 from contextlib import ExitStack
@@ -21,6 +22,7 @@ from runfold.config.settings import DEFAULT_URL, Settings, load_settings
 from runfold.reader.dashboard import DEFAULT_PORT, ListenError, serve
 
 _LOOPBACK = "127.0.0.1"
+_YOUNG_OBJECTS, _COLLECT_EVERY_S = 200_000, 60.0
 _REDIS_PORT = Address.parse(DEFAULT_URL).hosts[0][1]
 
 log = logging.getLogger("runfold")
@@ -155,6 +157,12 @@ def _drain(aggregator: Aggregator) -> None:
 
 
 def _keep_going(aggregator: Aggregator) -> NoReturn:
+    # By default, a seventh of a large run's time goes to collections that find nothing.
+    gc.set_threshold(_YOUNG_OBJECTS, 1, 1)
+    collect_at = time.monotonic() + _COLLECT_EVERY_S
     while aggregator.is_running():
         time.sleep(0.5)
+        if time.monotonic() >= collect_at:  # A run that was let go of has cycles.
+            gc.collect()
+            collect_at = time.monotonic() + _COLLECT_EVERY_S
     raise CommandError("the aggregator has failed; the log above says why")

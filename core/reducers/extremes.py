@@ -20,6 +20,9 @@ class _Extreme(Columnar):
     def fields(self, totals: Floats) -> dict[str, list[Any]]:
         return {"": totals[1].tolist()}
 
+    def own_values(self, states: Floats) -> Floats:
+        return np.asarray(states[1])
+
     def possible(self, states: Floats) -> bool:
         return super().possible(states) and bool(np.isfinite(states[1]).all())
 

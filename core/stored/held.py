@@ -10,6 +10,8 @@ Hosts = dict[bytes, str | None]  # Entry id → a guest's host, or None. In the 
 
 
 def pack_held(hosts: Mapping[bytes, str | None]) -> bytes:
+    if hosts and not any(hosts.values()):
+        return b" ".join(hosts) + b" "
     return b"".join(
         b"%b@%b " % (entry_id, host.encode().hex().encode()) if host else entry_id + b" "
         for entry_id, host in hosts.items()
@@ -19,6 +21,10 @@ def pack_held(hosts: Mapping[bytes, str | None]) -> bytes:
 def unpack_held(data: bytes | None) -> Hosts:
     words = (word.partition(b"@") for word in (data or b"").split())
     return {entry_id: bytes.fromhex(host.decode()).decode() or None for entry_id, _, host in words}
+
+
+def held_ids(data: bytes | None) -> list[bytes]:
+    return data.split() if data and b"@" not in data else list(unpack_held(data))
 
 
 def arrival(entry_id: bytes) -> float:

@@ -33,6 +33,16 @@ def test_a_resume_hides_later_iterations_and_what_the_old_process_goes_on_to_log
     assert (notice["attempt"], notice["iteration"]) == (1, 2)
 
 
+def test_a_long_resume_drops_its_totals_a_page_at_a_time(sim, monkeypatch):
+    monkeypatch.setattr("runfold.aggregator.store.results._TOTALS_PAGE", 3)
+    train(sim.join(0, 1), range(12))
+    sim.drain()
+    train(sim.join(0, 1, resume_from=1), [2], steps=1)
+    sim.drain()
+    assert sim.column("steps") == {0: 10, 1: 20, 2: 21}
+    assert sim.client.zcard(sim.keys.totals) == 3
+
+
 def test_an_old_process_may_still_add_to_the_iterations_that_were_kept(sim):
     a, b = sim.ranks(2)
     train(a, (0, 1))

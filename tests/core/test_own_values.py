@@ -3,6 +3,7 @@
 import math
 import random
 
+import numpy as np
 import pytest
 
 from runfold.core.merge import merge
@@ -54,3 +55,13 @@ def test_of_many_workers_the_lowest_the_highest_and_the_senders_of_nans_are_kept
     values = sorted(text for _, key, text in cells if key == "all")
     assert values == sorted(map(str, [*range(8), *range(92, 100), "nan", 50]))
     assert sum(key == "some" for _, key, _ in cells) == 64
+
+
+@pytest.mark.parametrize("arrange", [np.sort, np.round, np.copy, np.zeros_like])
+def test_of_thousands_of_workers_the_ends_are_those_of_a_sort(arrange):
+    values, own = arrange(np.random.default_rng(0).normal(size=3_000)), OwnValues()
+    own.workers = list(map(str, range(len(values))))
+    own.add_numbers(["x"], np.array([0, len(values)]), np.arange(len(values)), values)
+    [numbers], ordered = own.numbers, sorted(values)
+    assert sorted(numbers.values) == ordered[:8] + ordered[-8:]
+    assert (values[numbers.workers] == numbers.values).all()
