@@ -1,7 +1,7 @@
 """The process that serves a stand-in for which nothing is set up: a local server, an aggregator.
 
 Each line of stdin is a JSON value: the settings, then each run's name, then null. If the script
-dies, stdin ends instead. Either way its runs are drained. stdout has the URL, or an error.
+dies, stdin ends instead. Either way its runs are drained. stdout has answers and errors.
 """
 
 import json
@@ -39,6 +39,8 @@ def _serve(settings: Settings) -> None:
             else:
                 aggregator.also_serve(run)
             stack.callback(report_deaths, settings, run)
+            aggregator.announce()
+            _say(serving=run)
 
 
 def _say(**fields: str) -> None:

@@ -10,6 +10,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from threading import get_ident
@@ -32,6 +33,7 @@ _MOST_WAITING = 200_000  # Values. Past it the caller waits for the thread, so m
 _SAMPLES_FOR_A_VALUE = 16  # They take as much memory.
 
 _OPEN: dict["Channel", object] = {}
+_HAS_EXITED = False
 
 
 @dataclass(slots=True)
@@ -129,7 +131,17 @@ class Channel:
                 self._pump(may_hold=False)
                 if error is not None:
                     self._producer._note_end(error)
+                if self.run and self.run.is_local:
+                    self._wait_while_server_takes()
                 self._producer.close()
+
+    def _wait_while_server_takes(self) -> None:
+        """A close would leave a backlog to `runfold sync`, of which such a script knows nothing."""
+        sent = None
+        while (worker := self._producer._worker) and sent != (
+            sent := worker.delivery.counts().sent
+        ):
+            worker.delivery.wait_until_sent(worker.plan.settings.timeout_s)
 
     def highest_step(self) -> int:
         with self._lock:
@@ -137,11 +149,12 @@ class Channel:
         return max(self.last_step, 0)
 
     def _make_room(self) -> None:
-        try:
-            self.open()
-        except RuntimeError:  # Python starts no thread once it is exiting.
-            warn_once("late", "what is logged while Python exits is left out")
+        if not _HAS_EXITED:
+            with suppress(RuntimeError):  # Python starts no thread once it is exiting.
+                self.open()
         if not self._opening:
+            if self.run:
+                warn_once("late", "what is logged while Python exits is left out")
             self._points.clear()
         elif self._waiting > _MOST_WAITING:
             self.hurry()
@@ -209,10 +222,12 @@ def _copy(producer: Producer) -> Channel:
 
 
 def _close_all() -> None:
+    global _HAS_EXITED
     channels = list(_OPEN.copy())
     failures.note_exit(worker for each in channels if (worker := each._producer._worker))
     for channel in channels:
         channel.close()
+    _HAS_EXITED = True
     destination.stop_companions()
 
 

@@ -33,16 +33,19 @@ class _Companion:
         )
         assert self._process.stdin and self._process.stdout
         self._orders, self._answers = self._process.stdin, self._process.stdout
-        self.tell({"data_dir": str(settings.data_dir), "prefix": settings.prefix})
-        self.greeting: dict[str, str] = json.loads(self._answers.readline() or "{}")
+        self.greeting = self.ask({"data_dir": str(settings.data_dir), "prefix": settings.prefix})
 
-    def tell(self, value: object) -> None:
+    def ask(self, value: object) -> dict[str, str]:
+        self._tell(value)
+        return dict(json.loads(self._answers.readline() or "{}"))
+
+    def _tell(self, value: object) -> None:
         with suppress(OSError):  # It has died. Its server is gone too, and the Producer says so.
             self._orders.write(json.dumps(value).encode() + b"\n")
 
     def stop(self) -> None:
         """Waits until history has the runs."""
-        self.tell(None)
+        self._tell(None)
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_LAST_WAIT_S)
             for line in self._answers:
@@ -76,7 +79,8 @@ def with_server(settings: Settings) -> Settings:
 def have_served(settings: Settings, run: str) -> None:
     """Given the settings as they were before `with_server`."""
     if not settings.url and (companion := _companions.get((settings.data_dir, settings.prefix))):
-        companion.tell(run)
+        with _lock:
+            companion.ask(run)  # Or a short script could find no aggregator, and warn of that.
 
 
 def stop_companions() -> None:

@@ -61,6 +61,7 @@ class OpenedRun:
         self.settings = destination.with_server(setup.settings)
         self.claim, self._is_agreed = claim_name(self.settings, setup.place, wish)
         self.name = self.claim.name
+        self.is_local = self.settings.url != setup.settings.url  # A companion serves it.
         self._labels = {}
         for name, given in (labels or {}).items():
             try:

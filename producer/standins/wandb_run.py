@@ -57,7 +57,7 @@ class Run:
         if type(data) is not dict and not isinstance(data, Mapping):
             raise TypeError(f"wandb.log takes a mapping, not {type(data).__name__}")
         if self._is_finished:
-            warn_once("finished", f"run {self.name} has finished, so it takes no more values")
+            self._warn_finished()
             return
         if step is not None and not self._move_to(step):
             return
@@ -102,7 +102,13 @@ class Run:
         self._is_row_plain = True
 
     def _set_figures(self, figures: Mapping[str, Any]) -> None:
-        values.add_leaves(self._figures, figures, SUMMARY)
+        if self._is_finished:
+            self._warn_finished()
+        else:
+            values.add_leaves(self._figures, figures, SUMMARY)
+
+    def _warn_finished(self) -> None:
+        warn_once("finished", f"run {self.name} has finished, so it takes no more values")
 
     def _send_the_rest(self) -> None:
         if self._row:
@@ -207,7 +213,7 @@ def syncing_channel() -> Channel | None:
 
 def _leave_rows_to_parent() -> None:
     for run in ACTIVE:
-        run._row, run._figures, run._on_finish = {}, {}, ignore
+        run._row, run._figures = {}, {}
 
 
 os.register_at_fork(after_in_child=_leave_rows_to_parent)

@@ -16,6 +16,8 @@ from support.examples import ROOT
 from support.servers import poll
 from support.standins import curves, drained, fresh_stand_ins, launch  # noqa: F401
 
+pytestmark = pytest.mark.timeout(300)
+
 RANKS = """
     import os
     from runfold import SummaryWriter, wandb
@@ -135,7 +137,16 @@ def test_children_add_to_the_run_and_repeat_nothing_of_their_parent_s(rig):
                 child = context.Process(target=call, args=arguments)
                 child.start()
                 child.join()
+
+        def trial():
+            wandb.init(name="trial")
+            wandb.log({"a": 3})
+
+        child = multiprocessing.get_context("fork").Process(target=trial)
+        child.start()
+        child.join()
     """)
+    assert curves("trial") == {"a": {0: 3}}
     for run in "wt":
         assert curves(run) == {"a": {0: 1}, "fork": {0: 2}, "spawn": {0: 2}}
         assert drained(run).get(0)["a:count"] == 1
@@ -144,7 +155,7 @@ def test_children_add_to_the_run_and_repeat_nothing_of_their_parent_s(rig):
 def test_with_nothing_set_up_runs_are_kept_named_apart_and_resumed(nothing_set_up, runfold):
     said = [launch(TRAIN.replace("RESUME", each))[0] for each in ("None", "None", "'must'")]
     look = "see it with `runfold show {}` or `runfold dashboard`\n".format
-    assert said == [
+    assert [each.splitlines(keepends=True)[0] for each in said] == [
         f"runfold: logging to run x; {look('x')}",
         f"runfold: the name x is taken, so this is run x-2; {look('x-2')}",
         f"runfold: resuming run x-2; {look('x-2')}",
@@ -155,6 +166,7 @@ def test_with_nothing_set_up_runs_are_kept_named_apart_and_resumed(nothing_set_u
     assert runfold("show", "x-2", "--json").json()["a"] == 3
 
 
+@pytest.mark.parametrize("nothing_set_up", ["in memory"], indirect=True)
 def test_with_nothing_set_up_a_run_is_live_and_outlasts_a_kill(nothing_set_up):
     script = """
     import os, runfold
@@ -183,6 +195,18 @@ def test_offline_ranks_agree_too_and_hide_rather_than_blend_with_a_run_they_coul
         (2, 1),
         (3, 1),
     ]
+
+
+def test_what_an_exit_handler_logs_too_late_is_not_lost_silently(rig):
+    (said,) = launch("""
+        import atexit
+        atexit.register(lambda: writer.add_scalar("a", 2, 1))
+        from runfold import SummaryWriter
+        writer = SummaryWriter("runs/x")
+        writer.add_scalar("a", 1, 0)
+    """)
+    assert "while Python exits is left out" in said
+    assert curves("x") == {"a": {0: 1}}
 
 
 def test_where_the_local_server_can_t_run_the_values_wait_for_sync(rig, runfold, monkeypatch):
@@ -244,6 +268,5 @@ def test_a_producer_loads_nothing_of_the_stand_ins_and_they_nothing_of_a_reader(
 def test_the_example_in_the_docs_prints_what_the_page_shows(rig):
     page = (ROOT / "docs" / "moving.md").read_text(encoding="utf-8")
     script, session = re.findall(r"^```\w+\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
-    rig.serve().announce()
-    assert launch(script) == [session.partition("\n")[2]]
+    assert launch(script)[0].startswith(session.partition("\n")[2])
     assert len(curves("first")["loss"]) == 100

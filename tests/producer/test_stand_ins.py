@@ -5,6 +5,7 @@ import copy
 import gc
 import math
 import pickle
+import re
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 
 from runfold import SummaryWriter, wandb
 from runfold.producer.process.lifecycle import open_workers
+from support.examples import ROOT
 from support.servers import poll
 from support.standins import curves, drained, fresh_stand_ins, warnings_in  # noqa: F401
 
@@ -170,6 +172,19 @@ def test_a_resume_that_repeats_steps_replaces_them_and_a_rewind_hides_the_rest()
     train(1, 3, resume_from="x?_step=0")
     train(1, 4, id="x", resume="allow")
     assert curves("x") == {"a": {0: 1, 1: 3, 2: 4}}
+
+
+def test_naming_and_resuming_need_only_the_documented_rights_of_a_worker(own_server, monkeypatch):
+    page = (ROOT / "docs" / "servers.md").read_text(encoding="utf-8")
+    rules = re.findall(r"\(.*?\)|\S+", re.search(r"^user worker (.*)", page, re.MULTILINE)[1])
+    own_server.start().client.execute_command("ACL", "SETUSER", "worker", *rules)
+    monkeypatch.setenv("RUNFOLD_URL", own_server.url.replace("//", "//worker:WORKER_PASSWORD@"))
+    monkeypatch.delenv("RUNFOLD_PREFIX")
+    runs = []
+    for host, run_id in enumerate("abb"):
+        monkeypatch.setenv("RUNFOLD_SPOOL_DIR", f"host{host}")
+        runs.append(train(name="x", id=run_id, resume="allow"))
+    assert [(run.name, run.starting_step) for run in runs] == [("x", 0), ("x-2", 0), ("x-2", 3)]
 
 
 def test_resume_auto_goes_on_only_with_a_run_that_failed():
