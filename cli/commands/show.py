@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from runfold.cli.connection import reading, require_run
+from runfold.cli.display import figures
 from runfold.cli.display.by_worker import by_worker_table
 from runfold.cli.display.epoch import epoch_report, is_epoch_field
 from runfold.cli.display.format import (
@@ -32,6 +33,7 @@ from runfold.core.stored.text import parse, render
 from runfold.reader.by_worker import ONLY_EXTREMES, may_be_extremes, values_of
 from runfold.reader.export.sink import as_row
 from runfold.reader.fields import is_derived
+from runfold.reader.figures import kind_of
 from runfold.reader.sources.interface import StoredRun
 from runfold.reader.sources.opening import open_source
 from runfold.reader.wording import some_of
@@ -41,6 +43,7 @@ _FIRST = ("nan", "inf", "nonfinite_workers", "pooled", "delta", "per_s", "std", 
 _LAST = ("slowest", "skew", "weight", "count")
 _LABELS = {"nonfinite_workers": "from"}
 _ALARMING = _FIRST[:3]
+_SHOWN_OTHERWISE = ("kind", "counts", "edges", "error", "left_out")
 
 
 def show(
@@ -94,7 +97,7 @@ def show(
         out.print(Text(trouble, ALARM))
     if labels:
         print_block(labels)
-    metrics = _by_metric(result)
+    metrics = {k: own for k, own in _by_metric(result).items() if not figures.has_block(k, result)}
     if (report := epoch_report(result)) is not None:
         metrics = {key: derived for key, derived in metrics.items() if not is_epoch_field(key)}
         out.print()
@@ -102,6 +105,9 @@ def show(
     if metrics:
         out.print()
         print_block(_metrics_table(result, metrics))
+    for block in figures.blocks(result):
+        out.print()
+        print_block(block)
 
 
 def _show_record(run: StoredRun, as_json: bool) -> None:
@@ -161,12 +167,19 @@ def _metrics_table(result: Result, metrics: Mapping[str, Mapping[str, Any]]) -> 
     rows = table("metric", "value", "details", right=("value",))
     nonfinite = set(nonfinite_keys(result))
     for key, derived in metrics.items():
-        details = (_detail(name, derived[name]) for name in sorted(derived, key=_position))
+        names = sorted(derived.keys() - _SHOWN_OTHERWISE, key=lambda name: (_position(name), name))
+        details = [_detail(name, derived[name]) for name in names]
+        if kind_of(key, result) == "histogram":
+            details.insert(0, figures.bars(key, result))
         rows.add_row(
             cell(key, ALARM if key in nonfinite else ""),
             value_cell(result[key], longest=40),
             Text("  ").join(details),
         )
+        for name, reason in derived.get("left_out", {}).items():
+            rows.add_row(
+                cell(f"{key}/{name}"), Text("–", QUIET), cell(f"left out: {reason}", QUIET)
+            )
     return rows
 
 

@@ -5,7 +5,7 @@ from rich.text import Text
 from runfold.cli.display.format import GOOD, WARNING, cell
 from runfold.core.result import Result
 from runfold.reader.fields import is_derived, nonfinite
-from runfold.reader.wording import counted, some_of
+from runfold.reader.wording import counted, printable, some_of
 
 
 def heading(run: str, result: Result) -> Text:
@@ -41,4 +41,5 @@ def troubles(result: Result) -> list[str]:
         found.append(f"missing {counted(result.expected - result.workers, 'worker')}")
     if result.conflicts:
         found.append(f"conflicting definitions of {some_of(result.conflicts, 3)}")
-    return found
+    errors = (field for field in result if field.endswith(":error") and is_derived(field, result))
+    return found + [printable(str(result[field])) for field in errors]

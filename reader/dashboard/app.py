@@ -76,6 +76,14 @@ class _GroupsRequest(_RunRequest):
     runs: list[_Run]
 
 
+class _FigureRequest(_RunRequest):
+    """The query of `/api/figure`."""
+
+    key: _Key
+    at: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+    known: str = ""  # The stamp of an earlier answer.
+
+
 class _WorkersRequest(_RunRequest):
     """The query of `/api/workers`."""
 
@@ -113,6 +121,7 @@ class Dashboard:
             Route("/api/runs", self._table),
             Route("/api/groups", self._groups),
             Route("/api/mean", self._mean),
+            Route("/api/figure", self._figure),
             Route("/api/workers", self._workers),
             Route("/api/system", self._system),
             Route("/metrics", self._metrics),
@@ -191,6 +200,11 @@ class Dashboard:
             if query.attempt is None:
                 raise
             raise HTTPException(404, str(error)) from None
+
+    def _figure(self, request: Request) -> Response:
+        query = _parse(_FigureRequest, request)
+        with self._runs.view(query.run) as view:
+            return _json(view.figure(query.key, query.at, query.known))
 
     def _workers(self, request: Request) -> Response:
         query = _parse(_WorkersRequest, request)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from runfold.core.fields import base_key
 from runfold.core.stored.text import render
+from runfold.reader.figures import kind_of
 
 _ITEM_CHARS = 2_000
 
@@ -39,14 +40,24 @@ class Catalog:
     def timed_keys(self) -> list[str]:
         return [key for key, suffixes in self._suffixes.items() if ":slowest" in suffixes]
 
+    def figures(self) -> dict[str, str]:
+        kinds = {key: kind_of(key, self._latest) or "" for key in self._suffixes}
+        return {
+            k: kind for k, kind in kinds.items() if kind in ("evaluation", "array", "histogram")
+        }
+
+    def error_of(self, key: str) -> str | None:
+        return self._latest.get(f"{key}:error")
+
     def listing(self) -> dict[str, Any]:
-        """The latest values as pairs: of keys, of derived fields, and of what can't be charted."""
+        """As pairs: the latest values of keys, of derived fields and of items; figures' kinds."""
         lists: dict[str, list[Any]] = {"keys": [], "derived": [], "items": []}
+        lists["figures"] = list(self.figures().items())
         for field, value in self._latest.items():
             is_key = field in self._suffixes
             if is_number(value):
                 lists["keys" if is_key else "derived"].append((field, value))
-            elif is_key:
+            elif is_key and not kind_of(field, self._latest):
                 text = value if isinstance(value, str) else render(value)
                 lists["items"].append((field, text[:_ITEM_CHARS] + "…" * (len(text) > _ITEM_CHARS)))
         return lists

@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -125,9 +126,13 @@ def _flag(field: str, text: str) -> float:
     return 1.0 if field.endswith(NONFINITE) else _FLAGS.get(text, math.nan)
 
 
+def even_sample(values: NDArray[Any], most: int) -> NDArray[Any]:
+    """It has both ends, so that a chart spans its axis."""
+    return values[np.linspace(0, len(values) - 1, min(len(values), most)).round().astype(np.intp)]
+
+
 def _sample(rows: NDArray[np.intp], is_quick: Flags) -> NDArray[np.intp]:
-    """The quick ones, and an even sample of the rest with both ends, so a chart spans its axis."""
-    slow, is_chosen = np.flatnonzero(~is_quick), is_quick.copy()
-    places = np.linspace(0, len(slow) - 1, min(len(slow), _SAMPLE_ROWS))
-    is_chosen[slow[places.round().astype(np.intp)]] = True
+    """The quick ones, and an even sample of the rest."""
+    is_chosen = is_quick.copy()
+    is_chosen[even_sample(np.flatnonzero(~is_quick), _SAMPLE_ROWS)] = True
     return rows[is_chosen]

@@ -11,13 +11,16 @@ from runfold.core.fields import base_key
 from runfold.core.limits import MIB
 from runfold.reader.by_worker import may_be_extremes
 from runfold.reader.dashboard.catalog import Band, Catalog
-from runfold.reader.dashboard.columns import NONFINITE, ColumnCache
+from runfold.reader.dashboard.columns import NONFINITE, ColumnCache, even_sample
 from runfold.reader.dashboard.curves import Axis, curve, resume_marks, within
+from runfold.reader.dashboard.figures import Grid, grids_of, marker_of, over_time, remarks_on
 from runfold.reader.dashboard.system import system_view
 from runfold.reader.dashboard.tiles import OwnParts, cards, most_telling, tiles
 from runfold.reader.fields import finite
+from runfold.reader.figures import HISTOGRAM_SUFFIXES, Histogram, kind_of
 from runfold.reader.findings.gathering import findings_of
 from runfold.reader.findings.lookout import Lookout
+from runfold.reader.sources.blocks import values_of
 from runfold.reader.sources.interface import StoredRun
 from runfold.reader.sources.values import WHOLE_RUN, Floats, Iterations, Span
 
@@ -25,6 +28,7 @@ _COLUMNS_BYTES = 256 * MIB
 _CHART_BUDGET_S = 1.0  # For reading, in one request. The page asks again for the rest.
 _WORKER_BUDGET_S = 0.5
 _RECENT_ITERATIONS = 20
+_STOPS, _HISTOGRAMS = 500, 120  # Of a figure's slider, and side by side.
 _CLOCKS = (":time", ":elapsed")
 
 
@@ -101,6 +105,40 @@ class RunView:
         self._columns.shrink(_COLUMNS_BYTES, spared=fields)
         # Copies, since the next request may fill in more while these are still in use.
         return progress, self._x(x).copy(), [self._columns[key].copy() for key in keys]
+
+    def figure(self, key: str, at: int | None, known: str) -> dict[str, Any]:
+        """As of the last iteration up to `at` that has it. With no grids if they are `known`."""
+        self._catch_up()
+        kind = self._catalog.figures().get(key, "")
+        progress = self._columns.read([marker := marker_of(key, kind)], _CHART_BUDGET_S)
+        having = self._columns.iterations[~np.isnan(self._columns[marker])]
+        place = len(having) if at is None else max(1, int(having.searchsorted(at, "right")))
+        result = self._run.result(int(having[place - 1])) if len(having) else None
+        remarks = remarks_on(key, result or {})
+        if (error := self._catalog.error_of(key)) and error not in remarks:
+            remarks.append(f"latest: {error}")
+        answer = {"progress": progress, "remarks": remarks, "count": len(having)}
+        if result is None:
+            return {**answer, "stops": [], "grids": [], "stamp": ""}
+        stamp = f"{result.iteration} {result.revision} {result.time} {len(having)}"
+        stops = np.union1d(even_sample(having, _STOPS), [result.iteration]).tolist()
+        answer |= {"iteration": result.iteration, "stops": stops, "stamp": stamp}
+        if stamp == known:
+            return answer
+        grids = grids_of(key, result)
+        if kind == "histogram":
+            grids[:0] = self._histograms(key, even_sample(having, _HISTOGRAMS))
+        return {**answer, "grids": [grid._asdict() for grid in grids]}
+
+    def _histograms(self, key: str, iterations: Iterations) -> list[Grid]:
+        columns = self._run.columns(iterations, [key + suffix for suffix in HISTOGRAM_SUFFIXES])
+        values = {name: values_of(name, column, None) for name, column in columns.items()}
+        found = {}
+        for row, iteration in enumerate(iterations.tolist()):
+            fields = {name: own[row] for name, own in values.items() if own[row] is not None}
+            if kind_of(key, fields):
+                found[iteration] = Histogram.of(key, fields)
+        return [over_time(found)] if len(found) > 1 else []
 
     def workers(self, key: str | None, until: int | None, start: int = 0) -> dict[str, Any]:
         """The findings from `start` to `until`, and each worker's last values of `key` there."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from runfold.core.result import ABOUT, Result
 from runfold.core.stored.text import strict_json
+from runfold.reader.export.points import points_of
 from runfold.reader.following.turns import Turns
 from runfold.reader.sources.values import Block
 
@@ -88,6 +89,8 @@ class Names:
 class Curves(Sink):
     """A tool that keeps a curve for each key, to which points can be added but not changed."""
 
+    splits_matrices = False  # Into a curve for each cell, where it has no other way to keep them.
+
     def __init__(self) -> None:
         super().__init__()
         self._turns = Turns()
@@ -104,7 +107,7 @@ class Curves(Sink):
 
     def _new_points(self, row: Row) -> Iterator[tuple[str, Any]]:
         iteration = row[":iteration"]
-        for key, value in row.items():
+        for key, value in points_of(row, self.splits_matrices).items():
             if key[0] == ":" and key not in (":workers", ":expected"):
                 continue
             if value is None:

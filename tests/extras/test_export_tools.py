@@ -19,6 +19,7 @@ from runfold.reader.export.formats.parquet import Parquet
 from runfold.reader.export.formats.tensorboard import TensorBoard
 from runfold.reader.export.sink import as_row
 from support.commands import as_process
+from support.figures import MATRICES, WEIGHTS, log_figures
 from support.needs import need
 from support.watchers import Running, log_items, result
 
@@ -111,7 +112,7 @@ def test_a_followed_parquet_file_is_whole_after_ctrl_c(rig, tmp_path):
 
 def events():
     accumulators = library("tensorboard.backend.event_processing.event_accumulator")
-    return accumulators.EventAccumulator("out").Reload()
+    return accumulators.EventAccumulator("out", {"histograms": 0}).Reload()
 
 
 def curve(tag):
@@ -241,15 +242,19 @@ def test_a_store_that_mlflow_cannot_open_is_named_without_its_password(rig, caps
     assert "MLflow can't start a run" in report and "hunter2" not in report
 
 
+def wandb_records():
+    (log,) = Path("out/wandb").glob("offline-run-*/run-*.wandb")
+    inspect = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", str(log)]
+    return list(map(json.loads, subprocess.check_output(inspect).splitlines()))
+
+
 def test_wandb_has_every_value_on_an_axis_of_iterations(rig, tmp_path):
     library("wandb")
     publish(rig, [*ROWS, {"_step": 50, "iteration": 60, "media": {"_type": "html-file"}}])
     with Running(tmp_path, "export", "run", "--to", "wandb", "--out", "out", "-f") as command:
         command.until(Path("out").exists)
         assert command.stop() == 0, command.err
-    (log,) = Path("out/wandb").glob("offline-run-*/run-*.wandb")
-    inspect = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", str(log)]
-    records = list(map(json.loads, subprocess.check_output(inspect).splitlines()))
+    records = wandb_records()
     kinds = "run", "config", "metric", "history", "exit"
     of_type = {kind: [each[kind] for each in records if kind in each] for kind in kinds}
     rows = [each["item"] for each in of_type["history"]]
@@ -267,3 +272,42 @@ def test_wandb_has_every_value_on_an_axis_of_iterations(rig, tmp_path):
     assert of_type["metric"][0]["step_metric"] == "iteration"
     assert of_type["config"] == [{"update": CONFIG}]
     assert (of_type["run"][0]["display_name"], of_type["exit"][0]["exit_code"]) == ("run", 0)
+
+
+def test_tensorboard_gets_real_histograms_a_table_and_a_curve_for_each_class(rig):
+    library("tensorboard")
+    log_figures(rig)
+    export("tensorboard")
+    first, _ = (each.histogram_value for each in events().Histograms("weights:histogram"))
+    assert (first.bucket_limit, first.bucket) == ([0, 1, 2], [1, 2, 1])
+    assert (first.min, first.num, first.sum) == (-5, 4, sum(WEIGHTS[0]))
+    assert curve("val/class_recall/cat") == [(0, 0.5), (5, 1)]
+    assert curve("load/0") == [(0, 0), (5, 1)]
+    table = events().Tensors(":text/val/confusion")[0].tensor_proto.string_val[0]
+    html = library("tensorboard.plugin_util").markdown_to_safe_html(table)
+    assert "<tr><th>&lt;b&gt;dog&lt;/b&gt;</th><td>0</td><td>2</td><td>0</td></tr>" in html
+
+
+def test_mlflow_gets_each_cell_and_tables_get_the_lists(rig):
+    mlflow, parquet = library("mlflow"), library("pyarrow.parquet")
+    log_figures(rig)
+    export("parquet")
+    matrices = parquet.read_table("out")["val/confusion"].drop_null().to_pylist()
+    assert list(map(json.loads, matrices)) == MATRICES
+    Path("out").unlink()
+    export("mlflow")
+    client = mlflow.MlflowClient(f"sqlite:///{Path('out/mlflow.db').absolute()}")
+    (run,) = client.search_runs([client.get_experiment_by_name("runfold").experiment_id])
+    assert run.data.metrics["val/confusion/cat/cat"] == MATRICES[1][0][0]
+
+
+def test_wandb_gets_its_own_histograms(rig, tmp_path):
+    library("wandb")
+    log_figures(rig)
+    with Running(tmp_path, "export", "run", "--to", "wandb", "--out", "out", "-f") as command:
+        command.until(Path("out").exists)
+        assert command.stop() == 0, command.err
+    first = next(each["history"]["item"] for each in wandb_records() if "history" in each)
+    histogram = [first[f"weights:histogram.{name}"] for name in ("_type", "values", "bins")]
+    assert histogram == ["histogram", [1, 2, 1], [-5, 0, 1, 2]]
+    assert json.loads(first["val/confusion"]) == MATRICES[0]

@@ -16,6 +16,7 @@ const USUAL = {
   log: false,
   bands: true,
   attempts: false,
+  at: null, // The iteration of the figures, if not the last.
   from: null,
   to: null,
   of: "", // The run of the Workers and System tabs, when several are overlaid.

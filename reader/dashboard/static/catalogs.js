@@ -4,11 +4,11 @@ import { get, inTurns } from "./api.js";
 import { CLOCKS } from "./readout.js";
 import { view } from "./view.js";
 
-const catalogs = new Map(); // [run, attempt] as JSON → {version, keys, derived, items}.
+const catalogs = new Map(); // [run, attempt] as JSON → {version, keys, derived, items, figures}.
 
 const idOf = ({ run, attempt }) => JSON.stringify([run, attempt]);
 
-/** {keys, derived, items}, each a Map to the latest value. Undefined until it has been fetched. */
+/** {keys, derived, items}, each a Map to the latest value, and `figures`, to their kinds. */
 export const catalogOf = (run, attempt) => catalogs.get(idOf({ run, attempt }));
 
 export const numericKeys = (run) => [...(catalogOf(run)?.keys.keys() ?? [])];

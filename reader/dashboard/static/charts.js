@@ -5,6 +5,7 @@ import { axis, catalogOf, fetchCatalogs, keepCatalogs, named } from "./catalogs.
 import { Chart } from "./chart.js";
 import { byId, counted, fill, h, keepingFocus, swatch, table, whole } from "./dom.js";
 import { groupValues, isGrouped } from "./groups.js";
+import { showFigures } from "./figures.js";
 import { fetchSeries, isCurrent, queryFor, sourcesOf } from "./series.js";
 import { showProgress, showToolbar } from "./toolbar.js";
 import { placeOf, view } from "./view.js";
@@ -106,16 +107,18 @@ function arrange() {
   const known = view.runs.map((run) => catalogOf(run));
   const matches = view.chart ? (key) => key === view.chart : matcher(view.filter);
   const wanted = view.chart || view.filter;
-  const derived = named("derived").filter((each) => wanted.includes(":") || each.endsWith(":per_s"));
+  const derived = named("derived").filter(
+    (each) => wanted.includes(":") || each.endsWith(":per_s"),
+  );
   const keys = [...new Set([...named("keys"), ...derived])]
     .filter(matches)
     .sort(new Intl.Collator("en", { numeric: true }).compare);
   const items = named("items").filter(matches).sort();
-  const isLoaded = known.some(Boolean);
-  const next = JSON.stringify([keys, items.length > 0, [...pages], isLoaded, keys.length || wanted]);
+  const isEmpty = !showFigures(readable, matches) && known.some(Boolean);
+  const next = JSON.stringify([keys, items.length > 0, [...pages], isEmpty, keys.length || wanted]);
   if (next !== layout) {
     layout = next;
-    keepingFocus(byId("groups"), () => build(keys, items.length > 0, isLoaded));
+    keepingFocus(byId("groups"), () => build(keys, items.length > 0, isEmpty));
   }
   byId("groups").classList.toggle("alone", Boolean(view.chart));
   for (const [key, chart] of charts) {
@@ -128,7 +131,7 @@ function arrange() {
   if (items.length) fill(byId("items"), itemTable(items, known));
 }
 
-function build(keys, hasItems, isLoaded) {
+function build(keys, hasItems, isEmpty) {
   const before = new Map(charts);
   const top = scrollY; // While the cards are being moved the page is short, and would jump.
   charts.clear();
@@ -150,7 +153,7 @@ function build(keys, hasItems, isLoaded) {
     sections.push(
       h("section.group", null, h("h2", null, "Latest items"), h("div", { id: "items" })),
     );
-  if (!sections.length && isLoaded) {
+  if (!sections.length && isEmpty) {
     const wanted = view.chart || view.filter;
     const text = wanted
       ? `No key matches “${wanted}”.`
@@ -182,7 +185,9 @@ function paged(name, list, noun, render) {
 
 function itemTable(items, known) {
   const values = (key) => known.map((each) => h("td.text", null, each?.items.get(key) ?? "–"));
-  const rows = items.slice(0, MOST_ITEMS).map((key) => h("tr", null, h("td", null, key), values(key)));
+  const rows = items
+    .slice(0, MOST_ITEMS)
+    .map((key) => h("tr", null, h("td", null, key), values(key)));
   const rest = items.length - MOST_ITEMS;
   return [
     table(["Key", ...view.runs.map((run) => [swatch(placeOf(run)), run])], rows),

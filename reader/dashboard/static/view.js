@@ -23,6 +23,7 @@ export const linkToRuns = (runs) =>
     runs,
     colors: [],
     chart: "",
+    at: null,
     from: null,
     to: null,
     of: "",

@@ -19,6 +19,8 @@ _LONGEST_STEM = 240  # Of 250, leaving room for a digest.
 class MLflow(Curves):
     """Numbers as metrics, sent in batches, and the config as params."""
 
+    splits_matrices = True
+
     def __init__(self, out: str, run: str) -> None:
         super().__init__()
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")

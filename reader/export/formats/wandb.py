@@ -5,7 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from runfold.config.extras import import_extra
+from runfold.reader.export.points import Binned, Matrix
 from runfold.reader.export.sink import Curves, ExportError, Names, as_text
 from runfold.reader.fields import as_number
 
@@ -20,6 +23,7 @@ class WandB(Curves):
         super().__init__()
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         wandb = import_extra("wandb", extra="wandb")
+        self._histogram = wandb.Histogram
         self.faults = (wandb.Error,)
         self._names = Names(_clean, self.renamed, reserved=[_AXIS])
         folder = Path(out).expanduser().absolute()
@@ -47,12 +51,19 @@ class WandB(Curves):
         self._run.config.update({names[key]: value for key, value in config.items()})
 
     def add(self, iteration: int, time: float, points: Mapping[str, Any]) -> None:
-        # A mapping goes as text too: W&B would take one with a `_type` for media.
-        values = {
-            self._names[key]: as_text(value) if (number := as_number(value)) is None else number
-            for key, value in points.items()
-        }
+        values = {self._names[key]: self._value(value) for key, value in points.items()}
         self._run.log({**values, _AXIS: iteration, "_timestamp": time})
+
+    def _value(self, value: Any) -> Any:
+        if isinstance(value, Binned):
+            counts, edges = value.histogram
+            firsts = np.arange(0, len(counts), -(-len(counts) // self._histogram.MAX_LENGTH))
+            joined = np.add.reduceat(counts, firsts), edges[[*firsts, -1]]
+            return self._histogram(np_histogram=joined)
+        if isinstance(value, Matrix):
+            return as_text(value.counts)
+        # A mapping goes as text too: W&B would take one with a `_type` for media.
+        return as_text(value) if (number := as_number(value)) is None else number
 
     def close(self) -> None:
         self._run.finish()

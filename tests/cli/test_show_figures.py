@@ -1,0 +1,50 @@
+"""Evaluations, arrays and histograms in `runfold show`."""
+
+import json
+
+import pytest
+
+from runfold.cli.main import execute
+from support.figures import MATRICES, log_figures, log_many_classes
+
+
+@pytest.fixture
+def show(capsys):
+    def show(*words):
+        assert execute(["show", "run", *words]) == 0
+        return [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+
+    return show
+
+
+def test_a_matrix_classes_an_array_and_a_histogram_can_be_read(rig, show):
+    log_figures(rig)
+    lines = show("0")
+    for line in (
+        "cat <b>dog</b> [red]=bird|",
+        "cat 1 1 0",
+        "[red]=bird| 2 0 0",
+        "class precision recall f1 count",
+        "<b>dog</b> 0.6667 1 0.8 2",
+        "[0 1,234.57]",
+        "weights -0.625 -5 ▄█▄ 2 min=-5 max=1.5 count=4 below=1",
+    ):
+        assert line in lines
+    assert any(line.startswith("one/auroc – left out: ") for line in lines)
+    assert json.loads(show("--json")[0])["val/confusion"] == MATRICES[1]
+
+
+def test_of_many_classes_the_worst_are_shown_and_the_rest_is_said_to_be_left_out(rig, show):
+    log_many_classes(rig)
+    lines = show()
+    assert "val the 10 of 200 classes with the lowest F1; --json has all" in lines
+    assert lines[lines.index("class precision recall f1 count") + 2].startswith("7 ")
+    assert lines[-2:] == ["7 150 3", "8 9 1"]
+
+
+def test_workers_that_disagree_on_the_classes_are_named(rig, show):
+    for rank, producer in enumerate(rig.ranks(2)):
+        producer.log_classification("val", [0, 1], [0, 1], num_classes=3 + rank)
+        producer.flush(0)
+    rig.drain()
+    assert any(line.startswith("key 'val': unlike worker 0, worker 1 has") for line in show())
