@@ -18,14 +18,15 @@ from typing import Self
 import msgpack
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import TypeAdapter
+from pydantic_core import SchemaValidator, core_schema
 
 EXTREMES_FIELD = "extremes"  # Of the run's `meta` hash.
 
 _GROWTH = 8
 _FLOAT = np.dtype("<f8")
 _FEWEST_FOR_COLUMNS = 16
-_parse_floats = TypeAdapter(list[float]).validate_json
+# Every reader imports this, and a TypeAdapter would load all of pydantic and look for its plugins.
+_parse_floats = SchemaValidator(core_schema.list_schema(core_schema.float_schema())).validate_json
 
 # [0] has values and [1] their iterations. In each, [0] has the lowest and [1] the highest negated,
 # so that less is more extreme in both. Then a column for each key, with NaN where it has no number.

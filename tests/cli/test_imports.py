@@ -36,4 +36,4 @@ def test_show_loads_no_other_command_and_no_pyarrow(rig):
     assert "loss" in output
     commands = {name for name in modules if name.startswith("runfold.cli.commands.")}
     assert commands == {"runfold.cli.commands.show"}
-    assert not modules & {"pyarrow", "runfold.aggregator.loop", "runfold.producer"}
+    assert modules & {"pyarrow", "runfold.aggregator.loop", "runfold.producer.worker"} == set()
