@@ -119,7 +119,7 @@ class _Merger:
         fields = reducer.across(parts, spec)
         if disagreement:
             self._merged.conflicts.add(key)
-        if not fields:  # Each of its samples had a weight of 0.
+        if not fields:  # A state of no samples at all.
             return
         self._merged.metrics[key] = fields
         if error := fields.get(":error", disagreement):

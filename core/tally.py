@@ -40,7 +40,11 @@ class Tally:
         self._push(texts, None)
 
     def push_samples(self, samples: Samples) -> None:
-        self._state = self.reducer.push(self._state, samples, None, self.spec)
+        if samples.weights is not None and not (counted := samples.weights != 0).all():
+            parts: list[Any] = [None if part is None else part[counted] for part in samples]
+            samples = Samples(*parts)
+        if len(samples.values):
+            self._state = self.reducer.push(self._state, samples, None, self.spec)
 
     def push_state(self, state: Any) -> None:
         """Adds values that are reduced already."""

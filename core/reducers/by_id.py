@@ -7,7 +7,7 @@ import numpy as np
 
 from runfold.core.limits import MAX_BINS
 from runfold.core.reducers.base import Fields, Floats, Reducer, Spec, require
-from runfold.core.reducers.columns import Columns, Layout, chosen, length
+from runfold.core.reducers.columns import Columns, Layout, length
 from runfold.core.reducers.samples import (
     FINE,
     Evidence,
@@ -54,8 +54,7 @@ class ById(OfSamples[Inner]):
         values, weights = samples.values.astype(float), samples.weights.astype(float)
         flaws = flaws_in(np.where(np.isfinite(weights) & (weights > 0), values, np.nan))
         values, usable = (np.where(flaws == FINE, each, 1.0) for each in (values, weights))
-        rows = {"value": values, "weight": usable, "flaw": flaws, **id_column(samples)}
-        return chosen(rows, weights != 0)
+        return {"value": values, "weight": usable, "flaw": flaws, **id_column(samples)}
 
     def layouts(self, form: Inner, logged: int) -> dict[str, Layout]:
         names = ["value", "weight"] if self._inner[form.reduce].takes_weights else ["value"]

@@ -41,7 +41,8 @@ def narrowed(column: Array) -> Array:
     """The same values in the fewest bytes."""
     if column.dtype.kind == "f":
         short = column.astype(np.float32, copy=False)
-        return short if short is column or (short == column).all() else column
+        is_exact = short is column or (short == column).all()
+        return short if is_exact else column.astype(np.float64, copy=False)
     low, high = int(column.min(initial=0)), int(column.max(initial=0))
     fitting = (t for t in _WHOLE_TYPES if np.iinfo(t).min <= low and high <= np.iinfo(t).max)
     return column.astype(next(fitting), copy=False)

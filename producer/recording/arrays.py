@@ -3,7 +3,7 @@
 import hashlib
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Set
 from numbers import Integral
 from pathlib import PurePath
 from typing import Any
@@ -69,7 +69,8 @@ def on_host(given: Given) -> Array | None:
 
 def as_ids(ids: Any, count: int) -> Given:
     """One 64-bit number for each of `count` samples. Text gives its hash."""
-    require(hasattr(ids, "__len__") and not isinstance(ids, str | bytes), "ids must be a sequence")
+    is_sequence = hasattr(ids, "__len__") and not isinstance(ids, str | bytes | Set | Mapping)
+    require(is_sequence, "ids must be a sequence, in the order of the samples")
     try:
         given = as_given(ids, "ids")
     except TypeError:

@@ -44,6 +44,14 @@ def test_a_late_rank_revises_the_result_and_an_empty_one_completes_it(rig):
     assert reader.by_worker(0, "val/accuracy") == {"0": 1 / 3, "1": 0.5}
 
 
+def test_a_rank_that_comes_after_the_sealing_still_counts_each_id_once(rig):
+    late, first = rig.ranks(2)
+    evaluate(first, [1, 2])
+    rig.drain(seal_bytes=1)
+    evaluate(late, [0, 3, 2])
+    assert rig.drain(seal_bytes=1).get(0) == alone([0, 3, 2, 1, 2])
+
+
 def test_a_resumed_run_keeps_no_metric_of_the_evaluation_that_it_replaces(rig):
     with rig.producer(0, 1) as first:
         for iteration in range(2):

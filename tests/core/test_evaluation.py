@@ -57,6 +57,7 @@ def result(*logs):
     [
         lambda s, t: (np.array(s, np.float16), np.array(t, np.uint8)),
         lambda s, t: (np.asfortranarray(s), np.array(t, float)[:, None]),
+        lambda s, t: (np.array(s, ">f8"), np.array(t, ">i4")),
         lambda s, t: (np.array(s, object), np.array(t, object)),
         lambda s, t: (torch.tensor(s, requires_grad=True), torch.tensor(t)),
         lambda s, t: (torch.tensor(s).bfloat16(), torch.tensor(t).int()),
@@ -65,6 +66,11 @@ def result(*logs):
 )
 def test_arrays_and_tensors_give_what_lists_give(convert):
     assert result(classify(*convert(SCORES, TARGETS))) == result(classify(SCORES, TARGETS))
+
+
+@pytest.mark.parametrize("kind", [">f8", np.longdouble])
+def test_scores_of_an_unusual_type_are_sent_as_float64(kind):
+    assert result(classify(np.array([0.1, 0.7], kind), [0, 1]))["x/auroc"] == 1
 
 
 def test_what_was_logged_is_a_copy():
@@ -133,6 +139,7 @@ def test_confident_logits_keep_their_order_and_a_masked_class_is_no_fault():
         (classify(["cat"], ["cat"]), "list of numbers"),
         (classify([0], [0], ids=[1, 2]), r"ids of shape \(2,\) for 1 samples"),
         (classify([0], [0], ids=[0.5]), "an id must be an integer or text"),
+        (classify([0], [0], ids={1}), "ids must be a sequence"),
         (regress([1.0, 2.0], [[1.0, 2.0], [3.0, 4.0]]), "don't match"),
         (array(1.0), "log_value takes that"),
         (array([1], reduce="ema"), "takes sum, mean, min, max"),
