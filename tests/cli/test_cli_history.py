@@ -10,13 +10,13 @@ import httpx
 import pyarrow.parquet as pq
 import pytest
 
-from runfold import Producer, Reader, local
+from runfold import Producer, Reader, local, runs
 from runfold.aggregator.local import server as local_servers
 from support.commands import Command, as_process, in_process, python
 from support.delivery import flush_numbers
 from support.histories import Mount, folder_of
 from support.saved_runs import play_two_attempts
-from support.servers import poll
+from support.servers import free_port, poll
 from support.watchers import log_items
 
 
@@ -216,6 +216,19 @@ def test_reading_a_finished_local_run_starts_no_server(redis_binary, runfold, st
     assert not runfold("status").status
     assert "did you mean 'run'" in runfold("show", "rum").error()
     assert starts == []
+
+
+def test_an_edit_of_a_local_run_shows_with_no_server_in_commands_and_in_python(
+    redis_binary, runfold, starts, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("runfold.config.settings.DEFAULT_URL", f"redis://127.0.0.1:{free_port()}")
+    with local(tmp_path / "state/runfold/server") as url:
+        finish("run", url)
+    assert not runfold("edit", "run", "--tag", "kept").status
+    starts.clear()
+    ranked = runfold("compare", "*", "--tag", "kept", "--key", "x", "--max", "--json").json()
+    assert (ranked["rows"][0]["mean"], starts) == (2, [])
+    assert [run.name for run in runs(tag="kept")] == ["run"]
 
 
 def test_a_local_run_whose_folder_was_moved_away_is_read_from_the_server(
