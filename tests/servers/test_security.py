@@ -98,6 +98,8 @@ def test_each_command_works_with_the_rights_that_the_page_gives_it(guarded):
         Reader("run", url=reader).wait(2, 60)
         for command in ("status", "runs", "show run", "export run --to jsonl --out run.jsonl"):
             runfold(*command.split(), url=reader)
+        runfold("edit", "run", "--tag", "a", url=aggregator)
+        runfold("compare", "*", "--tag", "a", "--key", "x", "--max", "--best", url=reader)
         dashboard = Dashboard(load_settings(url=reader))
         browser = TestClient(dashboard.app, base_url="http://127.0.0.1")
         for route in ("api/keys", "api/charts", "api/workers", "api/system", "metrics"):
