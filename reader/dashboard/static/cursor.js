@@ -6,6 +6,7 @@ import { announceTooltip, hideTooltip, showTooltip } from "./tooltip.js";
 
 const DRAG_PX = 6;
 const DOUBLE_CLICK_MS = 400;
+const TICKS_PX = 24;
 const PAGE_POINTS = 20;
 const SVG = "http://www.w3.org/2000/svg";
 
@@ -183,8 +184,8 @@ export class Cursor {
     const { left, top, bottom } = this.#area.getBoundingClientRect();
     showTooltip([this.#actions.describe(point, this.#lines), this.#help()].flat(), {
       x: left + line.left[row],
-      y: top + line.top[row],
-      below: input === "touch" ? bottom + 24 : undefined,
+      y: input === "touch" ? top : top + line.top[row],
+      below: input === "touch" ? bottom + TICKS_PX : undefined,
     });
     if (input === "keys" && !isQuiet) announceTooltip();
   }

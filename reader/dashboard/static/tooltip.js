@@ -7,7 +7,7 @@ const EDGE_PX = 4;
 
 /**
  * Shows `content` beside a place in the window. With `below`, it goes under that height instead,
- * clear of the finger, and its buttons can be pressed.
+ * or else above the place, so that it is clear of the finger. Its buttons can then be pressed.
  */
 export function showTooltip(content, { x, y, below }) {
   const tooltip = byId("tooltip");
@@ -17,7 +17,7 @@ export function showTooltip(content, { x, y, below }) {
   const { offsetWidth: width, offsetHeight: height } = tooltip;
   const { clientWidth, clientHeight } = document.documentElement;
   const beside = x + GAP_PX + width < clientWidth ? x + GAP_PX : x - GAP_PX - width;
-  const under = below + height < clientHeight ? below : y - 2 * GAP_PX - height;
+  const under = below + height < clientHeight ? below : y - EDGE_PX - height;
   const [left, top] = below === undefined ? [beside, y + GAP_PX] : [x - width / 2, under];
   const within = (start, room) => Math.max(EDGE_PX, Math.min(start, room - EDGE_PX));
   tooltip.style.left = `${scrollX + within(left, clientWidth - width)}px`;
