@@ -9,6 +9,7 @@ from support.servers import free_port, poll
 
 _CONFIG = """
 daemon off;
+user root;  # Read only when root starts it. Debian lacks the default's group.
 master_process off;
 pid nginx.pid;
 events {{}}
