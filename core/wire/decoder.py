@@ -1,10 +1,12 @@
 """Bytes from the stream to checked snapshots. Whatever it lets through can be merged."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import MISSING, fields
+from typing import Any, NamedTuple, NotRequired, cast
 
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
+from typing_extensions import TypedDict  # Before Python 3.12, pydantic takes no other.
 
 from runfold.core.limits import MAX_CONFIG_BYTES, MAX_KEYS, MAX_WHOLE, MIB
 from runfold.core.names import metric_key
@@ -21,7 +23,14 @@ _TABLE_OVERHEAD_BYTES = 500
 _NO_KEYS = KeyTable({}, {}, frozenset())
 _NONE_SPOILED: dict[str, Sequence[int]] = {}
 
-_validate_header = TypeAdapter(Header).validator.validate_python
+
+def _as_typed_dict(kind: Any) -> Any:
+    """pydantic checks a dict in a quarter of the time that it takes to fill a dataclass."""
+    types = {f.name: f.type if f.default is MISSING else NotRequired[f.type] for f in fields(kind)}
+    return cast(Any, TypedDict)(kind.__name__, types)
+
+
+_validate_header = TypeAdapter(_as_typed_dict(Header)).validator.validate_python
 _validate_statement = TypeAdapter(Statement).validator.validate_python
 
 
@@ -64,7 +73,7 @@ class Decoder:
                 raise ValueError("not a snapshot: it has no format version")
             if version != FORMAT_VERSION:
                 raise ValueError(f"unknown format version {version}; upgrade the aggregator")
-            header = _validate_header(parts.get("header"))
+            header = Header(**_validate_header(parts.get("header")))
             if header.iteration is None and not header.guest and header.kind in ("flush", "rest"):
                 raise ValueError("a worker's flush names no iteration")
             table = self._table(parts.get("table", b""))

@@ -22,7 +22,8 @@ _Flag = Annotated[bool, Strict()]
 
 
 # Validated by pydantic. As a BaseModel it would weigh 1.3 KB, a third of a typical snapshot.
-@dataclass(frozen=True, slots=True)
+# It is never changed, but a frozen one takes four times as long to make.
+@dataclass(slots=True)
 class Header:
     """Who sent a snapshot, and for when. Unknown fields are ignored."""
 
