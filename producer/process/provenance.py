@@ -12,7 +12,8 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from importlib import metadata
-from typing import Any
+from io import BytesIO
+from typing import IO, Any
 
 from runfold.config.settings import Settings
 from runfold.core.limits import MAX_COMMAND_CHARS, MAX_NAME_CHARS
@@ -31,7 +32,11 @@ _LIBRARIES = (
     *("transformers", "accelerate", "trl", "deepspeed", "sklearn"),
     *("gymnasium", "ray", "stable_baselines3", "tianshou"),
 )
-_GIT_TIMEOUT_S = 60.0
+# Prints the commit, and the length of the list of changes. With its optional lock, `git status`
+# could make the user's own `git commit` fail.
+_ASK_GIT = """cd "$1" && git rev-parse --verify HEAD && [ "$2" ] &&
+    changed=$(git --no-optional-locks status --porcelain --untracked-files=no) &&
+    echo ${#changed} &"""
 _AWAITED_S = 1.0  # After a look-up has begun, a close waits for it no longer than this.
 _SHARE_OF_CLOSE = 0.1  # Of its timeout. The rest is for the snapshots.
 _SHARED_S = 10.0  # Producers made within this time share a look-up. A notebook's commit may change.
@@ -92,19 +97,20 @@ class _Lookup:
         self.found: dict[str, Any] = {}
         self.own_version: str | None = None
         self.began, self.ended = time.monotonic(), threading.Event()
-        arguments = folder, asks_if_dirty
-        threading.Thread(target=self._run, args=arguments, name="runfold-git", daemon=True).start()
+        answer = _ask_git(folder, asks_if_dirty)
+        threading.Thread(target=self._run, args=[answer], name="runfold-git", daemon=True).start()
 
-    def _run(self, folder: str, asks_if_dirty: bool) -> None:
+    def _run(self, answer: IO[bytes] | None) -> None:
         try:
             with suppress(metadata.PackageNotFoundError):  # It is run from a checkout.
                 self.own_version = metadata.version("runfold")
+            with answer or BytesIO() as lines:
+                words = lines.read().decode(errors="replace").split()
             # There may be no git, no repository or no commit yet, and none of that is a fault.
-            with suppress(OSError, subprocess.SubprocessError):
-                self.found["commit"] = _git(folder, "rev-parse", "--verify", "HEAD") or None
-                if asks_if_dirty:
-                    changed = _git(folder, "status", "--porcelain", "--untracked-files=no")
-                    self.found["dirty"] = bool(changed)
+            if words:
+                self.found["commit"] = words[0][:MAX_NAME_CHARS]
+            if words[1:]:
+                self.found["dirty"] = words[1] != "0"
         finally:
             self.ended.set()
 
@@ -114,12 +120,16 @@ def _shared_lookup(_pid: int, _period: float, folder: str, asks_if_dirty: bool) 
     return _Lookup(folder, asks_if_dirty)
 
 
-def _git(folder: str, *arguments: str) -> str:
-    # With its optional lock, `git status` could make the user's own `git commit` fail.
-    command = ["git", "--no-optional-locks", "-C", folder, *arguments]
+def _ask_git(folder: str, asks_if_dirty: bool) -> IO[bytes] | None:
+    """The shell ends at once and orphans git, which the script's own `os.wait()` must not meet."""
+    command = ["/bin/sh", "-c", _ASK_GIT, "runfold", folder, "dirty" * asks_if_dirty]
     quiet = subprocess.DEVNULL
-    output = subprocess.check_output(command, stdin=quiet, stderr=quiet, timeout=_GIT_TIMEOUT_S)
-    return output.decode(errors="replace").strip()[:MAX_NAME_CHARS]
+    try:
+        shell = subprocess.Popen(command, 0, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet)
+    except OSError:
+        return None
+    shell.wait()
+    return shell.stdout
 
 
 def _code_folder() -> str:
