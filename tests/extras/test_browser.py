@@ -130,7 +130,7 @@ def test_markup_shows_as_typed_everywhere(rig, visit):
     page.get_by_role("link", name="Workers").click()
     shows("#worker-tiles", "<u>w</u>")
     page.get_by_role("link", name="Config").click()
-    shows("#config-tab", f"<s>name</s>{markup}")
+    shows("#config-tab", f"<s>name</s> (differs){markup}")
     page.get_by_role("link", name="runfold").click()
     shows("#overview", rig.run)
 
