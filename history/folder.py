@@ -3,9 +3,10 @@
 from contextlib import suppress
 
 from runfold.config.history import HistoryAddress
+from runfold.core.stored.folders import prefix_folder, run_folder, run_in
 from runfold.history.errors import Cause, HistoryError
 from runfold.history.manifest import parse_run_file
-from runfold.history.names import LOG, RUN_FILE, prefix_folder, run_folder, run_in
+from runfold.history.names import LOG, RUN_FILE
 from runfold.history.reading import RunHistory
 from runfold.history.store import HistoryStore
 from runfold.history.writing import RunWriter

@@ -16,10 +16,10 @@ from redis.retry import Retry
 
 from runfold.config.history import HistoryAddress
 from runfold.config.redis.faults import FAULTS
+from runfold.core.stored.folders import prefix_folder, run_folder
 from runfold.core.stored.keys import RunKeys, runs_key
 from runfold.core.stored.records import stored_state
 from runfold.core.stored.tiers import MARK_FIELD, HistoryMark
-from runfold.history.names import prefix_folder, run_folder
 
 _NOTE = "saved.json"  # Prefix → run → the history that has all of it, or null.
 _TIMEOUT_S = 10.0

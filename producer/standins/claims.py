@@ -14,10 +14,10 @@ import psutil
 from runfold.config.redis.announced import announced_history
 from runfold.config.redis.client import Script, Server
 from runfold.config.settings import Settings
+from runfold.core.stored.folders import prefix_folder, run_folder
 from runfold.core.stored.keys import RunKeys, alias_key
 from runfold.core.stored.records import Process
 from runfold.core.stored.reports import stored_reports
-from runfold.history.names import prefix_folder, run_folder
 from runfold.producer.process.identity import identify
 
 _CLAIM = Script("runfold.producer.standins", "claim")

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from runfold.core.stored.folders import run_folder
 from runfold.core.stored.text import render
-from runfold.history.names import run_folder
 from runfold.reader.comparing.summaries import RunSummary, fields_of, settings_of
 from runfold.reader.export.sink import RUN, Row
 from runfold.reader.sources.values import Block, Column

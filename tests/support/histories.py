@@ -10,7 +10,7 @@ from pathlib import Path
 import duckdb
 
 from runfold.aggregator.tiers import job
-from runfold.history.names import prefix_folder, run_folder
+from runfold.core.stored.folders import prefix_folder, run_folder
 
 
 class Mount:
