@@ -117,10 +117,11 @@ def test_markup_shows_as_typed_everywhere(rig, visit):
         assert page.locator("main :is(i, u, s, img), #tooltip :is(i, img), h3 b").count() == 0
 
     page = visit(run=[rig.run, "other"], x=key)
-    card(page, key).scroll_into_view_if_needed()
-    until(lambda: len(drawn(page, key)) == 3)
-    for each in (key, "=1+1", "__proto__"):
+    expect(page.locator("#groups .card")).to_have_count(4)
+    for each in ("=1+1", "__proto__", key):
+        card(page, each).scroll_into_view_if_needed()  # Only charts on screen are drawn.
         expect(card(page, each).locator(".axis")).to_have_text(key)
+    until(lambda: len(drawn(page, key)) == 3)
     expect(card(page, "best").locator(".value")).to_have_text("inf")
     page.mouse.move(*point_at(page, key, 0.3))
     shows("#tooltip", rig.run)
