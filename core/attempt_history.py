@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from runfold.core.fields import evaluation_of, outdated
 from runfold.core.layers import Composed, Lineage, advance, compose, deltas_of
 from runfold.core.merge import merge
 from runfold.core.names import worker_order
@@ -50,6 +51,9 @@ def latest_of(
     latest = Composed({}, {}, [])
     for result in filter(None, read(sorted(last.values(), key=lambda each: each.iteration))):
         latest.about = result.about
+        for key, texts in latest.metrics.items():
+            if texts and evaluation_of(key, result.metrics):
+                latest.metrics[key] = outdated(texts)
         latest.metrics.update(result.metrics)
     about = dict(latest.about)
     latest.drop_shadowed()

@@ -1,7 +1,8 @@
 """A result's fields: each is a key, such as `loss`, or derived from one, such as `loss:count`."""
 
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from runfold.core.reducers import REDUCERS
 from runfold.core.reducers.evaluation.report import EVALUATION
@@ -33,3 +34,17 @@ def evaluation_of(key: str, metrics: Mapping[str, Mapping[str, str]]) -> str | N
     """The key of the evaluation that this key is a metric of, among a result's texts by key."""
     parent = parent_key(key)
     return parent if parent and metrics.get(parent, {}).get(":kind") == _EVALUATION_TEXT else None
+
+
+def metrics_of(evaluation: str, known: Collection[str]) -> set[str]:
+    """The keys that an evaluation may give. Such as `top5_accuracy` must be among the `known`."""
+    usual = {f"{evaluation}/{name}" for name in _SUBKEYS if name.isidentifier()}
+    return usual | {key for key in known if parent_key(key) == evaluation}
+
+
+def outdated(suffixes: Collection[str]) -> dict[str, str]:
+    """What `latest` has of a metric that a newer evaluation lacks.
+
+    A number stays as NaN, since `latest` is also how readers know which curves a run has.
+    """
+    return {} if ":kind" in suffixes else {"": render(math.nan)}

@@ -2,7 +2,8 @@
 
 import math
 
-from runfold.core.fields import base_key
+from runfold.core.fields import base_key, parent_key
+from runfold.core.reducers.evaluation.report import EVALUATION
 from runfold.core.result import Result
 from runfold.reader.wording import workers_named
 
@@ -23,6 +24,14 @@ def finite(value: object) -> bool:
     return (number := as_number(value)) is not None and math.isfinite(number)
 
 
+def is_undefined(key: str, result: Result) -> bool:
+    """Whether the result has this metric's evaluation, and that gives it no value."""
+    value = result.get(key, math.nan)
+    if not (isinstance(value, float) and math.isnan(value)) or f"{key}:nonfinite_workers" in result:
+        return False
+    return (parent := parent_key(key)) is not None and result.get(f"{parent}:kind") == EVALUATION
+
+
 def nonfinite(key: str, result: Result) -> str:
     """Such as "2 NaN from worker 3"; empty if the key is all finite."""
     senders = result.get(f"{key}:nonfinite_workers")
@@ -30,5 +39,7 @@ def nonfinite(key: str, result: Result) -> str:
         counts = [(result.get(f"{key}:{word.lower()}"), word) for word in ("NaN", "inf")]
         found = " and ".join(f"{count} {word}" for count, word in counts if count)
         return f"{found} from {workers_named(list(map(str, senders)))}"
+    if is_undefined(key, result):
+        return ""
     value = result[key]  # An item is kept as it is, and a total may overflow.
     return f"the value {value}" if isinstance(value, float) and not math.isfinite(value) else ""

@@ -3,17 +3,19 @@
 import math
 import operator
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import TYPE_CHECKING, Any, Self
 
 from runfold.config.extras import import_extra
 from runfold.config.settings import Settings, load_settings
 from runfold.core.epochs.stats import EpochStats, epoch_from
-from runfold.core.fields import base_key
+from runfold.core.fields import base_key, metrics_of
 from runfold.core.names import Key, metric_key, run_name
 from runfold.core.own_values import AT_EACH_END
+from runfold.core.reducers.evaluation.report import EVALUATION
 from runfold.core.result import ABOUT, Result
 from runfold.reader.by_worker import ONLY_EXTREMES, may_be_extremes, values_of
+from runfold.reader.fields import is_undefined
 from runfold.reader.findings.finding import Finding
 from runfold.reader.findings.gathering import findings_of
 from runfold.reader.following.watcher import ChangeWatcher
@@ -76,7 +78,7 @@ class Reader:
             with watcher.tolerated():
                 watcher.changed(waits=True)
                 if (result := self._run.result(operator.index(iteration))) is not None:
-                    if lacking := sorted(wanted - result.keys()):
+                    if lacking := _lacking(wanted, result):
                         state = f"lacks {lacking}"
                     elif complete and result.status != "complete":
                         state = f"is partial, without {result.missing}"
@@ -93,12 +95,15 @@ class Reader:
     def history(
         self, keys: Iterable[Key] | None = None, start: int | None = None, stop: int | None = None
     ) -> Iterator[Result]:
-        """The results from `start` up to but without `stop`. A key brings its derived fields."""
+        """The results from `start` up to but without `stop`.
+
+        A key brings its derived fields, and that of an evaluation brings its metrics.
+        """
         first = 0 if start is None else operator.index(start)
         span = Span(first, None if stop is None else operator.index(stop))
         wanted = None if keys is None else _names(keys)
         unseen, is_empty = set(wanted or ()), True
-        selects = None if wanted is None else FieldsOf(frozenset(wanted))
+        selects = None if wanted is None else FieldsOf(self._with_metrics(wanted))
         for result in self._run.results(span, selects):
             unseen, is_empty = {key for key in unseen if key not in result}, False
             yield result
@@ -169,15 +174,16 @@ class Reader:
         """A row for each iteration, and a column for each field.
 
         Args:
-            keys: Only these, with their derived fields. Such as `:time` may be among them.
+            keys: Only these, as for `history`. Such as `:time` may be among them.
         """
         pandas = import_extra("pandas", extra="pandas")
-        selects = None if keys is None else _fields_of([keys] if isinstance(keys, str) else [*keys])
+        named = None if keys is None else _fields_of([keys] if isinstance(keys, str) else [*keys])
+        selects = named and FieldsOf(self._with_metrics(named.keys), named.about)
         blocks, rows = self._run.blocks(selects=selects), self._run.count()
         frame = frame_of(pandas, blocks, rows, selects is None or selects(":conflicts"))
         if not len(frame):
             self._typos.check_run()
-        self._typos.check_keys(selects.keys.difference(frame.columns) if selects else ())
+        self._typos.check_keys(named.keys.difference(frame.columns) if named else ())
         return frame
 
     def close(self) -> None:
@@ -188,6 +194,12 @@ class Reader:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _with_metrics(self, keys: Set[str]) -> frozenset[str]:
+        kinds: Mapping[str, Any] = self._run.latest(":kind") or {}
+        evaluations = [key for key in keys if kinds.get(f"{key}:kind") == EVALUATION]
+        known = (self._run.latest() if evaluations else None) or ()
+        return frozenset(keys).union(*(metrics_of(key, known) for key in evaluations))
 
     def _checked(self, result: Result | None) -> Result | None:
         if result is None:
@@ -206,6 +218,12 @@ class Reader:
 
 def _names(keys: Iterable[Key]) -> set[str]:
     return {metric_key(key) for key in ([keys] if isinstance(keys, str) else keys)}
+
+
+def _lacking(keys: Set[str], result: Result) -> list[str]:
+    """Once all workers are in, a metric that their evaluation has left out is not going to come."""
+    absent = sorted(keys - result.keys())
+    return [key for key in absent if result.status != "complete" or not is_undefined(key, result)]
 
 
 def _fields_of(names: list[Key]) -> FieldsOf:

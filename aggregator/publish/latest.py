@@ -1,10 +1,14 @@
-"""The `latest` hash: each metric's fields from the highest iteration that has it."""
+"""The `latest` hash: each metric's fields from the highest iteration that has it.
+
+An evaluation is one whole: no metric of an earlier one stands beside it.
+"""
 
 from collections.abc import Iterable, Mapping
 
 from runfold.aggregator.changes import Change, UpdateLatest
 from runfold.aggregator.run.journal import Journal
 from runfold.aggregator.store.results import ResultStore
+from runfold.core.fields import outdated, parent_key
 from runfold.core.layers import by_metric
 from runfold.core.result import ABOUT
 from runfold.core.stored.records import Source, Texts
@@ -19,6 +23,7 @@ class Latest:
         self._copy_of: int | None = None  # The result that `_fields` and `_stale` apply to.
         self._fields: dict[str, str] = {}
         self._stale: set[str] = set()
+        self._may_outdate = False  # Whether an evaluation may be newer than one of its metrics.
         self._retracted = {key for key, source in self._sources.items() if not source.suffixes}
 
     def replace(self, iteration: int, metrics: Texts) -> bool:
@@ -39,6 +44,7 @@ class Latest:
         for key, texts in metrics.items():
             if ":" in key and self._is_shadowed(key):
                 continue
+            self._may_outdate |= ":kind" in texts
             source = self._sources.get(key)
             if source is None:
                 self._sources.put(key, Source(iteration, iteration, []))
@@ -96,6 +102,9 @@ class Latest:
 
     def _look_back(self, sources: Mapping[str, Source], last: int) -> None:
         """Takes each of these metrics from the highest result up to `last` that has it."""
+        # What an evaluation had outdated may be current again.
+        outdated_ones = self._older_than({key: each.iteration for key, each in sources.items()})
+        sources, self._may_outdate = {**sources, **outdated_ones}, True
         self._drop(sources)
         wanted = {key: source.first for key, source in sources.items() if source.first <= last}
         pages = self._store.iterations_down_from(last)
@@ -111,11 +120,29 @@ class Latest:
 
     def changes(self) -> list[Change]:
         """All that has changed since the last call."""
+        if self._may_outdate:
+            self._outdate()
         removed, sources = self._stale - self._fields.keys(), self._sources
         changed = sources.take_edits()
         update = UpdateLatest(self._copy_of, removed, self._fields, changed)
         self._copy_of, self._fields, self._stale = None, {}, set()
         return [update] if update.copy_of is not None or any(update[1:]) else []
+
+    def _outdate(self) -> None:
+        self._may_outdate = False
+        evaluations = {k: s.iteration for k, s in self._sources.items() if _is_evaluation(s)}
+        for key, source in self._older_than(evaluations).items():
+            self._remove([key + suffix for suffix in source.suffixes])
+            self._fields |= {key + s: text for s, text in outdated(source.suffixes).items()}
+
+    def _older_than(self, evaluations: Mapping[str, int]) -> dict[str, Source]:
+        """The metrics of each of these that come from before its iteration."""
+        sources = self._sources.items() if evaluations else ()
+        return {
+            key: source
+            for key, source in sources
+            if source.suffixes and source.iteration < evaluations.get(parent_key(key) or "", 0)
+        }
 
     def _is_shadowed(self, key: str) -> bool:
         """Whether a key equals another's derived field, which then stands."""
@@ -130,3 +157,7 @@ class Latest:
         self._stale.update(names)
         for name in names:
             self._fields.pop(name, None)
+
+
+def _is_evaluation(source: Source) -> bool:
+    return ":kind" in source.suffixes and ":count" not in source.suffixes  # An array has both.

@@ -32,7 +32,7 @@ from runfold.core.result import Result
 from runfold.core.stored.text import parse, render
 from runfold.reader.by_worker import ONLY_EXTREMES, may_be_extremes, values_of
 from runfold.reader.export.sink import as_row
-from runfold.reader.fields import is_derived
+from runfold.reader.fields import is_derived, is_undefined
 from runfold.reader.figures import kind_of
 from runfold.reader.sources.interface import StoredRun
 from runfold.reader.sources.opening import open_source
@@ -97,7 +97,11 @@ def show(
         out.print(Text(trouble, ALARM))
     if labels:
         print_block(labels)
-    metrics = {k: own for k, own in _by_metric(result).items() if not figures.has_block(k, result)}
+    metrics = {
+        key: derived
+        for key, derived in _by_metric(result).items()
+        if not (figures.has_block(key, result) or is_undefined(key, result))
+    }
     if (report := epoch_report(result)) is not None:
         metrics = {key: derived for key, derived in metrics.items() if not is_epoch_field(key)}
         out.print()

@@ -11,7 +11,7 @@ from runfold.cli.display.format import ALARM, QUIET, WARNING, cell, table, value
 from runfold.cli.display.keys import shown_fields
 from runfold.cli.display.results import heading, troubles
 from runfold.core.result import Result
-from runfold.reader.fields import as_number, nonfinite
+from runfold.reader.fields import as_number, is_undefined, nonfinite
 from runfold.reader.findings.finding import Finding, headline, is_mild
 from runfold.reader.following.feed import NewestResults
 from runfold.reader.patterns import Patterns
@@ -117,6 +117,8 @@ def _widest(cells: Sequence[Text], header: str) -> int:
 def _note(field: str, latest: Result, results: Sequence[Result]) -> Text:
     if found := nonfinite(field, latest):
         return cell(found, ALARM)
+    if is_undefined(field, latest):
+        return Text("not in the last evaluation", QUIET)
     if results and field not in results[-1]:
         last = next((each for each in reversed(results) if field in each), None)
         when = f"before {results[0].iteration}" if last is None else f"at {last.iteration}"

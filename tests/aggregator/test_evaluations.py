@@ -63,6 +63,70 @@ def test_a_resumed_run_keeps_no_metric_of_the_evaluation_that_it_replaces(rig):
     assert rig.reader(attempt=0).get(1) == alone([0, 1, 2])
 
 
+def numbers_in(result, key="val"):
+    """Those of an evaluation: the ones that it has, and the names of the NaNs."""
+    own = {f: v for f, v in result.items() if f.startswith(f"{key}/")}
+    nans = sorted(f for f, v in own.items() if v != v)
+    return {f: v for f, v in own.items() if f not in nans}, nans
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+@pytest.mark.parametrize("drains", [False, True])
+def test_latest_has_no_metric_of_an_earlier_evaluation(rig, order, drains):
+    producer = rig.producer(0, 1)
+    for iteration in order:
+        evaluate(producer, [[0, 1, 2], [0, 3]][iteration], iteration)
+        if drains:
+            rig.drain()
+    reader = rig.drain()
+    assert numbers_in(reader.latest()) == (numbers_in(reader.get(1))[0], ["val/auroc", "val/mcc"])
+    assert "val/auroc" not in reader.wait(1, timeout=5, keys=["val", "val/auroc"])
+    evaluate(producer, [0, 1], 2)
+    assert rig.drain().latest() == alone([0, 1])
+
+
+def test_latest_follows_an_evaluation_through_a_revision_and_a_resume(rig):
+    ranks = rig.ranks(2)
+    for rank in ranks:
+        evaluate(rank, [0, 1, 2])
+    ranks[0].log_classification("val", [0.9, 0.1], [1, 0], ids=[0, 1])
+    ranks[0].flush(1)
+    assert rig.drain().latest()["val/auroc"] == 1
+    ranks[1].log_classification("val", [math.nan] * 2, [1, 0], ids=[2, 3])
+    ranks[1].flush(1)
+    for rank in ranks:
+        rank.log_classification("val", [math.nan], [1], ids=[0])
+        rank.flush(2)
+        rank.close()
+    left = numbers_in(rig.drain().latest())
+    assert left[0] == {"val/count": 0}
+    assert {"val/auroc", "val/f1"} < {*left[1]}
+    with rig.producer(0, 1, resume_from=0) as second:
+        second.log_value("loss", 1, reduce="item")
+        second.flush(1)
+    reader = rig.drain()
+    assert reader.latest() == {**reader.get(0), "loss": 1}
+    assert numbers_in(rig.reader(attempt=0).latest()) == left
+
+
+def test_the_key_of_an_evaluation_brings_its_metrics_and_no_others(rig, tmp_path, caplog):
+    with rig.producer(0, 1) as producer:
+        for rows in ([0, 1, 2], [0]):
+            producer.log_dict({"val/loss": 1, "plain": 2, "plain/count": 3})
+            producer.log_classification("val", np.eye(3)[rows], rows, top_k=2)
+            producer.flush()
+    live = rig.drain(history=str(tmp_path / "history"))
+    wanted = [
+        {f: v for f, v in each.items() if not f.startswith(("val/loss", "plain/count"))}
+        for each in live.history()
+    ]
+    assert {"val/top2_accuracy", "val/auroc", "val/confusion:kind"} < wanted[0].keys()
+    for reader in (live, Reader(rig.run, url=(tmp_path / "history").as_uri())):
+        assert list(reader.history(keys=["val", "plain"])) == wanted
+        assert {*reader.to_pandas(keys=["val", "plain"])} == {*wanted[0], *wanted[1]}
+    assert "has no key" not in caplog.text
+
+
 def test_a_second_script_replaces_an_evaluation_whole(rig):
     others = {f"other/{n}": n for n in range(60)}
     with rig.producer() as first:

@@ -48,3 +48,13 @@ def test_workers_that_disagree_on_the_classes_are_named(rig, show):
         producer.flush(0)
     rig.drain()
     assert any(line.startswith("key 'val': unlike worker 0, worker 1 has") for line in show())
+
+
+def test_a_metric_that_the_last_evaluation_lacks_shows_no_earlier_value(rig, show):
+    with rig.producer(0, 1) as producer:
+        for targets in ([0, 1], [0, 0]):
+            producer.log_classification("val", [0.2, 0.9], targets)
+            producer.flush()
+    rig.drain()
+    assert "val/auroc 1" in show("0")
+    assert show() == show("1")
