@@ -110,4 +110,15 @@ class _FormerModule(ModuleType):
         return getattr(import_module(home), current_name)
 
 
+class _WandbFinder:
+    """For `import runfold.wandb`. A file of that name would hide W&B from a Python run here."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> Any:
+        if f"{name}.".startswith("runfold.wandb."):
+            return import_module("runfold.producer.standins.imports").spec_of(name)
+        return None
+
+
+sys.meta_path.append(_WandbFinder)
 sys.modules.update({name: _FormerModule(name) for name in _MOVED})

@@ -17,6 +17,7 @@ VERSIONS = {"wandb": "0.32.0", "tensorboardX": "2.6.5"}
 MADE_UP_RUN = "_RUNFOLD_MADE_UP_RUN"
 
 _ROOTS = "wandb", "torch.utils.tensorboard", "tensorboardX"
+_WANDB = "wandb", "runfold.wandb"
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 
 
@@ -64,6 +65,13 @@ def module_of(name: str, names: Mapping[str, object]) -> ModuleType:
     return module
 
 
+def spec_of(name: str) -> ModuleSpec:
+    """Of a stand-in, or of a module within one."""
+    if name not in (*_ROOTS, *_WANDB) and _ours(name) is None:
+        raise ModuleNotFoundError(f"runfold's stand-in has no module {name!r}", name=name)
+    return ModuleSpec(name, _Finder, is_package=True)  # type: ignore[arg-type]
+
+
 def _root_of(name: str) -> str | None:
     return next((root for root in _ROOTS if f"{name}.".startswith(f"{root}.")), None)
 
@@ -76,7 +84,7 @@ def _unload() -> list[str]:
 
 
 def _ours(name: str) -> ModuleType | None:
-    if name == "wandb":
+    if name in _WANDB:
         return import_module("runfold.producer.standins.wandb")
     if name in _ROOTS:
         writer = import_module("runfold.producer.standins.writer")
@@ -94,11 +102,7 @@ class _Finder:
 
     @classmethod
     def find_spec(cls, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if not _root_of(name):
-            return None
-        if name not in _ROOTS and _ours(name) is None:
-            raise ModuleNotFoundError(f"runfold's stand-in has no module {name!r}", name=name)
-        return ModuleSpec(name, cls, is_package=True)  # type: ignore[arg-type]
+        return spec_of(name) if _root_of(name) else None
 
     @staticmethod
     def create_module(spec: ModuleSpec) -> None:
