@@ -199,10 +199,9 @@ def _batches_done(model: Any) -> int:
 
 def _sums_of(model: Any) -> _Sums:
     """Of the metrics that are plain means. An AUC, say, has no value for part of an epoch."""
-    if hasattr(
-        model, "state_sync"
-    ):  # JAX keeps the variables apart from the model while it trains.
-        model.state_sync()
+    # JAX keeps the variables apart from the model while it trains.
+    if hasattr(model, "jax_state_sync"):
+        model.jax_state_sync()
     return {
         name: (_number(metric.total), _number(metric.count))
         for name, metric in _named_metrics(model)
