@@ -22,7 +22,11 @@ def main() -> None:
         with local_server(settings.data_dir) as local:
             settings = local.put_in(settings)
             assert settings.history
-            _say(url=local.url, history=settings.history.get_secret_value())
+            _say(
+                url=local.url,
+                history=settings.history.get_secret_value(),
+                in_memory=local.in_memory,
+            )
             _serve(settings)
     except Exception as error:
         _say(error=str(error))
@@ -43,7 +47,7 @@ def _serve(settings: Settings) -> None:
             _say(serving=run)
 
 
-def _say(**fields: str) -> None:
+def _say(**fields: object) -> None:
     with suppress(OSError):  # The script is gone.
         print(json.dumps(fields), flush=True)
 

@@ -11,12 +11,15 @@ import sys
 import threading
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from runfold.config.secret import Secret
 from runfold.config.settings import Settings
 from runfold.producer.standins.values import warn_once
 
-_LAST_WAIT_S = 120.0  # After that the companion finishes by itself.
+_SILENT_WAIT_S = 10.0
+_STILL_SAVING = "the local server is still saving the run; Ctrl-C leaves it to finish by itself"
+_ADVICE = ". Install redis-server, which keeps up"
 
 
 class _Companion:
@@ -35,7 +38,7 @@ class _Companion:
         self._orders, self._answers = self._process.stdin, self._process.stdout
         self.greeting = self.ask({"data_dir": str(settings.data_dir), "prefix": settings.prefix})
 
-    def ask(self, value: object) -> dict[str, str]:
+    def ask(self, value: object) -> dict[str, Any]:
         self._tell(value)
         return dict(json.loads(self._answers.readline() or "{}"))
 
@@ -44,10 +47,14 @@ class _Companion:
             self._orders.write(json.dumps(value).encode() + b"\n")
 
     def stop(self) -> None:
-        """Waits until history has the runs."""
+        """Waits until history has the runs, since a container or a batch job ends with us."""
         self._tell(None)
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_LAST_WAIT_S)
+        with suppress(KeyboardInterrupt):
+            try:
+                self._process.wait(_SILENT_WAIT_S)
+            except subprocess.TimeoutExpired:
+                warn_once("saving", _STILL_SAVING + _ADVICE * self.greeting.get("in_memory", False))
+                self._process.wait()
             for line in self._answers:
                 warn_once("companion", json.loads(line)["error"])
         self.let_go()

@@ -179,6 +179,30 @@ def test_with_nothing_set_up_a_run_is_live_and_outlasts_a_kill(nothing_set_up):
     assert local_curves("x") == [(0, 0, 0), (1, 1, 0), (2, 2, 2), (3, 3, 2)]
 
 
+@pytest.mark.parametrize("nothing_set_up", ["in memory"], indirect=True)
+def test_a_long_wait_at_exit_is_explained_and_ctrl_c_ends_it_without_loss(nothing_set_up):
+    script = """
+    import logging
+    from runfold.producer.standins import destination
+
+    (companion,) = destination._companions.values()
+    companion._tell = lambda _: None  # So it ends only when the script has let go of it.
+    destination._SILENT_WAIT_S = 0
+
+    class Impatient(logging.StreamHandler):
+        def emit(self, record):
+            super().emit(record)
+            if "Ctrl-C" in record.getMessage():
+                raise KeyboardInterrupt
+
+    logging.getLogger().addHandler(Impatient())
+    """
+    (said,) = launch(TRAIN.replace("RESUME", "None") + script)
+    assert "still saving" in said and "redis-server" in said and "Traceback" not in said
+    poll(lambda: not is_running(load_settings().data_dir), 60)
+    assert local_curves("x") == [(0, 0, 0), (1, 1, 0)]
+
+
 def test_offline_ranks_agree_too_and_hide_rather_than_blend_with_a_run_they_could_not_see(
     rig, runfold
 ):
