@@ -16,6 +16,7 @@ from runfold.aggregator.importing.homes import ORIGIN_FIELD, Home, home_of
 from runfold.aggregator.importing.results import ImportedRun
 from runfold.config.settings import Settings
 from runfold.core.limits import MAX_NAME_CHARS
+from runfold.core.nearest import nearest_name
 
 _NOT_IMPORTED = "there is a run of that name that was not imported"
 _LOGGED_TO = "workers have logged to that run since it was imported"
@@ -57,8 +58,7 @@ def name_for(folder: Path, logdir: Path, base: str | None) -> str:
     """Its path within `logdir`, with what no run's name may have replaced."""
     parts = [*filter(None, [base]), *folder.relative_to(logdir).parts]
     path = "/".join(parts) or os.path.basename(os.path.abspath(logdir)) or "logs"
-    name = "".join(c if c.isprintable() else "_" for c in path)
-    name = name.replace("{", "(").replace("}", ")")
+    name = nearest_name(path)
     if len(name) <= MAX_NAME_CHARS:
         return name
     return f"{name[: MAX_NAME_CHARS - 9]}~{hashlib.sha256(name.encode()).hexdigest()[:8]}"

@@ -1,16 +1,14 @@
 """A folder's values in the order of their writing, and which of them its restarts leave. Pure."""
 
-import re
 from array import array
 from dataclasses import dataclass, field
-from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from runfold.core.fields import base_key
-from runfold.core.limits import MAX_KEY_CHARS, MAX_WHOLE
+from runfold.core.limits import MAX_WHOLE
+from runfold.core.nearest import nearest_key
 from runfold.core.reducers.base import Fields
 
 Flags = NDArray[np.bool_]
@@ -45,12 +43,7 @@ class Points:
 
     def add_key(self, tag: str) -> int:
         """The tag itself, or else the nearest name that is valid and free. Returns its code."""
-        key = "".join(char if char.isprintable() else "_" for char in tag[: MAX_KEY_CHARS - 10])
-        key = re.sub("^:|^$", "_", key)
-        if (base := base_key(key)) != key:  # It would pass for another key's derived field.
-            key = f"{base}_{key[len(base) + 1 :]}"
-        names = (key if number == 1 else f"{key}#{number}" for number in count(1))
-        self.keys.append(next(name for name in names if name not in self._taken))
+        self.keys.append(nearest_key(tag, self._taken))
         self._taken.add(self.keys[-1])
         return len(self.keys) - 1
 

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from runfold.core.limits import MAX_SAMPLES
+from runfold.core.nearest import nearest_key
 from runfold.producer.producer import Producer
-from runfold.producer.standins.values import Binned, Samples, as_key, refuse, warn_once
+from runfold.producer.standins.values import Binned, Samples, refuse, text_of, warn_once
 
 _REDUCERS = {float: "mean", int: "mean", Samples: "histogram", Binned: "histogram"}
 _SUFFIXES = {"mean": "value", "histogram": "histogram", "item": "text"}
@@ -20,6 +21,7 @@ class Keys:
         self._producer = producer
         self._keys: dict[tuple[object, str], str] = {}  # By tag and reducer.
         self._reducers: dict[str, str] = {}  # By key.
+        self._own_keys: dict[str, str] = {}  # By tag: the key of its first kind.
 
     def named(self, tag: Any, value: Any) -> Point:
         """To be called in the script's order, since a tag's first kind gets its name."""
@@ -43,7 +45,7 @@ class Keys:
                 refuse(key, "value", error)
 
     def _new_key(self, tag: object, reduce: str) -> str:
-        key = wanted = as_key(tag)
+        key = wanted = self._own_key(text_of(tag))
         # An item may be a number too, so a curve that begins with "n/a" keeps its name.
         able = (reduce, "item") if reduce == "mean" else (reduce,)
         while self._reducers.setdefault(key, reduce) not in able:
@@ -52,3 +54,10 @@ class Keys:
             warn_once("kinds", f"{wanted!r} has values of two kinds; the second is kept as {key!r}")
         self._keys[tag, reduce] = key
         return key
+
+    def _own_key(self, tag: str) -> str:
+        if tag not in self._own_keys:
+            key = self._own_keys[tag] = nearest_key(tag, self._reducers)
+            if key != tag:
+                warn_once("key", f"{tag[:100]!r} is kept as {key[:100]!r}, and others likewise")
+        return self._own_keys[tag]

@@ -10,8 +10,9 @@ from runfold.config.redis.client import Server
 from runfold.config.redis.faults import FAULTS
 from runfold.config.settings import Settings
 from runfold.core.limits import MAX_NAME_CHARS
+from runfold.core.nearest import nearest_name
 from runfold.producer.standins.claims import Claim, FolderClaims, Place, ServerClaims
-from runfold.producer.standins.values import printable
+from runfold.producer.standins.values import text_of
 
 _ROOM_FOR_SUFFIX = 10
 
@@ -60,7 +61,7 @@ def without_rank(text: str, place: Place) -> str:
 
 
 def as_name(given: object, place: Place) -> str:
-    text = printable(without_rank(str(given), place)).replace("{", "(").replace("}", ")")
+    text = nearest_name(without_rank(text_of(given), place))
     return text.strip("/")[: MAX_NAME_CHARS - _ROOM_FOR_SUFFIX] or script_name()
 
 

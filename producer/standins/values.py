@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from runfold.core.limits import MAX_ITEM_BYTES, MAX_KEY_CHARS, MAX_WHOLE
+from runfold.core.limits import MAX_ITEM_BYTES, MAX_WHOLE
 from runfold.core.numbers import to_floats
 from runfold.core.reducers.base import Floats
 from runfold.core.reducers.items import item_text
@@ -88,17 +88,9 @@ def as_step(step: Any) -> int | None:
     return None
 
 
-def as_key(given: object) -> str:
-    text = str.__str__(given) if isinstance(given, str) else str(given)
-    key = printable(text)[:MAX_KEY_CHARS] or "_"
-    key = "_" + key[1:] if key.startswith(":") else key
-    if key != text:
-        warn_once("key", f"{text[:100]!r} is kept as {key[:100]!r}, and other such keys likewise")
-    return key
-
-
-def printable(text: str) -> str:
-    return "".join(char if char.isprintable() else "_" for char in text)
+def text_of(given: object) -> str:
+    """`str` would give the name of an enum's member that is text, where the originals have that."""
+    return str.__str__(given) if isinstance(given, str) else str(given)
 
 
 def as_floats(values: Any) -> Floats:
@@ -130,7 +122,7 @@ def as_text(key: object, text: str) -> str:
 def add_leaves(row: Row, data: Mapping[Any, Any], prefix: str = "") -> Row:
     """Puts each leaf of a nested mapping in `row`, under its path, and returns that."""
     for name, value in data.items():
-        key = f"{prefix}{name}"
+        key = prefix + (name if type(name) is str else text_of(name))
         if type(number := quick(value)) is float:
             row[key] = number
             continue

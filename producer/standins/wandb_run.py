@@ -1,11 +1,13 @@
 """What `wandb.init` returns."""
 
 import os
+import threading
 import time
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any, Self
 
+from runfold.core.nearest import nearest_key
 from runfold.producer.standins import values
 from runfold.producer.standins.channel import Channel
 from runfold.producer.standins.values import Row, dropping, ignore, warn_once
@@ -32,10 +34,12 @@ class Run:
     def __init__(self, channel: Channel, about: Mapping[str, Any], step: int) -> None:
         self._channel = channel
         self._about = about
+        self._lock = threading.RLock()  # Over the step and the row. A signal's handler may log.
         self._step = step
         self._row: Row = {}
         self._is_row_plain = True
         self._figures: Row = {}  # Set in the summary, and not yet sent.
+        self._prefixes: dict[str, str] = {}  # By the folder of each writer that logs here.
         self._has_logged = self._is_finished = False
         self._on_finish: Callable[[Run, bool], None] = ignore
         self.starting_step, self.start_time = step, time.time()
@@ -56,27 +60,21 @@ class Run:
     ) -> None:
         if type(data) is not dict and not isinstance(data, Mapping):
             raise TypeError(f"wandb.log takes a mapping, not {type(data).__name__}")
-        if self._is_finished:
-            self._warn_finished()
-            return
-        if step is not None and not self._move_to(step):
-            return
-        if type(data) is dict and _PLAIN.issuperset(map(type, data.values())):
-            self._row.update(data)
-            self.summary._items.update(data)
-        else:
-            values.add_leaves(self._row, data)
-            self._is_row_plain = False
-            self._note_in_summary(data)
-        self._has_logged = True
-        if commit or (commit is None and step is None):
-            self._commit()
-            self._step += 1
-
-    def _note_in_summary(self, data: Mapping[str, Any]) -> None:
-        """As numbers where they are, since a tensor would hold its graph."""
-        row = self._row
-        self.summary._items.update({key: row.get(key, value) for key, value in data.items()})
+        is_plain = type(data) is dict and _PLAIN.issuperset(map(type, data.values()))
+        row = data if is_plain else values.add_leaves({}, data)
+        with self._lock:
+            if self._is_finished:
+                self._warn_finished()
+            elif step is None or self._move_to(step):
+                self._row.update(row)
+                self._is_row_plain &= is_plain
+                self._has_logged = True
+                # As numbers where they are, since a tensor would hold its graph.
+                last = data if is_plain else {key: row.get(key, data[key]) for key in data}
+                self.summary._items.update(last)
+                if commit or (commit is None and step is None):
+                    self._commit()
+                    self._step += 1
 
     def _move_to(self, given: Any) -> bool:
         if type(given) is int and given == self._step:
@@ -107,13 +105,22 @@ class Run:
         else:
             values.add_leaves(self._figures, figures, SUMMARY)
 
+    def _prefix_for(self, folder: str) -> str:
+        """Writers of `train` and `val` have the same tags, which must not be averaged."""
+        if folder not in self._prefixes:
+            name = os.path.basename(folder.rstrip("/"))
+            taken = {prefix.removesuffix("/") for prefix in self._prefixes.values()}
+            self._prefixes[folder] = f"{nearest_key(name, taken)}/" if taken else ""
+        return self._prefixes[folder]
+
     def _warn_finished(self) -> None:
         warn_once("finished", f"run {self.name} has finished, so it takes no more values")
 
     def _send_the_rest(self) -> None:
-        if self._row:
-            self._commit()
-            self._step += 1
+        with self._lock:
+            if self._row:
+                self._commit()
+                self._step += 1
         figures, self._figures = self._figures, {}
         if figures:
             self._channel.add_row(self._channel.highest_step(), figures)
@@ -206,14 +213,14 @@ def _copy(channel: Channel, about: Mapping[str, Any], step: int, config: dict[st
     return run
 
 
-def syncing_channel() -> Channel | None:
-    """That of the run to which TensorBoard's writers log too, by `sync_tensorboard`."""
-    return next((run._channel for run in reversed(ACTIVE) if run._about["syncs"]), None)
+def syncing_run() -> Run | None:
+    """The one to which TensorBoard's writers log too, by `sync_tensorboard`."""
+    return next((run for run in reversed(ACTIVE) if run._about["syncs"]), None)
 
 
 def _leave_rows_to_parent() -> None:
     for run in ACTIVE:
-        run._row, run._figures = {}, {}
+        run._row, run._figures, run._lock = {}, {}, threading.RLock()
 
 
 os.register_at_fork(after_in_child=_leave_rows_to_parent)

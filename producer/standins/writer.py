@@ -16,7 +16,7 @@ from runfold.producer.standins import values, wandb_run
 from runfold.producer.standins.channel import Channel
 from runfold.producer.standins.naming import Wish, as_name, script_name, without_rank
 from runfold.producer.standins.opening import OpenedRun, Setup
-from runfold.producer.standins.values import Binned, Samples, as_number, as_step, dropping
+from runfold.producer.standins.values import Binned, Samples, as_number, as_step, dropping, text_of
 
 # By log folder and where it is sent. A second writer of one folder adds to the first one's run.
 _CHANNELS: dict[tuple[object, ...], Channel] = {}
@@ -48,6 +48,7 @@ class SummaryWriter:
         self.purge_step, self.max_queue, self.flush_secs = purge_step, max_queue, flush_secs
         self.filename_suffix = filename_suffix
         self._default_step: Any = None
+        self._prefix = ""  # Of its tags, where it shares a run with another folder's writer.
         self._release: weakref.finalize[..., SummaryWriter] | None = None
         self._channel = Channel(None)
         if write_to_disk:
@@ -57,16 +58,16 @@ class SummaryWriter:
             self._open(given and str(given), comment)
 
     def _open(self, folder: str | None, comment: str) -> None:
-        if channel := wandb_run.syncing_channel():
-            self._hold(channel)
+        if synced := wandb_run.syncing_run():
+            self._prefix = synced._prefix_for(_whole(str(self.log_dir)))
+            self._hold(synced._channel)
             return
         setup = Setup()
         place, chosen = setup.place, setup.chosen_name
         alias: str | None
         if folder:
-            whole = folder if "://" in folder else os.path.realpath(folder)
             name = as_name(chosen or _short(folder), place)
-            alias = f"folder {chosen} {without_rank(whole, place)}"
+            alias = f"folder {chosen} {without_rank(_whole(folder), place)}"
         else:
             name, alias = as_name(setup.settings.run or f"{script_name()}{comment}", place), None
         step = None if self.purge_step is None else as_step(max(self.purge_step, 0))
@@ -98,7 +99,8 @@ class SummaryWriter:
             except Exception as error:  # A script's own objects may raise anything.
                 values.refuse(tag, "scalar", error)
             else:
-                self._channel.add(global_step, tag if type(tag) is str else str(tag), number)
+                key = self._prefix + tag if type(tag) is str else self._key(tag)
+                self._channel.add(global_step, key, number)
 
     def add_scalars(
         self,
@@ -108,13 +110,13 @@ class SummaryWriter:
         walltime: Any = None,
     ) -> None:
         for tag, value in tag_scalar_dict.items():
-            self.add_scalar(f"{main_tag}/{tag}", value, global_step)
+            self.add_scalar(f"{text_of(main_tag)}/{text_of(tag)}", value, global_step)
 
     def add_text(
         self, tag: str, text_string: str, global_step: Any = None, walltime: Any = None
     ) -> None:
         if (step := self._step(global_step)) is not None:
-            self._channel.add(step, str(tag), values.as_text(tag, str(text_string)))
+            self._channel.add(step, self._key(tag), values.as_text(tag, str(text_string)))
 
     def add_histogram(
         self,
@@ -130,11 +132,11 @@ class SummaryWriter:
         with _refusing(tag, "histogram"):
             samples = _flat(values)
             if bins is None or isinstance(bins, str) or not np.isfinite(samples).all():
-                self._channel.add_samples(step, str(tag), Samples(samples))
+                self._channel.add_samples(step, self._key(tag), Samples(samples))
             else:
                 counts, edges = np.histogram(samples, bins)
                 known = samples.sum(), samples.min(), samples.max()
-                self._channel.add(step, str(tag), Binned(_flat(counts), _flat(edges), *known))
+                self._channel.add(step, self._key(tag), Binned(_flat(counts), _flat(edges), *known))
 
     def add_histogram_raw(
         self,
@@ -155,13 +157,15 @@ class SummaryWriter:
             total, low, high = map(as_number, (sum, min, max))
             limits = _flat(bucket_limits)  # Each bucket's right edge.
             edges = np.concatenate((np.minimum(limits[:1], low), limits))
-            self._channel.add(step, str(tag), Binned(_flat(bucket_counts), edges, total, low, high))
+            self._channel.add(
+                step, self._key(tag), Binned(_flat(bucket_counts), edges, total, low, high)
+            )
 
     def add_tensor(
         self, tag: str, tensor: Any, global_step: Any = None, walltime: Any = None
     ) -> None:
         if (step := self._step(global_step)) is not None:
-            self._channel.add_row(step, values.add_leaves({}, {tag: tensor}))
+            self._channel.add_row(step, values.add_leaves({}, {tag: tensor}, self._prefix))
 
     def add_hparams(
         self,
@@ -252,6 +256,9 @@ class SummaryWriter:
     def __getattr__(self, name: str) -> Any:
         raise values.lacking("SummaryWriter", name)
 
+    def _key(self, tag: object) -> str:
+        return self._prefix + text_of(tag)
+
     def _step(self, given: Any) -> int | None:
         if not self._release:  # As the originals do, a closed writer opens again.
             self._hold(self._channel)
@@ -305,6 +312,10 @@ def _refusing(tag: object, what: str) -> Iterator[None]:
         yield
     except Exception as error:
         values.refuse(tag, what, error)
+
+
+def _whole(folder: str) -> str:
+    return folder if "://" in folder else os.path.realpath(folder)
 
 
 def _short(folder: str) -> str:

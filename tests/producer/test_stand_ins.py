@@ -2,10 +2,13 @@
 
 import argparse
 import copy
+import enum
 import gc
+import importlib
 import math
 import pickle
 import re
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -132,6 +135,56 @@ def test_cleanrl_s_writer_logs_to_the_wandb_run_and_every_repeated_value_counts(
         "charts/SPS": {512: 900},
     }
     assert drained("ppo__1").get(128)["charts/episodic_return:count"] == 3
+
+
+def test_writers_of_several_folders_keep_their_tags_apart_in_a_wandb_run():
+    with wandb.init(name="x", sync_tensorboard=True):
+        for value, folder in enumerate(("a/train", "a/val", "b/val")):
+            for step in (0, 1):
+                with SummaryWriter(folder) as writer:
+                    writer.add_scalar("loss", value, step)
+    assert curves("x") == {
+        key: {0: value, 1: value} for value, key in enumerate(("loss", "val/loss", "val#2/loss"))
+    }
+
+
+def test_each_tag_has_one_key_and_no_other_tag_shares_it():
+    tag = enum.Enum("Tag", {"LOSS": "loss"}, type=str).LOSS
+    with wandb.init(name="x", sync_tensorboard=True), SummaryWriter() as writer:
+        wandb.log({tag: 1, "val": 2, "val_count": 3, "val:count": 4, "val:error": 5})
+        wandb.log({tag: np.float32(6)})
+        writer.add_scalar(tag, 7, 2)
+    assert curves("x") == {
+        "loss": {0: 1, 1: 6, 2: 7},
+        "val": {0: 2},
+        "val_count": {0: 3},
+        "val_count#2": {0: 4},
+        "val_error": {0: 5},
+    }
+
+
+def test_a_call_stays_whole_when_another_thread_logs_while_its_values_are_read():
+    class Interrupted(dict):
+        def items(self):
+            yield "a", 1
+            other = threading.Thread(target=wandb.log, args=[{"a": 2}])
+            other.start()
+            other.join()
+            yield "b", 1
+
+    with wandb.init(name="x"):
+        wandb.log(Interrupted())
+    assert curves("x") == {"a": {0: 2, 1: 1}, "b": {1: 1}}
+
+
+def test_wandb_can_be_imported_as_a_module_of_runfold():
+    import runfold.wandb as imported
+    from runfold.wandb import init
+    from runfold.wandb.sdk.lib.runid import generate_id
+
+    assert (imported, init, generate_id) == (wandb, wandb.init, wandb.util.generate_id)
+    with pytest.raises(ModuleNotFoundError, match="stand-in has no module"):
+        importlib.import_module("runfold.wandb.integration")
 
 
 def train(steps=3, value=1, **arguments):
@@ -299,7 +352,7 @@ def test_no_odd_key_step_or_value_raises_or_costs_the_others(caplog):
         "_a_": {0: 3},
         "late": {0: "n/a", 1: 5},
         "_": {0: 1},
-        "_/text": {1: "\\ud800"},
+        "_#2": {1: "\\ud800"},
     }
     for word in ("tags", "step -1", "is cut", "'a/text'", "'object'", "'huge'", "has finished"):
         assert sum(word in each for each in warnings_in(caplog)) == 1, word
