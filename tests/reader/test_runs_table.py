@@ -132,7 +132,8 @@ def test_what_matches_nothing_names_what_is_near(query, problem):
     assert problem in found
 
 
-def test_names_sort_by_their_numbers():
+def test_a_path_may_have_dots_and_names_sort_by_their_numbers():
+    assert names(sweep(), where="optim.lr=0.1 seed=2") == ["lr0.1-s2"]
     assert names(FILTERED, sort=":name") == ["a-2", "a-10", "wd=0.1_b"]
 
 

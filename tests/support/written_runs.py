@@ -1,5 +1,6 @@
 """Finished runs written straight into a history, for sweeps and curves too large to log."""
 
+import json
 import time
 
 import numpy as np
@@ -43,6 +44,8 @@ def write_run(folder, name, curves, config=None, client=None):
         pipe.hset(keys.meta, mapping=hashes["meta"] | {MARK_FIELD: mark.pack()})
         pipe.hset(keys.processes, mapping=hashes["processes"])
         pipe.hset(keys.current.latest, mapping=hashes["latest"])
+        notice = {"v": 1, "kind": "result", "iteration": count - 1}
+        pipe.xadd(keys.notices, {"data": json.dumps(notice)})
         pipe.zadd(runs_key(keys.prefix), {name: 0})
         pipe.execute()
 

@@ -5,13 +5,13 @@ as no key does: `:state`, `:config/lr`.
 """
 
 import math
-import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from runfold.core.stored.text import render
+from runfold.reader.comparing.choosing import natural_order
 from runfold.reader.comparing.summaries import settings_of
 from runfold.reader.wording import did_you_mean
 
@@ -58,8 +58,7 @@ class Cell(NamedTuple):
         """Numbers by size, and then texts, with `run-2` before `run-10`."""
         if self.is_finite:
             return 0, self.number
-        parts = re.split(r"([0-9]{1,100})", self.text.casefold())
-        return 1, [int(part) if at % 2 else part for at, part in enumerate(parts)], self.text
+        return 1, natural_order(self.text.casefold()), self.text
 
 
 @dataclass(frozen=True)
@@ -131,9 +130,9 @@ class Columns:
         }
 
     def find(self, typed: str) -> str:
-        """The column for an id, or for a name as people type it: `lr`, `config/lr`, `state`."""
-        if typed in self._by_name:
-            return self._by_name[typed]
+        """The column for an id, or for a name as it is typed: `optim.lr`, `config/lr`, `state`."""
+        if column := self._by_name.get(typed) or self._by_name.get(typed.replace(".", "/")):
+            return column
         name = typed.removeprefix(":").removeprefix(SETTING[1:])
         known = [*map(title_of, self.settings), *self.keys, *(column[1:] for column in ABOUT)]
         raise UnknownNameError(f"no run has a setting or key {name!r}", name, known)
