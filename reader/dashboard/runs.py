@@ -18,11 +18,13 @@ from runfold.reader.dashboard.tiles import named
 from runfold.reader.dashboard.view import RunView
 from runfold.reader.findings.checkup import RECENT_S
 from runfold.reader.findings.lookout import Lookout
+from runfold.reader.sources.hashes import as_result
 from runfold.reader.sources.interface import RunSource, StoredRun
 from runfold.reader.sources.opening import open_source
+from runfold.reader.sources.overview import Overview
 from runfold.reader.wording import did_you_mean
 
-_LISTED = 100
+_LISTED, _FEW = 100, 4
 _CHIPS, _HINTS = 3, 8
 _VIEWS, _CONNECTED_VIEWS = 5_000, 128
 _VIEWS_BYTES = 1024 * MIB
@@ -59,7 +61,9 @@ class RunDirectory:
             names = source.run_names()
             unknown = set(chosen).difference(names)
             wanted = [run for run in chosen if run not in unknown] if chosen else names[:_LISTED]
-            summaries = [self._summary(source.run(run), not chosen) for run in wanted]
+            # A batch saves round trips, but brings all of `latest`, which may be very wide.
+            batch = dict(source.overviews(wanted)) if len(wanted) > _FEW else {}
+            summaries = [self._summary(source.run(r), not chosen, batch.get(r)) for r in wanted]
         hints = [(run, did_you_mean(run, names)) for run in sorted(unknown)[:_HINTS]]
         return {"server": source.place, "names": names, "runs": summaries, "hints": hints}
 
@@ -124,13 +128,20 @@ class RunDirectory:
         """`latest` with only the fields that name senders of NaNs. It is cached by version."""
         return self._source.run(run).latest(suffix=NONFINITE)
 
-    def _summary(self, run: StoredRun, is_listed: bool) -> dict[str, Any]:
+    def _summary(
+        self, run: StoredRun, is_listed: bool, read: Overview | ValueError | None
+    ) -> dict[str, Any]:
         try:
-            health = run.health()
+            if isinstance(read, ValueError):
+                raise read
+            health = read.health if read else run.health()
         except ValueError as error:  # One run in a later layout must not hide the others.
             return {"run": run.name, "error": str(error)}
-        version = run.changes(since=None).version
-        latest = self._latest_nonfinite(run.name, version)
+        version = "" if read and is_listed else run.changes(since=None).version
+        if read:
+            latest = as_result(read.latest, lambda field: field.endswith(NONFINITE))
+        else:
+            latest = self._latest_nonfinite(run.name, version)
         # A chosen run's findings come with its workers, and a long list must not judge every run.
         is_judged = is_listed and (health.active_s is not None and health.active_s < RECENT_S)
         found = self._lookout(run.name).findings(health) if is_judged else []
@@ -145,7 +156,7 @@ class RunDirectory:
         }
         if not is_listed:
             # As texts, since a browser would round a whole number past 2^53.
-            settings = settings_of(run.config())
+            settings = settings_of(read.config if read else run.config())
             summary["settings"] = [(name, cell_of(value).text) for name, value in settings]
-            summary["record"] = run.record().as_dict()
+            summary["record"] = (read.record if read else run.record()).as_dict()
         return summary

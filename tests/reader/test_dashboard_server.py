@@ -298,3 +298,17 @@ def test_a_runs_summary_follows_its_latest_result(rig, start):
     b.log_value("loss", math.nan)
     b.flush(0)
     assert summary() == (False, ["loss"])
+
+
+def test_runs_that_are_read_in_a_batch_have_the_summaries_that_they_have_alone(rig, start):
+    names = [f"run{n}" for n in range(5)]
+    for n, rig.run in enumerate(names):
+        with rig.producer(0, 1, config={"seed": 2**63 + n}, tags=["a"]) as producer:
+            producer.log_value("loss", n or math.nan)
+            producer.flush(n)
+    rig.drain()
+    client = start()
+    together = first_event(client, run=names)["runs"]
+    alone = [first_event(client, run=name)["runs"][0] for name in names[:2]]
+    assert [each | {"idle_s": 0} for each in together[:2]] == [e | {"idle_s": 0} for e in alone]
+    assert (alone[0]["nonfinite"], alone[1]["settings"]) == (["loss"], [["seed", f"{2**63 + 1}"]])

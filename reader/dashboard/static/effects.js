@@ -10,7 +10,14 @@ import { adjust, go, linkToRuns, view } from "./view.js";
 const [MOUSE_REACH_PX, FINGER_REACH_PX] = [12, 24];
 const MOST_OPTIONS = 2000;
 const SHARPNESS = 2;
-const STEPS = { ArrowRight: 1, ArrowUp: 1, ArrowLeft: -1, ArrowDown: -1, PageUp: 10, PageDown: -10 };
+const STEPS = {
+  ArrowRight: 1,
+  ArrowUp: 1,
+  ArrowLeft: -1,
+  ArrowDown: -1,
+  PageUp: 10,
+  PageDown: -10,
+};
 
 const plot = byId("effects-plot");
 let table = null;
@@ -22,7 +29,11 @@ export function showEffects(answer) {
   const { effects, runs, choices, more_settings } = table;
   const [key, end] = split(effects?.metric.id ?? "");
   const keys = new Set([...choices.keys.slice(0, MOST_OPTIONS), key].filter(Boolean));
-  setOptions(byId("metric"), [...keys].map((each) => [each, each]), key);
+  setOptions(
+    byId("metric"),
+    [...keys].map((each) => [each, each]),
+    key,
+  );
   setOptions(byId("metric-which"), Object.entries(WHICH), end);
   const isEmpty = !effects?.settings.length;
   byId("effects-card").hidden = byId("sweep-image").hidden = isEmpty;
@@ -34,7 +45,8 @@ export function showEffects(answer) {
   const notes = [
     h("span", null, "┃ median"),
     failed > 0 && h("span.nonfinite", null, `○ ${whole(failed)} failed`),
-    lacking > 0 && h("span.nonfinite", null, `× ${counted(lacking, "run")} with NaN, inf or no value`),
+    lacking > 0 &&
+      h("span.nonfinite", null, `× ${counted(lacking, "run")} with NaN, inf or no value`),
     more_settings > 0 && h("span", null, `${whole(more_settings)} more settings differ`),
     h("span.axis", null, `across: ${titleOf(effects.metric.id)}`),
   ];
@@ -64,7 +76,10 @@ export async function effectsImage() {
   const size = { width: SHARPNESS * plot.clientWidth, height: SHARPNESS * (height + 24) };
   const pen = h("canvas", size).getContext("2d");
   pen.scale(SHARPNESS, SHARPNESS);
-  Object.assign(pen, { fillStyle: color("surface"), font: `11px ${getComputedStyle(plot).fontFamily}` });
+  Object.assign(pen, {
+    fillStyle: color("surface"),
+    font: `11px ${getComputedStyle(plot).fontFamily}`,
+  });
   pen.fillRect(0, 0, size.width, size.height);
   pen.drawImage(image, 0, 0);
   pen.fillStyle = color("muted");
@@ -128,14 +143,17 @@ function pickOut(run) {
   const { path, dots } = picture.runs[at];
   const look = { stroke: "text", "stroke-width": 2.2 };
   const rings = dots.map(([cx, cy]) => ["circle", { cx, cy, r: 6.5, ...look }]);
-  picture.mark.replaceChildren(...painted([["polyline", { points: path.join(" "), ...look }], ...rings]));
+  picture.mark.replaceChildren(
+    ...painted([["polyline", { points: path.join(" "), ...look }], ...rings]),
+  );
   const { metric, settings } = table.effects;
   const pair = (name, text) => h("span.pair", null, h("span", null, name), ` ${text} `);
   const { state } = table.runs[at];
   fill(
     byId("effects-readout"),
     h("a", { href: linkToRuns([run]) }, run),
-    state !== "finished" && h(`span.chip.${state === "failed" ? "nonfinite" : "partial"}`, null, state ?? "unreadable"),
+    state !== "finished" &&
+      h(`span.chip.${state === "failed" ? "nonfinite" : "partial"}`, null, state ?? "unreadable"),
     view.pick.includes(run) && h("span.chip.fine", null, "ticked"),
     pair(titleOf(metric.id), metric.texts[at] ?? "not logged"),
     settings.map(({ title, texts }) => pair(title, texts[at] ?? "not set")),
@@ -159,7 +177,8 @@ plot.onkeydown = (event) => {
   const [at, last] = [names.indexOf(current), names.length - 1];
   const step = STEPS[event.key];
   if (step) pickOut(names[Math.min(Math.max(at < 0 ? last : at + step, 0), last)]);
-  else if (event.key === "Home" || event.key === "End") pickOut(names.at(event.key === "End" ? -1 : 0));
+  else if (event.key === "Home" || event.key === "End")
+    pickOut(names.at(event.key === "End" ? -1 : 0));
   else if (event.key === "Enter" && current) go(linkToRuns([current]));
   else if (event.key === " " && current) {
     const others = view.pick.filter((run) => run !== current);
@@ -170,4 +189,6 @@ plot.onkeydown = (event) => {
 
 byId("metric").onchange = byId("metric-which").onchange = () =>
   adjust({ metric: byId("metric").value + byId("metric-which").value });
-new ResizeObserver(() => plot.clientWidth && table && requestAnimationFrame(() => showEffects(table))).observe(plot);
+new ResizeObserver(
+  () => plot.clientWidth && table && requestAnimationFrame(() => showEffects(table)),
+).observe(plot);

@@ -20,7 +20,10 @@ const groups = () => (isAnswered() && answer.groups) || [];
 /** The number of a run's colour, which is its group's while there are groups. */
 export function colorOf(run) {
   if (!isGrouped() || !view.runs.includes(run)) return placeOf(run);
-  return Math.max(0, groups().findIndex(({ runs }) => runs.includes(run)));
+  return Math.max(
+    0,
+    groups().findIndex(({ runs }) => runs.includes(run)),
+  );
 }
 
 /** `summaries` are those of the runs on show. */
@@ -54,7 +57,9 @@ export function groupSources(summaries) {
   return groups().flatMap(({ name, runs }, place) => {
     const run = runs.filter((each) => versions.has(each));
     const version = run.map((each) => versions.get(each)).join();
-    return run.length ? { id: `group ${name}`, label: name, place, version, route: "mean", query: { run } } : [];
+    return run.length
+      ? { id: `group ${name}`, label: name, place, version, route: "mean", query: { run } }
+      : [];
   });
 }
 

@@ -55,7 +55,8 @@ export function showColumnMenu(table, asked) {
   fill(
     menu.querySelector("summary"),
     "Columns",
-    unseen > 0 && h("span.count", null, `${whole(unseen)} more ${unseen > 1 ? "differ" : "differs"}`),
+    unseen > 0 &&
+      h("span.count", null, `${whole(unseen)} more ${unseen > 1 ? "differ" : "differs"}`),
   );
   tick(menu, chosen);
   byId("column-filter").oninput = () => showColumnMenu(table, asked);
@@ -80,7 +81,8 @@ function choice(value, title, ariaLabel = null) {
 }
 
 function tick(menu, chosen) {
-  for (const box of menu.querySelectorAll("[type=checkbox]")) box.checked = chosen.includes(box.value);
+  for (const box of menu.querySelectorAll("[type=checkbox]"))
+    box.checked = chosen.includes(box.value);
 }
 
 const toggled = (ids, { value, checked }) => [

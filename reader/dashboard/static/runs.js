@@ -105,7 +105,9 @@ function recordTexts({ tags, commit, dirty, hosts, versions, ...rest }) {
     tags: tags.join(", "),
     commit: commit && commit + (dirty ? " (dirty)" : ""),
     hosts: hosts.join(", "),
-    versions: Object.entries(versions).map((pair) => pair.join(" ")).join(", "),
+    versions: Object.entries(versions)
+      .map((pair) => pair.join(" "))
+      .join(", "),
   };
   return RECORD.filter((name) => texts[name]).map((name) => [name, texts[name]]);
 }
@@ -118,7 +120,10 @@ function rowsOf(pairs) {
     const cell = (text = "–") => h("td.text", null, text);
     const differs = new Set(texts).size > 1;
     const mark = differs && h("span.unseen", null, " (differs)");
-    return [differs, h(`tr.${differs ? "differs" : ""}`, null, h("td", null, name, mark), texts.map(cell))];
+    return [
+      differs,
+      h(`tr.${differs ? "differs" : ""}`, null, h("td", null, name, mark), texts.map(cell)),
+    ];
   });
   return rows.sort(([a], [b]) => b - a).map(([, row]) => row);
 }

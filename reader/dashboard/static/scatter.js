@@ -6,7 +6,12 @@
 const [CHAR_PX, LINE_PX, GAP_PX, DOT_PX] = [6.7, 15, 16, 3.5];
 const [PARALLEL_PX, AXIS_PX, PANEL_PX, LEAST_PANEL_PX] = [300, 130, 196, 330];
 const LACKING_PX = 28; // The strip for runs that have no finite value.
-const RAMP = [[74, 92, 224], [22, 163, 174], [104, 184, 74], [240, 168, 24]]; // From low to high.
+const RAMP = [
+  [74, 92, 224],
+  [22, 163, 174],
+  [104, 184, 74],
+  [240, 168, 24],
+]; // From low to high.
 
 /** The shapes, and for each run its `path` and its `dots`, by which a pointer finds it. */
 export function arrange({ metric, settings }, title, failed, width) {
@@ -14,18 +19,29 @@ export function arrange({ metric, settings }, title, failed, width) {
   ranked.sort((a, b) => metric.places[a] - metric.places[b]);
   const runs = metric.places.map((_, run) => ({ tint: "nonfinite", path: [], dots: [], run }));
   ranked.forEach((run, rank) => (runs[run].tint = tintAt(rank / (ranked.length - 1 || 1))));
-  const order = [...runs.filter(({ run }) => metric.places[run] === null), ...ranked.map((r) => runs[r])];
+  const order = [
+    ...runs.filter(({ run }) => metric.places[run] === null),
+    ...ranked.map((r) => runs[r]),
+  ];
   const scene = { metric, title, failed, order, hasLacking: ranked.length < runs.length };
   const columns = Math.min(settings.length, Math.max(1, Math.floor(width / LEAST_PANEL_PX)));
   const rows = Math.ceil(settings.length / columns);
   const each = (width - GAP_PX) / Math.ceil(settings.length / rows);
   const perRow = Math.round((width - GAP_PX) / each);
   const panels = settings.flatMap((axis, at) => {
-    const [left, top] = [GAP_PX + each * (at % perRow), PARALLEL_PX + PANEL_PX * Math.floor(at / perRow)];
+    const [left, top] = [
+      GAP_PX + each * (at % perRow),
+      PARALLEL_PX + PANEL_PX * Math.floor(at / perRow),
+    ];
     return panel(axis, scene, left, top + GAP_PX, each - 2 * GAP_PX);
   });
   const shapes = [...parallel(settings, scene, width), ...panels];
-  return { shapes, runs, order: order.map(({ run }) => run), height: PARALLEL_PX + rows * PANEL_PX + 8 };
+  return {
+    shapes,
+    runs,
+    order: order.map(({ run }) => run),
+    height: PARALLEL_PX + rows * PANEL_PX + 8,
+  };
 }
 
 /** The run whose dot or line is nearest, if any is within `reach`. */
@@ -46,7 +62,10 @@ export function nearest(runs, x, y, reach) {
 export function shortened(texts, most) {
   const long = texts.filter((text) => text.length > most);
   let shared = 0;
-  while (long.length > 1 && long.every((text) => shared < text.length - 1 && text[shared] === long[0][shared]))
+  while (
+    long.length > 1 &&
+    long.every((text) => shared < text.length - 1 && text[shared] === long[0][shared])
+  )
     shared++;
   const cut = Math.min(shared, Math.max(...long.map((text) => text.length)) - most + 1);
   return texts.map((text) => {
@@ -65,16 +84,24 @@ function parallel(settings, { metric, title, failed, order, hasLacking }, width)
   const yOf = (place) => (place === null ? bottom + LACKING_PX : bottom - place * (bottom - top));
   const lines = order.map(({ run, tint, path }, rank) => {
     shown.forEach((axis, at) => {
-      const fan = axis.is_range ? 0 : (rank / order.length - 0.5) * Math.min(0.09, 0.5 / axis.ticks.length);
+      const fan = axis.is_range
+        ? 0
+        : (rank / order.length - 0.5) * Math.min(0.09, 0.5 / axis.ticks.length);
       path.push([xOf(at), yOf(axis.places[run] + fan)]);
     });
     path.push([xOf(shown.length), yOf(metric.places[run])]);
     const opacity = Math.max(0.2, Math.min(0.8, 4 / Math.sqrt(order.length)));
     const dashes = failed[run] || metric.places[run] === null ? "4 3" : "none";
-    const look = { fill: "none", stroke: tint, opacity, "stroke-width": 1.4, "stroke-dasharray": dashes };
+    const look = {
+      fill: "none",
+      stroke: tint,
+      opacity,
+      "stroke-width": 1.4,
+      "stroke-dasharray": dashes,
+    };
     return ["polyline", { points: path.join(" "), ...look }];
   });
-  const ownTicks = [...metric.ticks, ...(hasLacking ? [[null, "NaN or none"]] : [])];
+  const ownTicks = [...metric.ticks, ...(hasLacking ? [[null, "no value"]] : [])];
   const axes = [...shown, { title, ticks: ownTicks }].flatMap((axis, at, all) => {
     const x = xOf(at);
     const side = at === all.length - 1 ? 1 : -1;
@@ -95,7 +122,8 @@ function panel(axis, { metric, failed, order, hasLacking }, left, top, width) {
   const ticks = labels(axis.ticks, lower - upper, width * 0.42);
   const start = left + CHAR_PX * Math.max(3, ...ticks.map(([, text]) => text.length)) + GAP_PX;
   const end = left + width - (hasLacking ? LACKING_PX : DOT_PX);
-  const xOf = (place) => (place === null ? end + LACKING_PX - DOT_PX : start + place * (end - start));
+  const xOf = (place) =>
+    place === null ? end + LACKING_PX - DOT_PX : start + place * (end - start);
   const yOf = (place) => lower - place * (lower - upper);
   const band = axis.is_range ? 0 : Math.min(18, (0.5 * (lower - upper)) / axis.ticks.length);
   const marks = order.map(({ run, tint, dots }) => {
@@ -107,12 +135,17 @@ function panel(axis, { metric, failed, order, hasLacking }, left, top, width) {
       return ["path", { d, stroke: "nonfinite", "stroke-width": 1.8 }];
     }
     const r = order.length > 200 ? 2 : DOT_PX;
-    const look = failed[run] ? { fill: "none", stroke: "nonfinite", "stroke-width": 1.5 } : { fill: tint };
+    const look = failed[run]
+      ? { fill: "none", stroke: "nonfinite", "stroke-width": 1.5 }
+      : { fill: tint };
     return ["circle", { cx, cy, r, opacity: 0.85, ...look }];
   });
   const medians = axis.medians.map(([own, place]) => {
     const [x, y, half] = [xOf(place), yOf(own), Math.max(4, band * 0.7)];
-    return ["line", { x1: x, x2: x, y1: y - half, y2: y + half, stroke: "text", "stroke-width": 2 }];
+    return [
+      "line",
+      { x1: x, x2: x, y1: y - half, y2: y + half, stroke: "text", "stroke-width": 2 },
+    ];
   });
   const widest = Math.max(...metric.ticks.map(([, text]) => text.length));
   const every = Math.ceil((metric.ticks.length * (CHAR_PX * widest + 8)) / (end - start));
@@ -121,7 +154,17 @@ function panel(axis, { metric, failed, order, hasLacking }, left, top, width) {
     rule(left, top - 6, left + width, top - 6, "border"),
     heading(left, top + GAP_PX, shortened([axis.title], chars(width - 110))[0], "start"),
     label(left + width, top + GAP_PX, share(axis.explains), "end"),
-    ["line", { x1: left, x2: left + width * (axis.explains ?? 0), y1: top - 6, y2: top - 6, stroke: "run-0", "stroke-width": 3 }],
+    [
+      "line",
+      {
+        x1: left,
+        x2: left + width * (axis.explains ?? 0),
+        y1: top - 6,
+        y2: top - 6,
+        stroke: "run-0",
+        "stroke-width": 3,
+      },
+    ],
     ...ticks.flatMap(([place, text]) => [
       rule(start - 6, yOf(place), left + width, yOf(place), "grid"),
       label(start - 12, yOf(place) + 4, text, "end"),
@@ -142,14 +185,22 @@ export const share = (explains) =>
 function labels(ticks, lengthPx, roomPx) {
   const every = Math.ceil((ticks.length * LINE_PX) / lengthPx / 1.2);
   const kept = ticks.filter(([place], at) => place === null || at % every === 0);
-  const texts = shortened(kept.map(([, text]) => text), chars(roomPx));
+  const texts = shortened(
+    kept.map(([, text]) => text),
+    chars(roomPx),
+  );
   return kept.map(([place], at) => [place, texts[at]]);
 }
 
 const chars = (px) => Math.max(5, Math.floor(px / CHAR_PX));
 
 function label(x, y, text, anchor) {
-  const halo = { stroke: "surface", "stroke-width": 3, "paint-order": "stroke", "stroke-linejoin": "round" };
+  const halo = {
+    stroke: "surface",
+    "stroke-width": 3,
+    "paint-order": "stroke",
+    "stroke-linejoin": "round",
+  };
   return ["text", { x, y, fill: "muted", "font-size": 11, "text-anchor": anchor, ...halo }, text];
 }
 

@@ -14,7 +14,8 @@ export function runsTable(table, judged = [], most = Infinity) {
   const lines = new Map(table.runs.map((line) => [line.run, line]));
   const is_stale = !isConnected();
   const shares = table.columns.map((column, at) => column.id === table.sort && sharesOf(table, at));
-  const runRow = (run) => row({ ...summaries.get(run), ...lines.get(run), is_stale }, table.columns, shares);
+  const runRow = (run) =>
+    row({ ...summaries.get(run), ...lines.get(run), is_stale }, table.columns, shares);
   const bodies = table.groups
     ? table.groups.slice(0, most).map((group) => {
         const members = view.open.includes(group.name) ? group.runs.map(runRow) : [];
@@ -29,7 +30,11 @@ export function runsTable(table, judged = [], most = Infinity) {
     heading({ id: ":state", title: "State", kind: "about" }, table.sort),
     table.columns.map((column) => heading(column, table.sort)),
   );
-  return h("div.table", { tabIndex: 0 }, h("table", { ariaLabel: "Runs" }, h("thead", null, head), bodies));
+  return h(
+    "div.table",
+    { tabIndex: 0 },
+    h("table", { ariaLabel: "Runs" }, h("thead", null, head), bodies),
+  );
 }
 
 /** The table as rows of cells, with a heading first. Metrics are numbers where they can be. */
@@ -73,11 +78,7 @@ function row(line, columns, shares) {
     `tr.${line.state === "failed" ? "failed" : ""}`,
     { dataset: { run } },
     h("td.tick", null, box(`Tick ${run}`, { run })),
-    h(
-      "th.name",
-      { scope: "row" },
-      h("a", { href: linkToRuns([run]) }, run),
-    ),
+    h("th.name", { scope: "row" }, h("a", { href: linkToRuns([run]) }, run)),
     h("td.state", null, status(line), troubles(line), problems(line)),
     columns.map((column, at) => cell(column, cells[at], line, shares[at])),
   );
