@@ -426,6 +426,8 @@ class Run:
             for changes in self._remainders.drop_passed(self._laggards(), self._windows):
                 self._add(changes)
                 self._commit()
+                if self._keeper.is_crowded:  # The rest can wait until that has been saved.
+                    return
 
     def _remove_old_results(self) -> None:
         """Removes the oldest past `keep_iterations`, but none from one that is about to change."""

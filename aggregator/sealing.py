@@ -15,7 +15,7 @@ from runfold.aggregator.run.windows import Windows
 from runfold.aggregator.store.run_store import Store
 from runfold.aggregator.store.snapshots import HeldSnapshots
 from runfold.aggregator.tiers.results import TieredResults
-from runfold.core.stored.records import UNNUMBERED, Kept, RunState
+from runfold.core.stored.records import UNNUMBERED, Kept, RunState, Stack
 
 
 class Remainders:
@@ -29,11 +29,9 @@ class Remainders:
 
     def note(self, each: Change) -> None:
         """Sees every change on its way into a commit."""
-        if type(each) is change.SaveStack and each.shelved:
-            iteration, layers = each.stack.iteration, each.stack.layers
-            if any(layer.remainder == Kept.WHILE_AWAITED for layer in layers):
-                known = self.awaited_from
-                self.awaited_from = iteration if known is None else min(known, iteration)
+        if type(each) is change.SaveStack and each.shelved and _is_awaited(each.stack):
+            iteration, known = each.stack.iteration, self.awaited_from
+            self.awaited_from = iteration if known is None else min(known, iteration)
 
     def can_seal(self, iteration: int, laggards: Sequence[Laggards]) -> bool:
         """Not if it needs a remainder, has left Redis, and history is slow or away."""
@@ -60,25 +58,36 @@ class Remainders:
         return [save_stack(draft, draft.layers, {})] if draft.remainders else []
 
     def drop_passed(self, laggards: Sequence[Laggards], windows: Windows) -> Iterator[list[Change]]:
-        """A page at a time, of those in Redis. Each must be committed before the next."""
+        """Each list must be committed before the next. It stops if history is slow or away."""
+        results = self._results
         unmerged = min(windows.open.keys() - {UNNUMBERED}, default=math.inf)
         last = min([unmerged - 1, *(each.passed_through for each in laggards)])
         while self.awaited_from is not None and self.awaited_from <= last:
-            page = self._store.results.stacks_from(self.awaited_from)
-            passed = [stack for stack in page if stack.iteration <= last]
-            self.awaited_from = passed[-1].iteration + 1 if passed else None
-            if later := page[len(passed) :]:
-                self.awaited_from = later[0].iteration
-            changes = []
-            for stack in passed:
-                layers = [
-                    replace(e, remainder=Kept.NOT) if e.remainder == Kept.WHILE_AWAITED else e
-                    for e in stack.layers
-                ]
-                if layers != stack.layers:
-                    draft = Draft(stack.iteration, stack.layers, layers)
-                    changes.append(save_stack(draft, layers, {}))
-            yield changes
+            if (page := results.stacks_at_hand_from(self.awaited_from, last)) is None:
+                return
+            # What comes back from history may be large, so it comes one at a time.
+            awaited = list(filter(_is_awaited, page))
+            for stack in (each for each in awaited if results.has_left(each.iteration)):
+                if not results.prepare([stack.iteration]):
+                    return
+                self.awaited_from = stack.iteration + 1
+                yield [_without_awaited(stack)]
+            here = [each for each in awaited if not results.has_left(each.iteration)]
+            through = page[-1].iteration if page else last
+            self.awaited_from = None if through == math.inf else int(through) + 1
+            yield list(map(_without_awaited, here))
+
+
+def _is_awaited(stack: Stack) -> bool:
+    return any(layer.remainder == Kept.WHILE_AWAITED for layer in stack.layers)
+
+
+def _without_awaited(stack: Stack) -> Change:
+    layers = [
+        replace(each, remainder=Kept.NOT) if each.remainder == Kept.WHILE_AWAITED else each
+        for each in stack.layers
+    ]
+    return save_stack(Draft(stack.iteration, stack.layers, layers), layers, {})
 
 
 def _is_wanted(iteration: int, laggards: Sequence[Laggards]) -> bool:

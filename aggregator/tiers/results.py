@@ -3,6 +3,7 @@
 Looking reads through to history. Whatever is to change is first brought back into Redis, whole.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from heapq import merge
@@ -109,11 +110,22 @@ class TieredResults(ResultStore):
             return next((each.stack.layers for each in self._left(iteration, iteration)), [])
         return None
 
-    def stacks_from(self, first: int) -> list[Stack]:
-        here = super().stacks_from(first)
+    def has_left(self, iteration: int) -> bool:
+        """Whether Redis may lack it."""
+        return self._mark.has_left(iteration)
+
+    def stacks_at_hand_from(self, first: int, through: float) -> list[Stack] | None:
+        with self._briefly():
+            return self.stacks_from(first, through)
+        return None
+
+    def stacks_from(self, first: int, through: float = math.inf) -> list[Stack]:
+        here = [each for each in super().stacks_from(first) if each.iteration <= through]
         if not self._mark.has_left(first):
             return here
-        last = here[-1].iteration if len(here) == PAGE else self._mark.left_through
+        last = (
+            here[-1].iteration if len(here) == PAGE else int(min(self._mark.left_through, through))
+        )
         left = (each.stack for each in self._left(first, last))
         return list(islice(merge(here, left, key=_iteration_of), self._fitting(PAGE)))
 

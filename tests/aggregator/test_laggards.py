@@ -10,6 +10,8 @@ from pytest import approx
 
 from runfold.core.merge import merge, merge_onto
 from runfold.core.remainder import Remainder
+from runfold.history.folder import History
+from runfold.history.names import RECORDS
 from support.offline import by_hand, decoded, floats
 
 REDUCERS = ["mean", "sum", "lifetime_sum", "summary", "min", "percentiles", "sketch"]
@@ -17,6 +19,12 @@ REDUCERS = ["mean", "sum", "lifetime_sum", "summary", "min", "percentiles", "ske
 
 def on_the_shelf(sim):
     return sum(map(len, sim.client.hvals(sim.keys.shelf)))
+
+
+def saved_records_bytes(sim):
+    history = History(sim.settings.history_address, sim.keys.prefix).run(sim.keys.run)
+    records = [each for rows in history.rows(RECORDS) for each in rows.records()]
+    return sum(len(data) for each in records for data in each.by_name.values())
 
 
 def all_of(reader):
@@ -109,6 +117,26 @@ def test_samples_are_kept_only_while_the_laggard_lives(simulate):
     b.flush(1, x=("percentiles", 2))
     sim.wait(1)
     assert sim.dead_letters() == ["sealed: iteration 1 is sealed and already has 'x'"]
+
+
+def test_samples_that_wait_in_history_go_when_their_laggard_dies(simulate):
+    sim, chance = simulate(seal_bytes=1, history="history", redis_iterations=1), random.Random(0)
+    a, b = sim.ranks(2)
+    for iteration in range(4):
+        for _ in range(200):
+            a.flush(iteration, x=("percentiles", chance.random()), steps=1)
+    sim.wait(31)
+    assert sim.save() is None
+    sim.wait(1)
+    before = all_of(sim.reader())
+    assert sim.in_redis() == [3] and saved_records_bytes(sim) > 4 * 200 * 6
+    a.close()
+    b.die()
+    sim.wait(60)
+    assert sim.save() is None
+    sim.wait(1)
+    assert (sim.in_redis(), on_the_shelf(sim)) == ([3], 0) and saved_records_bytes(sim) < 1000
+    assert all_of(sim.reader()) == all_of(sim.reader(from_files=True)) == before
 
 
 def test_a_worker_that_has_passed_an_iteration_adds_only_keys_that_it_lacks(simulate):
