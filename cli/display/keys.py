@@ -1,6 +1,8 @@
 """Which fields `--key` shows."""
 
 from runfold.cli.display.format import WARNING, tell
+from runfold.core.fields import parent_key
+from runfold.core.reducers.evaluation.report import EVALUATION
 from runfold.core.result import Result
 from runfold.reader.fields import is_derived
 from runfold.reader.patterns import Patterns
@@ -12,8 +14,17 @@ def shown_fields(result: Result, keys: Patterns) -> list[str]:
     return [
         field
         for field in result
-        if keys.selects(field) and (keys.names_field(field) or not is_derived(field, result))
+        if keys.selects(field)
+        and (keys.names_field(field) or not is_derived(field, result))
+        and not _is_list_among_numbers(field, result, keys)
     ]
+
+
+def _is_list_among_numbers(key: str, result: Result, keys: Patterns) -> bool:
+    """Cut to fit a line, an evaluation's lists say nothing, and they crowd its numbers out."""
+    if f"{key}:kind" not in result or (evaluation := parent_key(key)) is None:
+        return False
+    return result.get(f"{evaluation}:kind") == EVALUATION and keys.selects(f"{evaluation}/count")
 
 
 def tell_unmatched(keys: Patterns) -> None:

@@ -27,6 +27,11 @@ from runfold.producer.recording.recorder import Recorder
 from runfold.producer.recording.tracks import Track
 
 _DEFAULT_TOP_K = 5
+_FEWEST_ONE_HOT = 8  # Rows. Fewer may have one label each by chance.
+_ONE_HOT = (
+    "key {!r}: N × C targets mean multi-label, where each class is judged alone, but these look "
+    "one-hot. If each sample has one class, pass targets.argmax(-1)"
+)
 
 _Form = TypeVar("_Form", ArrayForm, ClassForm, RegressionForm)
 _Option = TypeVar("_Option")
@@ -58,6 +63,8 @@ def log_classification(
         _check_form(form, first)
         cast(OfClasses, REDUCERS[reduce]).check(form, on_host(scores), on_host(targets))
         track = _declare(recorder, name, reduce, form)
+    if is_multilabel and first is None and _seem_one_hot(targets):
+        recorder.warn(f"one-hot {name}", _ONE_HOT.format(name))
     for piece in pieces(scores, targets=targets, ids=ids):
         recorder.add(track, piece)
 
@@ -120,15 +127,25 @@ def _naming(key: Key) -> Iterator[str]:
 
 def _pair(outputs: Any, targets: Any, what: str) -> tuple[Given, Given]:
     """Both with a row for each sample. A single column counts as one dimension."""
-    pair = as_given(outputs, what), as_given(targets, "targets")
+    given = as_given(outputs, what), as_given(targets, "targets")
+    # No dimension is what `squeeze()` leaves of a last batch of one.
+    pair = [each if each.ndim else each.reshape(1) for each in given]
     shapes = [tuple(each.shape) for each in pair]
     if not all(len(shape) in (1, 2) and 0 not in shape[1:] for shape in shapes):
         advice = "reshape them to a row for each sample"
+        if len(shapes[0]) == len(shapes[1]) + 1 > 2 and shapes[0][2:] == shapes[1][1:]:
+            advice += ", with the classes last: scores.movedim(1, -1).flatten(0, -2)"
         raise ValueError(f"got {what} of shape {shapes[0]} and targets of {shapes[1]}; {advice}")
     if shapes[0][0] != shapes[1][0]:
         raise ValueError(f"{what} of shape {shapes[0]} don't match targets of shape {shapes[1]}")
     outputs, targets = (each.reshape(-1) if each.shape[1:] == (1,) else each for each in pair)
     return outputs, targets
+
+
+def _seem_one_hot(targets: Given) -> bool:
+    if on_host(targets) is None or len(targets) < _FEWEST_ONE_HOT:
+        return False
+    return bool(((targets == 1).sum(axis=1) == 1).all())
 
 
 def _require_alike(outputs: Given, targets: Given, what: str) -> None:

@@ -43,7 +43,7 @@ class Recorder:
     def connect(self, queue: BatchQueue, warn: Warner, start_delivery: Callable[[], None]) -> None:
         """Starts empty. The tracks stay the same objects, since `metric()` handles hold them."""
         self._queue = queue
-        self._warn = warn
+        self.warn = warn
         self._start_delivery = start_delivery
         self._lock = threading.RLock()  # Keeps two threads from moving the same entries.
         self._is_in_use = False  # Delivery has started, and there has been no close.
@@ -151,7 +151,7 @@ class Recorder:
             self._is_in_use = True
         if self.closed:  # Perhaps only just, by another thread or a signal handler.
             self._is_in_use = False
-            self._warn("closed", "the Producer is closed, so what is logged now is ignored")
+            self.warn("closed", "the Producer is closed, so what is logged now is ignored")
         return self._is_in_use
 
     def _hand_over(self, batch: Batch, tracks: Iterable[Track] | None = None) -> Batch:

@@ -4,7 +4,9 @@ import json
 
 import pytest
 
+from runfold.cli.display.progress import LinesView
 from runfold.cli.main import execute
+from runfold.reader.patterns import Patterns
 from support.figures import MATRICES, log_figures, log_many_classes
 
 
@@ -58,3 +60,14 @@ def test_a_metric_that_the_last_evaluation_lacks_shows_no_earlier_value(rig, sho
     rig.drain()
     assert "val/auroc 1" in show("0")
     assert show() == show("1")
+
+
+def test_a_line_has_an_evaluations_numbers_and_its_lists_only_if_singled_out(rig, capsys):
+    result, lines = log_figures(rig).get(0), []
+    for pattern in ("val", "val/confusion"):
+        view = LinesView(Patterns([pattern]))
+        view.add(result)
+        view.tick(is_last=True)
+        lines.append(capsys.readouterr().err)
+    assert "val/recall 0.5" in lines[0] and "[" not in lines[0]
+    assert "val/confusion [[1,1,0]" in lines[1]

@@ -73,6 +73,24 @@ def test_scores_of_an_unusual_type_are_sent_as_float64(kind):
     assert result(classify(np.array([0.1, 0.7], kind), [0, 1]))["x/auroc"] == 1
 
 
+@pytest.mark.parametrize("call", [classify, regress])
+def test_a_squeezed_batch_of_one_is_one_sample(call):
+    assert result(call(np.array([[0.75]]).squeeze(), [1])) == result(call([0.75], [1]))
+    assert result(call(0.75, 1))["x/count"] == 1
+
+
+def test_a_probability_may_have_rounded_to_past_one():
+    assert result(classify([0, np.nextafter(np.float32(1), 2)], [0, 1]))["x/auroc"] == 1
+
+
+def test_one_hot_targets_get_a_warning_and_several_labels_none(caplog):
+    one_hot = np.eye(3)[np.arange(9) % 3]
+    result(classify(one_hot, np.vstack([one_hot[1:], [1, 1, 0]])))
+    assert not caplog.text
+    assert result(classify(one_hot, one_hot))["x"] == "multilabel"
+    assert "key 'x': N × C targets mean multi-label" in caplog.text
+
+
 def test_what_was_logged_is_a_copy():
     producer, scores, targets = Offline(), np.array(SCORES), np.array(TARGETS)
     producer.log_classification("x", scores, targets)
@@ -120,6 +138,10 @@ def test_confident_logits_keep_their_order_and_a_masked_class_is_no_fault():
         (classify([0, 1], [0]), r"scores of shape \(2,\) don't match targets of shape \(1,\)"),
         (classify(np.zeros((2, 3)), np.zeros((2, 4))), "don't match"),
         (classify(np.zeros((2, 3, 4)), np.zeros((2, 4))), "reshape them"),
+        (classify(np.zeros((2, 3, 4, 4)), np.zeros((2, 4, 4))), "with the classes last"),
+        (classify([[0, 8, 3]], [[0, 8, 2]]), "a target is 8.*multi-label, so flatten"),
+        (classify([0.0, 2.0], [0, 2]), "a score is 2.*predicted labels as integers"),
+        (classify([1.001], [1]), "a score is 1.001"),
         (classify([[0.5, 0.5], [1.0]], [0, 1]), "rows of the scores differ in length"),
         (classify(SCORES, [0, 1, 2, 3]), "a target is 3, outside 0 to 2"),
         (classify([0, 1], [-100, 1]), "a target is -100.*ignore_index="),

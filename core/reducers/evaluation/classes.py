@@ -16,6 +16,8 @@ LABELS, PROBABILITIES, LOGITS = "labels", "probabilities", "logits"
 MOST_LISTED = 32_768  # Classes. It takes in ImageNet-21k, and keeps a result under 3 MB.
 MOST_TOP_K = 10
 
+_HIGHEST_PROBABILITY = 1.00001  # A float32 mean or sum of probabilities may round to past 1.
+
 RATES = ("precision", "recall", "f1")
 _LISTS = ("class_precision", "class_recall", "class_f1", "class_count")
 
@@ -61,6 +63,7 @@ class OfClasses(Evaluation[ClassForm]):
     """A reducer of `log_classification`."""
 
     logged_by = "log_classification"
+    target_advice = "; ignore_index= skips such samples"
     subkeys = (
         *("count", "accuracy", "balanced_accuracy", *RATES, "mcc", "auroc", "average_precision"),
         *(r"top\d+_accuracy", "confusion", "class_names", *_LISTS),
@@ -82,32 +85,32 @@ class OfClasses(Evaluation[ClassForm]):
             counted = targets != form.ignore_index
             if not counted.all():
                 scores, targets = None if scores is None else scores[counted], targets[counted]
+        # Scores first: labels passed as floats also make the targets seem out of range.
+        if scores is not None and form.scores == PROBABILITIES:
+            _check_probabilities(scores)
         if targets is not None:
-            _check_labels(targets, self.label_count(form), "target")
+            _check_labels(targets, self.label_count(form), "target", self.target_advice)
         if scores is not None and form.scores == LABELS:
             _check_labels(scores, self.label_count(form), "predicted label")
-        elif scores is not None and form.scores == PROBABILITIES:
-            _check_probabilities(scores)
 
     def label_count(self, form: ClassForm) -> int:
         """How many values a target may take."""
         return form.num_classes or MAX_CLASSES
 
 
-def _check_labels(labels: Array, count: int, what: str) -> None:
+def _check_labels(labels: Array, count: int, what: str, advice: str = "") -> None:
     if not labels.size:
         return
     if labels.dtype.kind == "f" and len(odd := labels[labels != np.floor(labels)]):
         raise ValueError(f"a {what} is {odd[0]}, which is no class's number")
     for label in (labels.min().item(), labels.max().item()):
         if not 0 <= label < count:
-            advice = "; ignore_index= skips such samples" if what == "target" else ""
             raise ValueError(f"a {what} is {label:.0f}, outside 0 to {count - 1}{advice}")
 
 
 def _check_probabilities(scores: Array) -> None:
-    if scores.size and not (scores.min() >= 0 and scores.max() <= 1):
-        odd = scores[np.isfinite(scores) & ((scores < 0) | (scores > 1))]
+    if scores.size and not (scores.min() >= 0 and scores.max() <= _HIGHEST_PROBABILITY):
+        odd = scores[np.isfinite(scores) & ((scores < 0) | (scores > _HIGHEST_PROBABILITY))]
         if len(odd):
             advice = "pass logits=True for logits, and predicted labels as integers"
             raise ValueError(f"a score is {odd[0]:g}, which is no probability; {advice}")

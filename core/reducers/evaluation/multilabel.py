@@ -34,6 +34,10 @@ class Multilabel(OfClasses):
     """Its accuracy is the share of samples that are right in every class."""
 
     name = "multilabel"
+    target_advice = (
+        "; N × C targets mean multi-label, so flatten those of tokens or pixels, "
+        "and ignore_index= skips a value"
+    )
 
     def load_form(self, data: list[Any]) -> ClassForm:
         form = super().load_form(data)
