@@ -7,11 +7,13 @@ import os
 import sys
 import sysconfig
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
+from itertools import chain, islice, takewhile
 from pathlib import PurePath
 from types import CodeType, FrameType, TracebackType
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from runfold.core.stacks import BLOCKING_CALLS, CodePlace, Frame, one_field, place_of, stack_text
 
@@ -21,7 +23,9 @@ _REMEMBERED = 4096
 _INSTALLED = (*(sysconfig.get_path(name) + os.sep for name in ("stdlib", "scripts")), "<frozen ")
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _ALWAYS_LIBRARIES = ("runfold", "torch")  # Also when they run from a checkout.
+_CALLER = operator.attrgetter("f_back")
 
+_T = TypeVar("_T")
 _Key = tuple[int, int]  # A call: its code's id, and the offset of its instruction.
 
 
@@ -41,12 +45,30 @@ def can_sample() -> bool:
     return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
 
 
-def current_frames() -> dict[int, FrameType]:
-    if sys.version_info >= (3, 11, 9) or not gc.isenabled():
-        return sys._current_frames()
-    # Earlier versions can deadlock if a collection starts inside it. No other thread runs between
-    # these calls, so none finds the collector off.
-    return list(map(operator.call, (gc.disable, sys._current_frames, gc.enable)))[1]  # type: ignore
+def _undisturbed(work: Callable[[], _T]) -> _T:
+    """Calls `work`, which must be written in C, with no collection and no other thread meanwhile.
+
+    Python 3.11 makes a frame's object on demand, and may collect garbage just then. A finaliser
+    can let the frame's thread run on and free it, which crashes or deadlocks the interpreter.
+    No bytecode runs between these calls, so no other thread finds the collector off.
+    """
+    done: list[Any] = []
+    restore = map((bool, gc.enable).__getitem__, islice(done, 1))  # As `isenabled` found it.
+    try:
+        done.extend(map(operator.call, chain((gc.isenabled, gc.disable, work), restore)))
+    except BaseException:
+        if any(done[:1]):
+            gc.enable()
+        raise
+    return cast(_T, done.pop(2))
+
+
+def _with_callers(frame: FrameType | None) -> list[FrameType]:
+    """Innermost first."""
+    frames = [frame] if frame else []
+    callers = takewhile(bool, map(_CALLER, frames))  # It reads the list as that grows.
+    _undisturbed(partial(frames.extend, islice(callers, _DEEPEST - 1)))
+    return frames
 
 
 class Stacks:
@@ -77,17 +99,15 @@ class Stacks:
     ) -> tuple[dict[int, list[_Key]], dict[_Key, tuple[CodeType, str]]]:
         known, main = self._frames, threading.main_thread().ident or 0
         calls, new = {thread: list[_Key]() for thread in threads}, {}
-        frames = current_frames() if calls else {}
+        frames = _undisturbed(sys._current_frames) if calls else {}
         # They include this call's own, and the cycle would keep all of them alive.
         frames.pop(threading.get_ident(), None)
         for thread, keys in calls.items():
-            frame = frames.get(thread) or frames.get(main)
-            while frame is not None and len(keys) < _DEEPEST:
+            for frame in _with_callers(frames.get(thread) or frames.get(main)):
                 code = frame.f_code
                 if (key := (id(code), frame.f_lasti)) not in known:
                     new[key] = code, _module(frame)
                 keys.append(key)
-                frame = frame.f_back
         return calls, new
 
     def of(self, keys: list[_Key], timers: tuple[str, ...]) -> CallStack:

@@ -228,6 +228,39 @@ def test_sampling_keeps_no_variable_alive_and_leaves_the_scripts_state_alone(rig
     poll(lambda: all(each.name != "runfold-sampler" for each in threading.enumerate()))
 
 
+RETURNING_DURING_A_COLLECTION = """
+import gc, itertools
+from runfold.producer.watching.frames import Stacks
+
+def descend(depth):
+    return descend(depth - 1) if depth else (is_deep.set(), may_return.wait())
+
+def let_it_return(phase, info):
+    if threading.current_thread() is not thread and next(collections) == fatal:
+        may_return.set()
+        thread.join()
+
+for fatal in range(200):
+    is_deep, may_return, collections = threading.Event(), threading.Event(), itertools.count()
+    thread = threading.Thread(target=descend, args=[800])
+    thread.start()
+    is_deep.wait()
+    gc.callbacks.append(let_it_return)
+    gc.set_threshold(1)
+    Stacks().walk([thread.ident])
+    gc.callbacks.pop()
+    may_return.set()
+    thread.join()
+assert gc.isenabled()
+"""
+
+
+@needs_stacks
+def test_a_thread_that_returns_while_it_is_sampled_does_not_crash_python():
+    done = run_script(RETURNING_DURING_A_COLLECTION)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 @needs_stacks
 def test_no_variable_is_held_while_a_stack_is_described(rig, monkeypatch):
     class Batch:
