@@ -5,26 +5,26 @@ Memory runs ahead of Redis by exactly the open commit. If that fails, all is loa
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from runfold.aggregator import changes as change
 from runfold.aggregator.changes import Change
 from runfold.aggregator.commentary import Commentary
-from runfold.aggregator.publish.drafts import Draft
-from runfold.aggregator.publish.layering import draft
 from runfold.aggregator.publish.lifetime import LARGEST_BATCH
 from runfold.aggregator.publish.results import Results
+from runfold.aggregator.publishing import Publisher
+from runfold.aggregator.removal import Removal
 from runfold.aggregator.run.arrivals import Entry, decode
 from runfold.aggregator.run.attendance import Liveness
 from runfold.aggregator.run.filing import GuestFiler, file_workers
 from runfold.aggregator.run.guests import Front
 from runfold.aggregator.run.laggards import Laggards
-from runfold.aggregator.run.repeats import overwriters_in, repeats_in
+from runfold.aggregator.run.repeats import overwriters_in
 from runfold.aggregator.run.retention import Retention
 from runfold.aggregator.run.roster import Intake, Revision, Roster
 from runfold.aggregator.run.schedule import Schedule
 from runfold.aggregator.run.statements import STATEMENTS_FIELD, Statements
-from runfold.aggregator.run.windows import Held, Windows
+from runfold.aggregator.run.windows import Windows
 from runfold.aggregator.sealing import Remainders
 from runfold.aggregator.store.commit import Commit
 from runfold.aggregator.store.migration import migrate
@@ -33,14 +33,13 @@ from runfold.aggregator.store.snapshots import HeldSnapshots
 from runfold.aggregator.tiers.keeper import Keeper
 from runfold.config.settings import Settings
 from runfold.core.stored.extremes import EXTREMES_FIELD
-from runfold.core.stored.records import UNNUMBERED, Layer, RunState, Stack
+from runfold.core.stored.records import UNNUMBERED, Layer, RunState
 from runfold.core.stored.run_record import RECORD_FIELD
 from runfold.core.stored.troubles import TROUBLES_FIELD
 from runfold.core.wire.decoder import Decoder
-from runfold.core.wire.snapshot import Header, Snapshot
+from runfold.core.wire.snapshot import Header
 
 _COMMIT_WORDS = 20_000  # Redis does nothing else during a commit, so a long backlog gets several.
-_REMOVAL_PAGE = 200
 _IDLE_MEND_PAGES = 20
 # While workers live and no snapshot comes: at first, and once that has lasted so long.
 _SAVE_REPORTS_EVERY_S, _SAVE_LATER_REPORTS_EVERY_S, _LONG_QUIET_S = 20.0, 300.0, 50.0
@@ -75,7 +74,10 @@ class Run:
         self._retention = Retention(settings, store.first_published())
         self._statements = Statements(*store.meta_fields(STATEMENTS_FIELD, RECORD_FIELD))
         self._remainders = Remainders(store, keeper.results, self._held, state)
+        self._removal = Removal(store, keeper.results, settings.keep_iterations)
         self._commentary = Commentary(store.keys)
+        parts = self._roster, self._windows, self._results, self._retention, self._commentary
+        self._publisher = Publisher(store, self._held, *parts, keeper.ledger.has_history)
         self._losses = Counter(refused=state.refused, lost=state.lost, duplicates=state.duplicates)
         self._rewrite = Revision(*state.rewrite) if state.rewrite else None
         self._open = Commit(store.keys)
@@ -83,7 +85,6 @@ class Run:
         self.heard = 0  # How many processes had a heartbeat at the last `tend`.
         self._forget_at, self._taken_at = math.inf, now
         self._is_mending = False
-        self._removed_through = -1  # Saves looking through what history has yet to drop.
         self._roster.hear(store.beats())
         self._judge()
         self._windows.regroup(self._roster.lineage)
@@ -223,10 +224,8 @@ class Run:
 
     def _look_for_repeats(self, iteration: int, layers: Sequence[Layer]) -> None:
         window = self._windows.open.get(iteration)
-        if window and window.is_unread:
-            return
-        found = repeats_in(iteration, layers, window.fresh.values() if window else (), self._roster)
-        self._plan_rewrite(self._roster.note_repeats(found, iteration))
+        if not (window and window.is_unread):
+            self._plan_rewrite(self._publisher.note_repeats(iteration, layers))
 
     def _look_for_overwrites(self, iterations: Iterable[int]) -> None:
         for each in iterations:
@@ -255,7 +254,7 @@ class Run:
         while revision := self._rewrite:
             self._commit()
             self._roster.forget_overwrites(revision)
-            self._removed_through = -1
+            self._removal.rewind()
             while page := self._store.results.last_page_of_totals(revision.first):
                 self._add([change.DropTotals(page)])  # All at once would block Redis for long.
                 self._commit()
@@ -265,7 +264,9 @@ class Run:
             while stacks := self._keeper.results.stacks_from(first):
                 self._keeper.reopen([stack.iteration for stack in stacks])
                 self._add([change.DropTotals(first)])  # Those that have just come back.
-                found += self._rewrite_page(stacks, revision.regroups)
+                changes, further = self._publisher.rewrite(stacks, revision.regroups, self._now)
+                self._add(changes)
+                found += further
                 first = stacks[-1].iteration + 1
                 self._commit()
                 self._make_room()
@@ -278,30 +279,6 @@ class Run:
             self._look_for_overwrites(self._windows.open.keys() - {UNNUMBERED})
             self._commit()
 
-    def _rewrite_page(self, stacks: list[Stack], regroups: bool) -> list[Revision | None]:
-        roster, windows = self._roster, self._windows
-        drafts = [Draft(stack.iteration, stack.layers, stack.layers) for stack in stacks]
-        records = self._store.window_records([each.iteration for each in stacks] * regroups)
-        for at, record in enumerate(records):
-            iteration, layers = stacks[at].iteration, stacks[at].layers
-            if record and record.merged:
-                held = self._held.merged(iteration, record.merged)
-                if len(held.snapshots) == record.merged:
-                    drafts[at] = self._draft(iteration, layers, record.sealed, held, {})
-        found = []
-        for each, written in zip(
-            drafts, self._results.rewrite(drafts, roster.lineage, self._now), strict=True
-        ):
-            self._add(written.changes)
-            windows.restack(each.iteration, written.layers)
-            roster.note_overwrites([*each.replacers, *written.overwriters], each.iteration)
-            if regroups:
-                window = windows.open.get(each.iteration)
-                fresh = window.fresh.values() if window else ()
-                repeats = repeats_in(each.iteration, written.layers, fresh, roster)
-                found.append(roster.note_repeats(repeats, each.iteration))
-        return found
-
     # Publishing
 
     def _publish(self, iterations: Iterable[int]) -> None:
@@ -309,51 +286,12 @@ class Run:
         for iteration in iterations:
             is_new = iteration > self._results.highest
             if iteration not in windows.unread and stored.prepare([iteration], is_new):
-                self._publish_one(iteration)
+                self._add(self._publisher.publish(iteration, self._now))
                 self._commit_if_large()
             else:  # It needs history, which is slow or away. The others need not wait for that.
                 self._schedule.note([iteration])
         self._judge()
         self._commit()
-
-    def _publish_one(self, iteration: int) -> None:
-        roster, window = self._roster, self._windows.open[iteration]
-        sealed, held = window.record.sealed, Held(window.hosts, window.fresh)
-        dropped: list[bytes] = []
-        if not window.stands_alone(roster.lineage):
-            earlier = self._held.merged(iteration, window.record.merged)
-            if len(earlier.snapshots) == len(earlier.hosts):
-                held = Held(earlier.hosts | held.hosts, earlier.snapshots | held.snapshots)
-            else:  # Someone has trimmed the stream. A result from what is left would be wrong.
-                sealed, dropped = len(window.layers), list(earlier.hosts)
-        if window.fresh:
-            new = self._draft(iteration, window.layers, sealed, held, window.fresh)
-            written = self._results.publish(new, roster.lineage, self._now)
-            self._add(written.changes)
-            self._add(new.refusals(window.fresh, self._store.payloads))
-            roster.note_overwrites([*new.replacers, *written.overwriters], iteration)
-            if new.has_new_start:
-                self._add([change.StartSealTimer(iteration, self._retention.stamp(self._now))])
-            if written.result:
-                self._commentary.published(written.result.about)
-            dropped += new.late
-        self._add(self._windows.close(iteration, sealed, held, dropped, self._now))
-
-    def _draft(
-        self,
-        iteration: int,
-        layers: Sequence[Layer],
-        sealed: int,
-        held: Held,
-        fresh: Mapping[bytes, Snapshot],
-    ) -> Draft:
-        store, keeps_own = self._store.results, self._keeper.ledger.has_history
-        new = draft(
-            iteration, layers, sealed, held, fresh, self._roster, store, keeps_own, self._now
-        )
-        if new.own:
-            self._add([change.AddOwnValues(iteration, new.own)])
-        return new
 
     def _correct_totals(self, most: int) -> bool:
         """False if none are stale, or if history does not answer."""
@@ -398,7 +336,9 @@ class Run:
     def _keep_within_limits(self) -> None:
         if self._retention.is_over_size(self._windows.held_bytes):
             self._seal(self._is_merged)
-        self._remove_old_results()
+        for changes in self._removal.pages(self._results, self._roster, self._windows):
+            self._add(changes)
+            self._commit()
 
     def _is_merged(self, iteration: int) -> bool:
         return iteration not in self._windows.open
@@ -428,27 +368,6 @@ class Run:
                 self._commit()
                 if self._keeper.is_crowded:  # The rest can wait until that has been saved.
                     return
-
-    def _remove_old_results(self) -> None:
-        """Removes the oldest past `keep_iterations`, but none from one that is about to change."""
-        results, lineage = self._results, self._roster.lineage
-        while (excess := results.published - (self._settings.keep_iterations or math.inf)) > 0:
-            busy = [*self._windows.open.keys() - {UNNUMBERED}, results.lifetime.first_stale]
-            before = min((n for n in busy if n is not None), default=math.inf)
-            most = int(min(excess, _REMOVAL_PAGE))
-            page = self._keeper.results.prepare_page(self._removed_through + 1, most)
-            if not (oldest := [iteration for iteration in page or () if iteration < before]):
-                return
-            self._add(self._windows.seal(self._store.unsealed_among(oldest)))
-            between = self._store.results.stacks_between(oldest[0], oldest[-1])
-            stacks = {stack.iteration: stack for stack in between}
-            for iteration in oldest:
-                stack = stacks.get(iteration) or Stack(iteration, [])
-                shown = lineage.shown(stack.layers, iteration, self._roster.attempt)
-                self._roster.note_removal([layer.author for layer in shown], iteration)
-                self._add(results.remove(stack, shown))
-            self._removed_through = oldest[-1]
-            self._commit()
 
     # Committing
 
