@@ -16,6 +16,7 @@ SECTIONS = {
     "stand-ins": "stand_ins.main",
     "trackers": "trackers.main",
     "merging": "merging.main",
+    "throughput": "throughput.main",
     "latency": "live.latency",
     "examples": "live.examples",
     "scaling": "growth.scaling",

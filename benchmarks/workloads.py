@@ -4,6 +4,7 @@ import os
 import pickle
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,11 @@ from runfold.core.wire.decoder import Decoder
 from runfold.core.wire.snapshot import Body, Snapshot
 
 Values = Mapping[str, Any]  # Key → what one worker logs in one iteration.
+Reduce = str | Mapping[str, str]  # The reducer of all keys, or of each.
+
+
+def _reducer(reduce: Reduce, key: str) -> str:
+    return reduce if isinstance(reduce, str) else reduce[key]
 
 
 def scalars(workers: int, keys: int, own_keys: int = 0) -> list[Values]:
@@ -43,12 +49,12 @@ def samples(workers: int, each: int) -> list[Values]:
 class Job:
     """Workers that send the same values for every iteration."""
 
-    def __init__(self, values: Sequence[Values], reduce: str) -> None:
-        spec = Options(reduce).resolve()
+    def __init__(self, values: Sequence[Values], reduce: Reduce) -> None:
+        spec_of = cache(lambda name: Options(name).resolve())
         self._bodies = [Body() for _ in values]
         for body, own in zip(self._bodies, values, strict=True):
             for key, numbers in own.items():
-                tally = Tally(spec)
+                tally = Tally(spec := spec_of(_reducer(reduce, key)))
                 tally.push_numbers(numbers)
                 body.add(key, spec, tally.state())
 
@@ -83,13 +89,13 @@ def rllib_logger(root: bool = False) -> Any:
     return MetricsLogger(root=root)
 
 
-def rllib_pickles(values: Sequence[Values], reduce: str) -> list[bytes]:
+def rllib_pickles(values: Sequence[Values], reduce: Reduce) -> list[bytes]:
     pickles = []
     for own in values:
         logger = rllib_logger()
         for key, numbers in own.items():
             for number in numbers.tolist():
-                logger.log_value(key, number, reduce=reduce)
+                logger.log_value(key, number, reduce=_reducer(reduce, key))
         pickles.append(pickle.dumps(logger.reduce()))
     return pickles
 
