@@ -9,10 +9,15 @@ import signal
 import sys
 from contextlib import ExitStack, suppress
 
+import psutil
+
 from runfold.aggregator.local.server import local_server
 from runfold.aggregator.service.daemon import Aggregator
 from runfold.config.settings import Settings, load_settings
 from runfold.producer.delivery.deaths import report_deaths
+from runfold.producer.standins.destination import ANSWER
+
+_REAPED_WITHIN_S = 10.0
 
 
 def main() -> None:
@@ -33,9 +38,9 @@ def main() -> None:
 
 
 def _serve(settings: Settings) -> None:
-    aggregator = None
+    aggregator, script = None, psutil.Process().parent()
     with ExitStack() as stack:
-        while run := json.loads(sys.stdin.readline() or "null"):
+        while (line := sys.stdin.readline()) and (run := json.loads(line)):
             if aggregator is None:
                 aggregator = Aggregator(settings, only_run=run)
                 stack.callback(aggregator.drain)
@@ -45,11 +50,14 @@ def _serve(settings: Settings) -> None:
             stack.callback(report_deaths, settings, run)
             aggregator.announce()
             _say(serving=run)
+        if script and not line:
+            # It passes for live until its launcher has reaped it, and history would keep it so.
+            psutil.wait_procs([script], _REAPED_WITHIN_S)
 
 
 def _say(**fields: object) -> None:
     with suppress(OSError):  # The script is gone.
-        print(json.dumps(fields), flush=True)
+        print(f"\n{ANSWER}{json.dumps(fields)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -26,9 +26,11 @@ from runfold.producer.standins.keys import Keys, Point
 from runfold.producer.standins.opening import OpenedRun
 from runfold.producer.standins.values import Samples, refuse, warn_once
 from runfold.producer.threads import Notifier, start_thread
+from runfold.producer.watching.endings import uncaught
 
 _TICK_S = 0.2
 _UNDER_WAY_S = 0.1  # A step with a point this new waits for one more tick, to go in one flush.
+_OLDEST_S = 0.5  # A batch that seemed older would be spooled as overdue before it could be sent.
 _MOST_WAITING = 200_000  # Values. Past it the caller waits for the thread, so memory stays flat.
 _SAMPLES_FOR_A_VALUE = 16  # They take as much memory.
 
@@ -87,9 +89,12 @@ class Channel:
                 self._opening = _OPEN[self] = opening = object()
                 start_thread("stand-in", partial(self._pump_until_closed, opening), worker.warn)
 
-    def add(self, step: int, key: Any, value: Any, size: int = 1) -> None:
-        """With no key, `value` is a whole row, by key. `size` counts the values."""
-        self._points.append((step, key, value, monotonic()))
+    def add(self, step: int, key: Any, value: Any, size: int = 1, at: float = 0.0) -> None:
+        """With no key, `value` is a whole row, by key.
+
+        `size` counts the values. `at` is when the script gave them, if that was earlier.
+        """
+        self._points.append((step, key, value, at or monotonic()))
         self._callers_thread = get_ident()
         self._waiting += size
         if not self._opening or self._waiting > _MOST_WAITING:
@@ -98,9 +103,12 @@ class Channel:
     def add_samples(self, step: int, key: Any, samples: Samples) -> None:
         self.add(step, key, samples, 1 + samples.values.size // _SAMPLES_FOR_A_VALUE)
 
-    def add_row(self, step: int, row: Mapping[str, Any], is_plain: bool = False) -> None:
+    def add_row(
+        self, step: int, row: Mapping[str, Any], is_plain: bool = False, at: float = 0.0
+    ) -> None:
         arrays = () if is_plain else (each.values for each in row.values() if type(each) is Samples)
-        self.add(step, None, row, len(row) + sum(a.size for a in arrays) // _SAMPLES_FOR_A_VALUE)
+        size = len(row) + sum(each.size for each in arrays) // _SAMPLES_FOR_A_VALUE
+        self.add(step, None, row, size, at)
 
     def configure(self, settings: Any) -> None:
         """Adds to the run's config, key by key, so that one that can't be kept spares the rest."""
@@ -129,10 +137,11 @@ class Channel:
             self._news.notify()
             if was_open or self._producer._is_copy:
                 self._pump(may_hold=False)
-                if error is not None:
-                    self._producer._note_end(error)
                 if self.run and self.run.is_local:
                     self._wait_while_server_takes()
+                # Last, since a flush after an exception passes for a sign of life.
+                if (error := uncaught() if error is None else error) is not None:
+                    self._producer._note_end(error)
                 self._producer.close()
 
     def _wait_while_server_takes(self) -> None:
@@ -182,7 +191,8 @@ class Channel:
             number, key, value, at = points.popleft()
             if (step := steps.get(number)) is None:
                 step = steps[number] = _Step()
-            step.at = at
+            if at > step.at:
+                step.at = at
             if key is None:
                 step.points += [named(*each) for each in value.items() if each[1] is not None]
                 step.may_wait = False
@@ -205,7 +215,8 @@ class Channel:
             del steps[number]
             self._keys.log(step.points)
             batch = Batch("flush", iteration=number, thread=self._callers_thread)
-            batch.monotonic_time, batch.wall_time = step.at, step.at + wall_ahead_s
+            batch.monotonic_time = max(step.at, now - _OLDEST_S) if may_hold else step.at
+            batch.wall_time = step.at + wall_ahead_s
             worker.recorder.flush_batch(batch)
 
     def _note_step(self, step: int) -> None:

@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,8 @@ from typing import Any
 from runfold.config.secret import Secret
 from runfold.config.settings import Settings
 from runfold.producer.standins.values import warn_once
+
+ANSWER = "runfold "  # Before each. A Python may print other lines too, as from its sitecustomize.
 
 _SILENT_WAIT_S = 10.0
 _STILL_SAVING = "the local server is still saving the run; Ctrl-C leaves it to finish by itself"
@@ -40,7 +43,12 @@ class _Companion:
 
     def ask(self, value: object) -> dict[str, Any]:
         self._tell(value)
-        return dict(json.loads(self._answers.readline() or "{}"))
+        return next(self._read(), {})
+
+    def _read(self) -> Iterator[dict[str, Any]]:
+        for line in self._answers:
+            if line.startswith(f"{ANSWER}{{".encode()):
+                yield json.loads(line[len(ANSWER) :])
 
     def _tell(self, value: object) -> None:
         with suppress(OSError):  # It has died. Its server is gone too, and the Producer says so.
@@ -55,8 +63,9 @@ class _Companion:
             except subprocess.TimeoutExpired:
                 warn_once("saving", _STILL_SAVING + _ADVICE * self.greeting.get("in_memory", False))
                 self._process.wait()
-            for line in self._answers:
-                warn_once("companion", json.loads(line)["error"])
+            for answer in self._read():
+                if "error" in answer:  # Otherwise Ctrl-C has ended the wait for it.
+                    warn_once("companion", answer["error"])
         self.let_go()
 
     def let_go(self) -> None:

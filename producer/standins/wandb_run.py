@@ -39,6 +39,7 @@ class Run:
         self._row: Row = {}
         self._is_row_plain = True
         self._figures: Row = {}  # Set in the summary, and not yet sent.
+        self._logged_at = self._figures_at = time.monotonic()
         self._prefixes: dict[str, str] = {}  # By the folder of each writer that logs here.
         self._has_logged = self._is_finished = False
         self._on_finish: Callable[[Run, bool], None] = ignore
@@ -68,7 +69,7 @@ class Run:
             elif step is None or self._move_to(step):
                 self._row.update(row)
                 self._is_row_plain &= is_plain
-                self._has_logged = True
+                self._has_logged, self._logged_at = True, time.monotonic()
                 # As numbers where they are, since a tensor would hold its graph.
                 last = data if is_plain else {key: row.get(key, data[key]) for key in data}
                 self.summary._items.update(last)
@@ -96,7 +97,7 @@ class Run:
     def _commit(self) -> None:
         row, self._row = self._row, {}
         if row:
-            self._channel.add_row(self._step, row, self._is_row_plain)
+            self._channel.add_row(self._step, row, self._is_row_plain, self._logged_at)
         self._is_row_plain = True
 
     def _set_figures(self, figures: Mapping[str, Any]) -> None:
@@ -104,6 +105,7 @@ class Run:
             self._warn_finished()
         else:
             values.add_leaves(self._figures, figures, SUMMARY)
+            self._figures_at = time.monotonic()
 
     def _prefix_for(self, folder: str) -> str:
         """Writers of `train` and `val` have the same tags, which must not be averaged."""
@@ -123,7 +125,7 @@ class Run:
                 self._step += 1
         figures, self._figures = self._figures, {}
         if figures:
-            self._channel.add_row(self._channel.highest_step(), figures)
+            self._channel.add_row(self._channel.highest_step(), figures, at=self._figures_at)
 
     def finish(self, exit_code: int | None = None, quiet: bool | None = None) -> None:
         self._finish(SystemExit(exit_code) if exit_code else None)

@@ -3,12 +3,14 @@
 import os
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 
 from runfold import Reader
-from runfold.aggregator.local.server import is_running
+from runfold.aggregator.local.server import has_local_server, is_running
 from runfold.config.settings import load_settings
 from runfold.core.stored.keys import RunKeys
 from support.commands import RUNFOLD, as_process, in_process, python
@@ -121,6 +123,54 @@ def test_why_names_the_rank_that_raised_and_the_one_that_sent_nan(rig, runfold):
         "nonfinite": ["0"],
     }
     assert "read_shard" in found["failed"]["where"] and found["failed"]["since"] == 3
+
+
+@pytest.mark.parametrize("nothing_set_up", ["redis"], indirect=True)
+def test_a_crash_is_no_finish_whatever_is_sent_after_it(nothing_set_up, runfold):
+    script = """
+        import atexit
+        from runfold import SummaryWriter, wandb
+
+        wandb.init(name="row").log({"a": 1}, step=3)
+        wandb.init(name="summary", reinit="create_new").summary["a"] = 1
+        atexit.register(wandb.init(name="handler", reinit="create_new").finish)
+        writer = SummaryWriter("runs/late")
+        atexit.register(writer.close)
+        atexit.register(writer.add_scalar, "a", 1)
+        1 / 0
+    """
+    launch(script, statuses=[1])
+    assert has_local_server(load_settings().data_dir)
+    states = {each["run"]: each["state"] for each in runfold("runs", "--json").json()}
+    assert states == dict.fromkeys(("row", "summary", "handler", "late"), "failed")
+
+
+@pytest.mark.parametrize("nothing_set_up", ["redis"], indirect=True)
+def test_a_killed_script_is_not_left_running_by_a_launcher_that_reaps_it_late(
+    nothing_set_up, runfold
+):
+    script = """
+    import os, psutil, runfold
+    runfold.Reader("x", url=run.url).wait(1, timeout=60)
+    (companion,) = (p for p in psutil.Process().children() if "companion" in str(p.cmdline()))
+    print(companion.pid, flush=True)
+    os.kill(os.getpid(), 15)
+    """
+    command = python(TRAIN.replace("RESUME", "None") + script)
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        companion = psutil.Process(int(process.stdout.read()))
+        psutil.wait_procs([companion], 1)  # Its chance to judge too early.
+    poll(lambda: not is_running(load_settings().data_dir), 60)
+    assert [each["state"] for each in runfold("runs", "--json").json()] == ["stopped"]
+
+
+@pytest.mark.parametrize("nothing_set_up", ["redis"], indirect=True)
+def test_a_python_that_prints_as_it_starts_still_gets_its_local_server(nothing_set_up, monkeypatch):
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text("print('Welcome\\nto the cluster', end='')")
+    monkeypatch.setenv("PYTHONPATH", os.path.abspath("site"), prepend=os.pathsep)
+    launch(TRAIN.replace("RESUME", "None"))
+    assert local_curves("x") == [(0, 0, 0), (1, 1, 0)]
 
 
 def test_children_add_to_the_run_and_repeat_nothing_of_their_parent_s(rig):

@@ -9,7 +9,9 @@ import math
 import pickle
 import re
 import threading
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -46,6 +48,17 @@ def test_wandb_counts_steps_and_the_last_value_at_one_stands(caplog):
     }
     (warning,) = warnings_in(caplog)
     assert "step 4 comes after step 5" in warning
+
+
+def test_a_step_has_the_time_of_its_own_call_and_not_of_the_one_that_commits_it(monkeypatch):
+    with wandb.init(name="x") as run:
+        with monkeypatch.context() as patch:
+            clock = SimpleNamespace(monotonic=lambda: time.monotonic() - 10)
+            patch.setattr("runfold.producer.standins.wandb_run.time", clock)
+            run.log({"a": 1}, step=1)
+        between = time.time() - 5
+        run.log({"a": 2}, step=2)
+    assert drained("x").get(1).time < between < drained("x").get(2).time
 
 
 def test_the_config_has_what_was_added_after_init_and_spares_the_rest_of_one_too_large(caplog):
