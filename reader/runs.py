@@ -26,7 +26,7 @@ log = logging.getLogger("runfold")
 
 
 def runs(
-    pattern: str = EVERY_RUN,
+    pattern: str | Iterable[str] = EVERY_RUN,
     *,
     url: str | None = None,
     group: str | None = None,
@@ -37,21 +37,27 @@ def runs(
     A pattern, group or tag that matches nothing raises LookupError, which names the near ones.
 
     Args:
-        pattern: A name, in which `*` and `?` are wildcards.
+        pattern: A name, in which `*` and `?` are wildcards; or several, such as a frame's index.
         url: The server or a history, as for a `Reader`.
         group: Only the runs in this group.
         tag: Only the runs with this tag, or with all of these.
     """
-    if not isinstance(pattern, str):
-        raise TypeError(f"pattern must be text, not {type(pattern).__name__}")
+    is_several = isinstance(pattern, Iterable) and not isinstance(pattern, str | bytes)
+    patterns = [_text(each) for each in (pattern if is_several else [pattern])]
     settings = or_local_history(load_settings(url=url), None)
     group = None if group is None else checked_group(group)
     tags = () if tag is None else checked_tags(tag)
     with closing(open_source(settings)) as source:
-        found, unreadable = choose_runs(source, pattern, group, tags, with_extremes=True)
+        found, unreadable = choose_runs(source, patterns, group, tags, with_extremes=True)
     for name, why in unreadable.items():
         log.warning("runfold: run %r is left out: %s", name, why)
     return Runs(settings, found)
+
+
+def _text(pattern: object) -> str:
+    if not isinstance(pattern, str):
+        raise TypeError(f"pattern must be text, not {type(pattern).__name__}")
+    return str(pattern)
 
 
 class Runs(Sequence[RunSummary]):

@@ -12,19 +12,22 @@ from runfold.cli.display.comparison import print_comparison
 from runfold.cli.display.format import WARNING, print_json, tell
 from runfold.cli.errors import CommandError, needless_flag
 from runfold.cli.options import ConfigOption, GroupOption, JsonOption, TagsOption, UrlOption
-from runfold.reader.comparing.choosing import choose_runs
+from runfold.reader.comparing.choosing import EVERY_RUN, choose_runs
 from runfold.reader.comparing.ranking import compare_runs
 from runfold.reader.comparing.scores import Measure
 from runfold.reader.sources.opening import open_source
 
 
 def compare(
-    pattern: Annotated[
-        str, typer.Argument(metavar="PATTERN", help="The runs' names; * and ? are wildcards.")
-    ],
     key: Annotated[
         str, typer.Option("--key", "-k", metavar="KEY", help="The key or field to rank by.")
     ],
+    patterns: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[PATTERN]...", help="The runs' names; * and ? are wildcards. Default: all."
+        ),
+    ] = None,
     is_max: Annotated[bool, typer.Option("--max", help="Higher is better.")] = False,
     is_min: Annotated[bool, typer.Option("--min", help="Lower is better.")] = False,
     group_by: Annotated[
@@ -62,9 +65,9 @@ def compare(
         raise needless_flag("--x", without="--at")
     if at is not None and not (math.isfinite(at) and (at >= 0 or x is not None)):
         raise CommandError(f"--at is {at:g}, which no run can reach", status=2)
-    measure = Measure(key, is_max, best, at, x)
+    measure, chosen = Measure(key, is_max, best, at, x), patterns or EVERY_RUN
     with reading(url, config) as settings, closing(open_source(settings)) as source:
-        runs, unreadable = choose_runs(source, pattern, group, tags or (), best and at is None)
+        runs, unreadable = choose_runs(source, chosen, group, tags or (), best and at is None)
         for name, why in unreadable.items():
             tell(f"run {name!r} is left out: {why}", WARNING)
         comparison = compare_runs(source, runs, measure, group_by or (), only_finished)

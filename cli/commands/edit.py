@@ -13,7 +13,7 @@ from runfold.cli.display.record import labels_table
 from runfold.cli.errors import CommandError
 from runfold.cli.options import ConfigOption, JsonOption, RunArgument, UrlOption
 from runfold.core.stored.run_record import checked_group, checked_notes, checked_tags, edits_of
-from runfold.reader.comparing.choosing import no_match
+from runfold.reader.comparing.choosing import is_pattern, no_match
 from runfold.reader.sources.opening import open_source
 
 
@@ -47,6 +47,9 @@ def edit(
     if both := sorted(set(added) & set(removed)):
         raise CommandError(f"the tag {both[0]!r} is given to both --tag and --untag", status=2)
     with changing(url, config) as settings, closing(open_source(settings)) as source:
+        if is_pattern(run) and not source.has_run(run):
+            problem = f"edit takes one run's name, and {run!r} is a pattern"
+            raise CommandError(f"{problem}\n`runfold runs PATTERN` lists their names", status=2)
         require_run(settings, run)
         present = source.run(run).record().tags
         for each in removed:

@@ -11,6 +11,7 @@ from runfold.reader.comparing.summaries import (
     RunSummary,
     add_extremes,
     fields_of,
+    health_of,
     last_of,
     read_summaries,
 )
@@ -20,6 +21,8 @@ from runfold.reader.wording import NoMatchError, did_you_mean, some_of
 
 EVERY_RUN = "*"
 NOT_SET = "(not set)"
+
+_EXTREME = re.compile(r"(.+):best_(min|max)")
 
 
 def no_match(problem: str, typed: str, names: Iterable[str], kinds: str) -> NoMatchError:
@@ -41,15 +44,17 @@ def natural_order(name: str) -> tuple[list[Any], str]:
 
 def choose_runs(
     source: RunSource,
-    pattern: str,
+    patterns: str | Sequence[str],
     group: str | None = None,
     tags: Sequence[str] = (),
     with_extremes: bool = False,
 ) -> tuple[list[RunSummary], dict[str, str]]:
     """In order of name, those in the group that have all the tags; and why any can't be read."""
-    names = _names(source, pattern)
+    patterns = [patterns] if isinstance(patterns, str) else patterns
+    names = _names(source, patterns)
     found, unreadable = read_summaries(source, names, with_extremes=False)
-    among = "no run" if pattern == EVERY_RUN else f"no run that matches {pattern!r}"
+    typed = " or ".join(map(repr, patterns))
+    among = "no run" if EVERY_RUN in patterns else f"no run that matches {typed}"
     if group is not None:
         groups = [run.record.group for run in found if run.record.group]
         if not (found := [run for run in found if run.record.group == group]):
@@ -66,11 +71,16 @@ def choose_runs(
     return found, unreadable
 
 
-def _names(source: RunSource, pattern: str) -> list[str]:
+def _names(source: RunSource, patterns: Sequence[str]) -> list[str]:
+    """Each pattern must match some, or a mistyped name would leave its run out in silence."""
+    return sorted({name for each in patterns for name in _matches(source, each)}, key=natural_order)
+
+
+def _matches(source: RunSource, pattern: str) -> list[str]:
     if pattern and not is_pattern(pattern) and source.has_run(pattern):
         return [pattern]
     names, matches = source.run_names(), Patterns([pattern]).matches
-    if chosen := sorted(filter(matches, names), key=natural_order):
+    if chosen := list(filter(matches, names)):
         return chosen
     source.check()  # A history that is not mounted is no empty one.
     if pattern == EVERY_RUN:
@@ -98,6 +108,12 @@ def require_key(runs: Sequence[RunSummary], key: str, is_number: bool = True) ->
     if any(last_of(run, key) is not None for run in runs):
         return
     names = {name for run in runs for name in fields_of(run)}
+    if not names and any(health_of(run).backlog for run in runs):
+        why = "their snapshots wait for an aggregator, such as `runfold aggregate --drain`"
+        raise NoMatchError(f"none of these runs has a result yet: {why}")
+    if key not in names and (extreme := _EXTREME.fullmatch(key)) and extreme[1] in names:
+        ways = f"the key {extreme[1]!r}, which compare ranks by its best value with `best`"
+        raise NoMatchError(f"{key!r} is a column of the runs' table; give {ways}")
     if key not in names:
         keys = names if ":" in key else {name for run in runs for name in run.last}
         raise no_match(f"none of these runs has the key {key!r}", key, keys, "keys")

@@ -9,7 +9,7 @@ from runfold.config.extras import import_extra
 from runfold.core.stored.text import render
 from runfold.reader.comparing import statistics
 from runfold.reader.comparing.choosing import require_key, setting_texts
-from runfold.reader.comparing.scores import SHORTER, Measure, Score, scores_of
+from runfold.reader.comparing.scores import NONFINITE, SHORTER, Measure, Score, scores_of
 from runfold.reader.comparing.summaries import RunSummary, settings_of
 from runfold.reader.sources.interface import RunSource
 from runfold.reader.wording import NoMatchError, counted
@@ -36,7 +36,7 @@ class Row:
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """The rows, best first. Those without a finite mean come last, and have no rank."""
+    """The rows, best first. Those that a NaN has spoiled, or lack the key, come last."""
 
     rows: list[Row]
     separated: bool  # Whether Welch's test tells the first two apart, at 5%.
@@ -82,7 +82,9 @@ def compare_runs(
 
 
 def is_ranked(row: Row) -> bool:
-    return row.mean is not None and math.isfinite(row.mean)
+    """A run that diverged does not win by how low it got on the way, and nor does its group."""
+    has_diverged = any(run in row.values for run in row.marks.get(NONFINITE, ()))
+    return row.mean is not None and math.isfinite(row.mean) and not has_diverged
 
 
 def _row_names(runs: Sequence[RunSummary], settings: Sequence[str]) -> list[str]:
@@ -109,9 +111,9 @@ def _row(name: str, scores: Sequence[Score], only_finished: bool) -> Row:
 
 
 def _place(row: Row, is_max: bool) -> tuple[int, float]:
-    if row.mean is None or not is_ranked(row):
-        return 1 + (row.mean is None), 0.0
-    return 0, -row.mean if is_max else row.mean
+    if row.mean is None or not math.isfinite(row.mean):
+        return 2 + (row.mean is None), 0.0
+    return int(not is_ranked(row)), -row.mean if is_max else row.mean
 
 
 def _p_of_first_two(rows: Sequence[Row]) -> float | None:

@@ -1,5 +1,6 @@
 """The dashboard: a read-only web page, and a Prometheus endpoint, of the runs on a server."""
 
+import logging
 import socket
 import threading
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from runfold.reader.dashboard.access import check_access
 DEFAULT_PORT = 8377
 
 _GRACE_S = 1
+_UVICORN_LOG = logging.getLogger("uvicorn.error")
 _REQUEST_HEAD_BYTES = 1 << 20  # A request names the keys of all the charts on screen.
 
 
@@ -58,9 +60,19 @@ def serve(
             h11_max_incomplete_event_size=_REQUEST_HEAD_BYTES,
         )
         server = uvicorn.Server(config)
-        thread = threading.Thread(
-            target=server.run, args=([listener],), name="runfold-dashboard", daemon=True
-        )
+
+        def is_news(record: logging.LogRecord) -> bool:
+            """A request that is cut short by the stop is no fault, though uvicorn logs one."""
+            return record.thread != thread.ident or not dashboard.stopping.is_set()
+
+        def run() -> None:
+            _UVICORN_LOG.addFilter(is_news)
+            try:
+                server.run([listener])
+            finally:
+                _UVICORN_LOG.removeFilter(is_news)
+
+        thread = threading.Thread(target=run, name="runfold-dashboard", daemon=True)
         thread.start()
         try:
             yield page_url(host, listener.getsockname()[1], token)

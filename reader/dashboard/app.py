@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
@@ -21,6 +21,7 @@ from runfold.config.extras import MissingExtraError
 from runfold.config.settings import Settings
 from runfold.core.names import metric_key, run_name
 from runfold.core.stored.text import strict_json
+from runfold.history.errors import HistoryError
 from runfold.reader.dashboard import prometheus
 from runfold.reader.dashboard.guard import Guard
 from runfold.reader.dashboard.runs import RunDirectory
@@ -63,15 +64,12 @@ class _ChartsRequest(_AttemptRequest):
     smoothing: Annotated[float, Field(ge=0, lt=1)] = ChartQuery.smoothing
     log: bool = ChartQuery.log
 
-
-class _MeanRequest(_ChartsRequest):
-    """The query of `/api/mean`, in which `run` is repeated."""
-
-    runs: list[_Run]
+    def of_runs(self, count: int) -> ChartQuery:
+        return ChartQuery(**self.model_dump(exclude={"run", "attempt"}), together=count)
 
 
-class _GroupsRequest(_RunRequest):
-    """The query of `/api/groups`, in which `run` is repeated."""
+class _RunsRequest(_AttemptRequest):
+    """The query of a request in which `run` is repeated."""
 
     runs: list[_Run]
 
@@ -118,6 +116,8 @@ class Dashboard:
             Route("/api/events", self._events),
             Route("/api/keys", self._keys),
             Route("/api/charts", self._charts),
+            Route("/api/each/keys", self._keys_of_each),
+            Route("/api/each/charts", self._charts_of_each),
             Route("/api/runs", self._table),
             Route("/api/groups", self._groups),
             Route("/api/mean", self._mean),
@@ -154,13 +154,35 @@ class Dashboard:
                     await asyncio.sleep(_TICK_S)
 
     def _keys(self, request: Request) -> Response:
-        with self._attempt(_parse(_AttemptRequest, request)) as view:
+        query = _parse(_AttemptRequest, request)
+        with self._attempt(query.run, query.attempt) as view:
             return _json(view.keys())
 
     def _charts(self, request: Request) -> Response:
-        query = _parse(_ChartsRequest, request, keys=request.query_params.getlist("key"))
-        with self._attempt(query) as view:
-            return _json(view.charts(ChartQuery(**query.model_dump(exclude={"run", "attempt"}))))
+        query = _parse(_ChartsRequest, request)
+        with self._attempt(query.run, query.attempt) as view:
+            return _json(view.charts(query.of_runs(1)))
+
+    def _keys_of_each(self, request: Request) -> Response:
+        return self._of_each(_parse(_RunsRequest, request), RunView.keys)
+
+    def _charts_of_each(self, request: Request) -> Response:
+        given = _parse(_RunsRequest, request)
+        query = _parse(_ChartsRequest, request).of_runs(len(given.runs))
+        return self._of_each(given, lambda view: view.charts(query))
+
+    def _of_each(self, query: _RunsRequest, answer: Callable[[RunView], object]) -> Response:
+        """A request costs more than a run's answer does. One run's fault must hide no other run."""
+        answers = []
+        for run in query.runs:
+            try:
+                with self._attempt(run, query.attempt) as view:
+                    answers.append(answer(view))
+            except HTTPException as error:
+                answers.append({"fault": error.detail})
+            except (HistoryError, ValueError) as error:
+                answers.append({"fault": str(error)})
+        return _json(answers)
 
     def _table(self, request: Request) -> Response:
         given = request.query_params
@@ -175,16 +197,15 @@ class Dashboard:
         return _json(table(self._listing.rows(query.needs_extremes), query))
 
     def _groups(self, request: Request) -> Response:
-        runs = _parse(_GroupsRequest, request, runs=request.query_params.getlist("run")).runs
+        runs = _parse(_RunsRequest, request).runs
         return _json(groups(self._listing.rows_of(runs), request.query_params.getlist("by")))
 
     def _mean(self, request: Request) -> Response:
-        lists = {f"{name}s": request.query_params.getlist(name) for name in ("run", "key")}
-        given = _parse(_MeanRequest, request, **lists)
-        query, read = ChartQuery(**given.model_dump(exclude={"run", "runs", "attempt"})), []
-        for run in given.runs:
+        runs, read = _parse(_RunsRequest, request).runs, []
+        query = _parse(_ChartsRequest, request).of_runs(len(runs))
+        for run in runs:
             with self._runs.view(run) as view:
-                read.append(view.values(query.keys, query.x))
+                read.append(view.values(query))
         curves = [
             group_curve([(x, values[at]) for _, x, values in read], query)
             for at in range(len(query.keys))
@@ -192,12 +213,12 @@ class Dashboard:
         return _json({"progress": min(progress for progress, *_ in read), "curves": curves})
 
     @contextmanager
-    def _attempt(self, query: _AttemptRequest) -> Iterator[RunView]:
+    def _attempt(self, run: str, attempt: int | None) -> Iterator[RunView]:
         try:
-            with self._runs.view(query.run, query.attempt) as view:
+            with self._runs.view(run, attempt) as view:
                 yield view
         except LookupError as error:
-            if query.attempt is None:
+            if attempt is None:
                 raise
             raise HTTPException(404, str(error)) from None
 
@@ -221,7 +242,8 @@ class Dashboard:
         return Response(prometheus.exposition(latest), media_type=prometheus.MEDIA_TYPE)
 
 
-def _parse(model: type[_Query], request: Request, **lists: list[str]) -> _Query:
+def _parse(model: type[_Query], request: Request) -> _Query:
+    lists = {f"{name}s": request.query_params.getlist(name) for name in ("run", "key")}
     try:
         return model.model_validate({**request.query_params, **lists})
     except ValidationError as error:

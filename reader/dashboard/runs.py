@@ -145,10 +145,13 @@ class RunDirectory:
         # A chosen run's findings come with its workers, and a long list must not judge every run.
         is_judged = is_listed and (health.active_s is not None and health.active_s < RECENT_S)
         found = self._lookout(run.name).findings(health) if is_judged else []
+        # A lone script's worker has a made-up name, which says nothing.
+        is_lone = len(health.workers) == 1 and not health.workers[0].worker.isdecimal()
+        chips = dict.fromkeys((each.kind, "" if is_lone else named(each)) for each in found)
         summary = {
             "run": run.name,
             **health_facts(health),
-            "findings": [{"kind": each.kind, "who": named(each)} for each in found[:_CHIPS]],
+            "findings": [{"kind": kind, "who": who} for kind, who in list(chips)[:_CHIPS]],
             "version": version,
             "nonfinite": sorted(field.removesuffix(NONFINITE) for field in latest or ()),
             "partial": latest is not None and latest.status == "partial",

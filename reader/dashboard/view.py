@@ -26,6 +26,7 @@ from runfold.reader.sources.values import WHOLE_RUN, Floats, Iterations, Span
 
 _COLUMNS_BYTES = 256 * MIB
 _CHART_BUDGET_S = 1.0  # For reading, in one request. The page asks again for the rest.
+_BUDGETS_IN_A_REQUEST = 4  # More runs than this share as many.
 _WORKER_BUDGET_S = 0.5
 _RECENT_ITERATIONS = 20
 _STOPS, _HISTOGRAMS = 500, 120  # Of a figure's slider, and side by side.
@@ -44,6 +45,11 @@ class ChartQuery:
     bands: bool = True
     smoothing: float = 0.0
     log: bool = False
+    together: int = 1  # How many runs the request is about.
+
+    @property
+    def budget_s(self) -> float:
+        return _CHART_BUDGET_S * min(1, _BUDGETS_IN_A_REQUEST / self.together)
 
 
 class RunView:
@@ -78,7 +84,7 @@ class RunView:
         for key in query.keys:
             edges = [key + suffix for band in bands[key] for suffix in (band.low, band.high)]
             fields += [key, base_key(key) + NONFINITE, *edges]
-        progress = columns.read(fields, _CHART_BUDGET_S)
+        progress = columns.read(fields, query.budget_s)
         columns.shrink(_COLUMNS_BYTES, spared=fields)
         axis = self._axis(query)
         with np.errstate(all="ignore"):  # An edge that overflows is left out.
@@ -97,11 +103,12 @@ class RunView:
         resumes = resume_marks(axis, columns.resumed_from)
         return {"progress": progress, "curves": curves, "resumes": resumes}
 
-    def values(self, keys: list[str], x: str) -> tuple[float, Floats, list[Floats]]:
+    def values(self, query: ChartQuery) -> tuple[float, Floats, list[Floats]]:
         """The progress as `charts` has it, and each iteration's x and its value of each key."""
         self._catch_up()
+        x, keys = query.x, query.keys
         fields = [":time" if x in _CLOCKS else x, *keys]
-        progress = self._columns.read(fields, _CHART_BUDGET_S)
+        progress = self._columns.read(fields, query.budget_s)
         self._columns.shrink(_COLUMNS_BYTES, spared=fields)
         # Copies, since the next request may fill in more while these are still in use.
         return progress, self._x(x).copy(), [self._columns[key].copy() for key in keys]

@@ -3,8 +3,15 @@
 import pytest
 
 from support import firefox
-from support.browser import PHONE, chromium, chromium_binary, visiting
+from support.browser import PATIENCE_S, PHONE, chromium, chromium_binary, visiting
 from support.needs import need
+
+
+def pytest_collection_modifyitems(items):
+    """A browser's test may have to start it, and then waits for many things in turn."""
+    for item in items:
+        if {"browser", "firefox_driver"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.timeout(5 * PATIENCE_S))
 
 
 @pytest.fixture(scope="module")  # No longer: Playwright's event loop would be in other tests' way.

@@ -10,11 +10,14 @@ import pandas as pd
 import pytest
 from playwright.sync_api import expect
 
+from runfold.config.settings import load_settings
 from runfold.core.stored.keys import RunKeys
+from runfold.reader.dashboard import serve
 from support.accessibility import violations
-from support.browser import card, drag, drawn, place_of, point_at, query_of, traces, until
+from support.browser import card, drag, drawn, opening, place_of, point_at, query_of, traces, until
 from support.long_history import store_results
 from support.mishaps import fail, post_readings
+from support.written_runs import write_run
 
 
 def store(rig, run, **curves):
@@ -55,6 +58,24 @@ def test_twelve_runs_have_twelve_colours_which_stay_when_one_is_unticked(rig, vi
     expect(page.get_by_label("Overlay run00")).to_be_focused()
     page.reload()
     until(lambda: colors(page, "score") == before[1:])
+
+
+def test_many_runs_take_few_requests_and_a_damaged_one_hides_no_other(browser, tmp_path):
+    runs = [f"run{number}" for number in range(40)]
+    for number, run in enumerate(runs):
+        write_run(tmp_path, run, {"loss": np.full(1_000, number)})
+    next((tmp_path / "run=run7").rglob("*.parquet")).write_bytes(b"cut")
+    files = load_settings(url=tmp_path.as_uri(), prefix="runfold")
+    with serve(files, port=0) as url, opening(browser, url, outages=True) as visit:
+        page = visit(run=runs, chart="loss")
+        expect(page.locator("#fault")).to_contain_text("is cut or damaged")
+        lines = until(lambda: traces(page, "loss", "line"))
+        assert [(line["meta"]["place"], *set(line["y"])) for line in lines] == [
+            (number, number) for number in range(40) if number != 7
+        ]
+        asked = page.evaluate("performance.getEntriesByType('resource').map(({ name }) => name)")
+        assert 0 < sum("/keys?" in name for name in asked) <= 4
+        visit(run="run0")
 
 
 def test_hovering_gives_whole_values_and_a_click_the_run_under_it(rig, visit):
@@ -222,6 +243,23 @@ def test_a_flagged_rank_among_many_keeps_its_number(rig, visit):
     expect(page.locator("[data-worker='137']")).to_contain_text("NaN")
     name = page.locator("[data-worker='137'] b")
     assert is_uncut(name) and name.bounding_box()["height"] < 20  # On one line.
+
+
+def test_a_workers_tile_is_read_in_full_by_touch_and_by_keyboard(rig, visit_by_phone):
+    for rank, producer in enumerate(rig.ranks(3)):
+        producer.log_value("loss", rank + 0.123456789)
+        producer.flush(7)
+    rig.drain()
+    page = visit_by_phone(run="run", tab="workers", key="loss")
+    facts, tiles = page.locator("#worker-facts"), page.get_by_role("listbox", name="Workers")
+    page.locator("[data-worker='1']").tap()
+    expect(facts).to_have_text("rank 1: live · median 1.123456789 · last flushed iteration 7")
+    expect(facts).to_be_in_viewport()
+    for key, rank in (("ArrowRight", 2), ("ArrowRight", 2), ("Home", 0)):
+        tiles.press(key)
+        expect(facts).to_contain_text(f"rank {rank}: live · median {rank}.123456789")
+        expect(tiles.get_by_role("option", selected=True)).to_have_attribute("data-worker", f"{rank}")
+    assert violations(page) == []
 
 
 def test_the_keyboard_alone_reads_and_zooms_and_keeps_its_place(rig, visit):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from runfold.reader import dashboard
+from runfold.reader.comparing.choosing import natural_order
 from runfold.reader.export.formats.tables import _FORMULA
 
 STATIC = Path(dashboard.__file__).with_name("static")
@@ -47,6 +48,12 @@ def test_an_exact_number_reads_back_as_itself_and_a_short_one_does_not_look_whol
     assert run("dom", "(m, all) => all.map(m.number)", list(short)) == list(short.values())
     moments = run("dom", "(m) => [1700000000, 1700000000.25].map(m.moment)")
     assert moments == ["2023-11-15 07:13:20", "2023-11-15 07:13:20.25"]
+
+
+def test_names_are_in_the_order_that_python_gives_them(run):
+    names = [f"lr{lr}-s{seed}" for seed in (10, 2) for lr in (0.1, 0.001, 1.0, 0.05, 1)]
+    names += ["lr", "a", "7", "07", "v1.2.10", "v1.2.9", "ü"]
+    assert run("dom", "(m, all) => m.inOrder(all)", names) == sorted(names, key=natural_order)
 
 
 def test_a_view_survives_its_link_and_a_run_its_colour(run):

@@ -178,9 +178,36 @@ def test_the_table_says_what_is_mixed_in_and_a_group_of_one_has_no_interval(serv
     assert " ".join(strict.row("1")) == "1 kind=2 1 2 2 1 failed, 1 shorter"
     unranked = [line.split()[1] for line in mixed.out.splitlines() if line.startswith("- ")]
     assert unranked == ['kind="1"', "kind=1", "kind=(not"]
-    best = runfold("compare", "odd-*", "--key", "loss", "--min", "--best")
-    assert " ".join(best.row("1")) == "1 odd-a-nan -9 NaN or inf"
     assert "none is first" in runfold("compare", "odd-a*", "--key", "loss", "--min").out
+
+
+def test_a_run_that_diverged_shows_its_best_value_but_does_not_win_by_it(either, runfold):
+    best = runfold("compare", "odd-a*", "odd-c*", "--key", "loss", "--min", "--best")
+    assert " ".join(best.row("1")) == "1 odd-c-failed -5 failed, shorter"
+    assert " ".join(best.row("-")) == "- odd-a-nan -9 NaN or inf"
+    runs, query = package.runs("odd-*"), {"min": True, "best": True, "group_by": "kind"}
+    rows = runs.compare("loss", **query).rows
+    assert [(row.name, row.mean) for row in rows[:2]] == [("kind=2", -2), ('kind="1"', -9)]
+    assert runs.compare("loss", **query, at=0).rows[0].mean == -9  # It had not diverged by then.
+
+
+def test_runs_are_compared_by_their_names_or_by_their_group_alone(either, runfold):
+    def compared(*words):
+        rows = runfold("compare", *words, "-k", "loss", "--min", "--json").json()["rows"]
+        return sorted(row["name"] for row in rows)
+
+    assert compared("lr1-1?", "odd-d-good", "lr1-10") == ["lr1-10", "lr1-11", "odd-d-good"]
+    assert compared("--group", "odd") == ["odd-d-good"]
+    assert names(package.runs(pandas.Index(["lr1-10", "lr1-9"]))) == ["lr1-9", "lr1-10"]
+    assert len(package.runs([])) == 0
+    for wrong in (None, b"lr*", ["lr*", 1]):
+        with pytest.raises(TypeError, match="must be text"):
+            package.runs(wrong)
+
+
+def test_a_sweep_that_no_aggregator_has_read_is_told_so(rig, runfold):
+    train("early", [1], {})
+    assert "wait for an aggregator" in runfold("compare", "-k", "loss", "--min").error()
 
 
 def test_a_live_run_is_marked_and_its_newest_results_count(rig):
@@ -205,6 +232,8 @@ def test_a_live_run_is_marked_and_its_newest_results_count(rig):
         ("compare lr* -k loss --min --group-by lr", "did you mean 'opt/lr'?"),
         ("compare lr* -k loss --min --group-by zzz", "the settings are opt, opt/lr, seed"),
         ("compare * -k loss --min --group rate", "did you mean 'rates'?"),
+        ("compare lr1-2 lr1-3 -k loss --min", "matches 'lr1-3'; did you mean 'lr1-"),
+        ("compare lr* -k loss:best_min --min", "give the key 'loss', which compare ranks by"),
         ("runs --tag evn", "did you mean 'even'?"),
         ("export od-* --to csv --out x.csv", "did you mean 'odd-"),
     ],
@@ -225,6 +254,7 @@ def test_mistakes_are_refused_in_python_and_in_the_flags(served, runfold):
     for flags in ("", "--min --max", "--min --x steps", "--min --at nan", "--min --at -1"):
         runfold("compare", "*", "--key", "loss", *flags.split()).error(2)
     runfold("export", "lr*", "--to", "csv", "--out", "x.csv", "--follow").error(2)
+    assert "is a pattern" in runfold("edit", "lr*", "--tag", "a").error(2)
 
 
 def test_a_run_of_a_later_release_is_named_and_the_others_are_read(rig, runfold, caplog):
@@ -266,4 +296,4 @@ def test_the_pages_example_prints_what_it_shows(rig, runfold):
     line, _, shown = console.partition("\n")
     assert runfold(*shlex.split(line)[2:]).out == shown
     exec(program, scope)
-    assert (len(scope["best"]), len(scope["curves"])) == (3, 240)
+    assert (len(scope["best"]), len(scope["curves"])) == (3, 60)

@@ -1,6 +1,7 @@
 """The dashboard's routes, its guard and its command. Nothing here binds beyond loopback."""
 
 import json
+import logging
 import math
 import re
 import signal
@@ -8,6 +9,7 @@ import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from importlib.resources import files
 
@@ -15,12 +17,15 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from runfold import Producer
 from runfold.cli.commands.dashboard import token_for
 from runfold.cli.errors import CommandError
 from runfold.config.extras import MissingExtraError
 from runfold.config.settings import load_settings
+from runfold.core.stored.keys import RunKeys
 from runfold.reader.dashboard import ListenError, serve
 from runfold.reader.dashboard.access import check_access, names_loopback
+from runfold.reader.dashboard.view import RunView
 from support.long_history import store_results
 from support.servers import poll
 
@@ -123,6 +128,41 @@ def test_an_attempt_that_a_run_lacks_is_not_found(rig, start):
     for route in ("/api/keys?run=run", "/api/charts?run=run&key=loss"):
         assert client.get(f"{route}&attempt=0").status_code == 200
         assert client.get(f"{route}&attempt=3").status_code == 404
+
+
+def test_a_batch_has_each_runs_own_answer_and_one_fault_hides_no_other(rig, start):
+    for run, loss in (("a", 1), ("later", 2), ("b", 3)):
+        store_results(rig.client, RunKeys(rig.keys.prefix, run), {0: {"loss": loss}})
+    rig.client.hset(RunKeys(rig.keys.prefix, "later").meta, "layout", 99)
+    client = start()
+    for route in ("keys", "charts"):
+        a, later, b = client.get(f"/api/each/{route}?run=a&run=later&run=b&key=loss").json()
+        assert [a, b] == [client.get(f"/api/{route}?run={run}&key=loss").json() for run in "ab"]
+        assert a != b and "upgrade runfold" in later["fault"]
+
+
+def test_stopping_in_the_middle_of_a_request_logs_no_error(rig, monkeypatch, caplog):
+    began, may_end = threading.Event(), threading.Event()
+    monkeypatch.setattr(RunView, "keys", lambda _: began.set() or may_end.wait(60))
+    options = {"trust_env": False, "verify": False, "timeout": 60}
+    with ThreadPoolExecutor() as pool:
+        with serve(rig.settings(), port=0) as url:
+            asked = pool.submit(httpx.get, f"{url}api/keys?run=run", **options)
+            assert began.wait(60)
+        asked.exception()  # It ends when the server gives the request up.
+        may_end.set()
+    poll(lambda: "runfold-dashboard" not in [each.name for each in threading.enumerate()], 60)
+    assert [each for each in caplog.records if each.levelno >= logging.ERROR] == []
+
+
+def test_a_lone_script_has_one_chip_for_its_nans_without_its_made_up_name(rig, start):
+    with Producer(rig.run) as producer:
+        for iteration in range(20):
+            producer.log_value("loss", math.nan if iteration > 5 else 1)
+            producer.log_value("acc", math.nan if iteration > 12 else 1)
+            producer.flush(iteration)
+    rig.drain()
+    assert first_event(start())["runs"][0]["findings"] == [{"kind": "nonfinite", "who": ""}]
 
 
 def test_a_token_file_is_read_as_an_editor_saves_it(tmp_path):

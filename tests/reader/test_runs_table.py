@@ -52,6 +52,19 @@ def test_the_swept_settings_show_beside_an_unrelated_run_and_the_rest_are_on_off
     assert choices["differing"] == len(choices["settings"]) == 14
 
 
+def test_beside_several_unrelated_runs_what_is_fixed_in_a_sweep_is_not_taken_for_swept():
+    others = [row(f"ppo{n}", {"env": "pong", "gamma": 0.9, "clip": n}) for n in range(3)]
+    assert settings_shown([*sweep(), row("bare", {}), row("empty", {})]) == ["optim/lr", "seed"]
+    assert sorted(settings_shown([*sweep(), *others])) == ["clip", "optim/lr", "seed"]
+
+
+def test_settings_that_some_runs_add_to_a_shared_config_show():
+    base = {"width": 8, "depth": 2, "data": "c4"}
+    changes = product(({}, {"lora": {"r": 8, "alpha": 16, "bias": False}}), range(2))
+    rows = [row(f"{len(more)}-{seed}", base | more | {"seed": seed}) for more, seed in changes]
+    assert settings_shown(rows) == ["lora/r", "lora/alpha", "lora/bias", "seed"]
+
+
 def test_a_setting_that_one_ablation_changes_shows():
     base = {"dropout": 0.1, "norm": True, "width": 8}
     changes = {}, {"dropout": 0}, {"norm": False}, {"extra": 1}
@@ -84,6 +97,24 @@ def test_nans_and_runs_without_the_key_come_last_either_way(descending, first):
     assert [each["cells"] for each in ask(rows, **query)["runs"][2:]] == [["nan"], ["-inf"], [None]]
     in_groups = ask(rows, by=["name"], **query)["groups"]
     assert [each["name"] for each in in_groups] == [*first, "inf", "nan", "none"]
+
+
+@pytest.mark.parametrize("descending", [False, True])
+def test_a_run_that_diverged_is_marked_and_not_first_by_its_best_value(descending):
+    ends = {"lost": (math.nan, 0.0), "a": (2.0, 1.0), "b": (3.0, 2.0), "blown": (math.inf, 9.0)}
+    rows = [
+        row(name, {"n": at}, **{"loss": last, "loss:best_min": lowest})
+        for at, (name, (last, lowest)) in enumerate(ends.items())
+    ]
+    query, step = {"sort": "loss:best_min", "descending": descending}, 1 - 2 * descending
+    expected = [*["a", "b"][::step], *["lost", "blown"][::step]]
+    answer = ask(rows, by=["name"], metric="loss:best_min", **query)
+    assert [each["run"] for each in answer["runs"]] == expected
+    assert [each["name"] for each in answer["groups"]] == expected
+    for lines in (answer["runs"], answer["groups"]):
+        assert [each["diverged"] for each in lines] == [[], [], *[["loss:best_min"]] * 2]
+    assert answer["columns"][0]["id"] == "loss:best_min"
+    assert answer["effects"]["metric"]["places"] == [*[0, 1][::step], None, None]
 
 
 FILTERED = [

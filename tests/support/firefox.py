@@ -74,7 +74,7 @@ def visiting(driver, settings):
         try:
             yield visit
             assert problems == []
-            assert text_of(driver, "#fault") == ""
+            until(lambda: text_of(driver, "#fault") == "")  # A starved server may fall silent.
         finally:
             driver.script.remove_javascript_error_handler(handler)
             driver.get("about:blank")

@@ -1,6 +1,6 @@
 // The keys of the runs on show, with their latest values.
 
-import { get, inTurns } from "./api.js";
+import { getAll } from "./api.js";
 import { CLOCKS } from "./readout.js";
 import { view } from "./view.js";
 
@@ -24,17 +24,21 @@ export function keepCatalogs(wanted) {
   for (const id of catalogs.keys()) if (!ids.has(id)) catalogs.delete(id);
 }
 
-/** Fetches those that have changed. `onFirst` is called as soon as there is one to lay out. */
-export function fetchCatalogs(wanted, onFirst) {
-  return inTurns(wanted, async ({ run, attempt, version }) => {
+/** Fetches those that have changed. It throws the first error once it has all the others. */
+export async function fetchCatalogs(wanted) {
+  const stale = wanted.filter(({ run, attempt, version }) => {
     const known = catalogOf(run, attempt);
-    if (known && known.version === version) return;
-    const lists = Object.entries(await get("keys", { run, attempt }));
-    const maps = Object.fromEntries(lists.map(([name, pairs]) => [name, new Map(pairs)]));
-    const isFirst = !catalogs.size;
-    catalogs.set(idOf({ run, attempt }), { version, ...maps });
-    if (isFirst) onFirst();
+    return !known || known.version !== version;
   });
+  const request = ({ run, attempt }) => ({ route: "keys", query: { run, attempt } });
+  const answers = await getAll(stale.map(request));
+  answers.forEach((answer, place) => {
+    if (answer instanceof Error) return;
+    const maps = Object.entries(answer).map(([name, pairs]) => [name, new Map(pairs)]);
+    catalogs.set(idOf(stale[place]), { version: stale[place].version, ...Object.fromEntries(maps) });
+  });
+  const fault = answers.find((answer) => answer instanceof Error);
+  if (fault) throw fault;
 }
 
 /** The view's {x, from, to}. If no run has that x, iterations, to which its zoom doesn't apply. */

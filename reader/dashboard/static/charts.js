@@ -3,9 +3,10 @@
 import { job } from "./api.js";
 import { axis, catalogOf, fetchCatalogs, keepCatalogs, named } from "./catalogs.js";
 import { Chart } from "./chart.js";
-import { byId, counted, fill, h, keepingFocus, swatch, table, whole } from "./dom.js";
+import { byId, counted, fill, h, inOrder, keepingFocus, swatch, table, whole } from "./dom.js";
 import { groupValues, isGrouped } from "./groups.js";
 import { showFigures } from "./figures.js";
+import { warmUp } from "./plot.js";
 import { fetchSeries, isCurrent, queryFor, sourcesOf } from "./series.js";
 import { showProgress, showToolbar } from "./toolbar.js";
 import { placeOf, view } from "./view.js";
@@ -46,7 +47,7 @@ const catalogued = () => [
 
 const fetchKeys = job("keys", async () => {
   try {
-    await fetchCatalogs(catalogued(), arrange);
+    await fetchCatalogs(catalogued());
   } finally {
     arrange();
     fetchCurves();
@@ -64,7 +65,9 @@ const fetchCurves = job("charts", async () => {
   }
   stale.splice(MOST_AT_ONCE);
   const isFirstSight = stale.some((chart) => !chart.series.length);
-  const { series, progress, fault } = await fetchSeries(stale, sources, query);
+  const fetching = fetchSeries(stale, sources, query);
+  warmUp();
+  const { series, progress, fault } = await fetching;
   // While nothing can be read, the charts stay as they were.
   if (fault && !series[0].length) throw fault;
   stale.forEach((chart, place) =>
@@ -110,9 +113,7 @@ function arrange() {
   const derived = named("derived").filter(
     (each) => wanted.includes(":") || each.endsWith(":per_s"),
   );
-  const keys = [...new Set([...named("keys"), ...derived])]
-    .filter(matches)
-    .sort(new Intl.Collator("en", { numeric: true }).compare);
+  const keys = inOrder([...new Set([...named("keys"), ...derived])].filter(matches));
   const items = named("items").filter(matches).sort();
   const isEmpty = !showFigures(readable, matches) && known.some(Boolean);
   const next = JSON.stringify([keys, items.length > 0, [...pages], isEmpty, keys.length || wanted]);

@@ -107,6 +107,20 @@ export function duration(seconds) {
   return `${Math.round(seconds / size)} ${unit}`;
 }
 
+/** Sorted by their numbers, as Python's side does: `seed-2`, `seed-10`; `lr-0.05`, `lr-0.1`. */
+export function inOrder(names) {
+  const parts = new Map(names.map((name) => [name, name.toLowerCase().split(/(\d+(?:\.\d+)?)/)]));
+  const compare = (a, b) => (a < b ? -1 : +(a > b));
+  return names.toSorted((one, other) => {
+    const [a, b] = [parts.get(one), parts.get(other)];
+    for (let at = 0; at < Math.min(a.length, b.length); at++) {
+      const order = at % 2 ? compare(+a[at], +b[at]) : compare(a[at], b[at]);
+      if (order) return order;
+    }
+    return a.length - b.length || compare(one, other);
+  });
+}
+
 export function some(names, most = 4) {
   const rest = names.length - most;
   return names.slice(0, most).join(", ") + (rest > 0 ? ` and ${whole(rest)} more` : "");

@@ -156,6 +156,9 @@ function pickOut(run) {
       h(`span.chip.${state === "failed" ? "nonfinite" : "partial"}`, null, state ?? "unreadable"),
     view.pick.includes(run) && h("span.chip.fine", null, "ticked"),
     pair(titleOf(metric.id), metric.texts[at] ?? "not logged"),
+    metric.places[at] === null &&
+      Number.isFinite(+(metric.texts[at] ?? NaN)) &&
+      h("span.chip.nonfinite", null, "then NaN or inf"),
     settings.map(({ title, texts }) => pair(title, texts[at] ?? "not set")),
   );
 }

@@ -15,7 +15,9 @@ export const KINDS = {
 
 /** Links to `href`, one for each of the first few findings. */
 export function chips(findings, href, whose) {
-  return findings.slice(0, MOST_CHIPS).map(({ kind, who }) => {
+  // Findings about different keys may read the same in brief.
+  const distinct = new Map(findings.map((each) => [`${each.kind} ${each.who}`, each]));
+  return [...distinct.values()].slice(0, MOST_CHIPS).map(({ kind, who }) => {
     const { title, tone } = KINDS[kind];
     return h(`a.chip.${tone}`, { href }, who ? `${title}: ${who}` : title, whose);
   });

@@ -6,7 +6,7 @@ import { isConnected, listen } from "./connection.js";
 import { Cursor } from "./cursor.js";
 import { byId, fill, h } from "./dom.js";
 import { showGroups } from "./groups.js";
-import { plotly } from "./plot.js";
+import { warmUp } from "./plot.js";
 import { showConfig, showHeader, showRunList } from "./runs.js";
 import { showSweep } from "./sweep.js";
 import { showSystem } from "./system.js";
@@ -23,8 +23,7 @@ function show() {
     render();
   };
   listen(view.runs, hear, render);
-  // It loads while the server reads. Drawing reports a failure, and the first page needs none.
-  if (view.runs.length) plotly().catch(() => {});
+  if (view.runs.length && view.tab !== "charts") warmUp(); // The charts choose their own moment.
   const focused = document.activeElement;
   render();
   Cursor.tidyUp();

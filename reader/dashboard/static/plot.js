@@ -6,7 +6,7 @@ import { runColor } from "./palette.js";
 
 let loading = null;
 
-export function plotly() {
+function plotly() {
   loading ??= new Promise((resolve, reject) => {
     const onerror = () => {
       loading = null;
@@ -18,6 +18,12 @@ export function plotly() {
   });
   return loading;
 }
+
+/**
+ * Starting plotly.js holds the page up for long, so call this once the server has work to do
+ * meanwhile. Drawing reports a failure.
+ */
+export const warmUp = () => plotly().catch(() => {});
 
 export const color = (name) =>
   getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();

@@ -6,6 +6,7 @@ import { MARKS } from "./traces.js";
 
 const MOST_OTHERS = 7;
 const MOST_NAMED = 3;
+const TOOTH_PX = 6; // Buckets wider than this look like a pattern in the data.
 
 export const CLOCKS = {
   ":iteration": "iteration",
@@ -76,7 +77,7 @@ function details(point, here, isOneOfMany) {
 }
 
 /** As [text, tone] pairs: all that is on the chart but is no line, and all that is left off it. */
-export function notes(series, { x, log, isLog, from }) {
+export function notes(series, { x, log, isLog, from, widthPx }) {
   const total = (kind) => series.reduce((sum, { curve }) => sum + curve[kind].count, 0);
   const bands = new Set(series.flatMap(({ curve }) => curve.bands.map(({ label }) => label)));
   const resumes = series.flatMap(({ resumes }) => resumes.map(({ iteration }) => whole(iteration)));
@@ -88,11 +89,14 @@ export function notes(series, { x, log, isLog, from }) {
   const whose = blank.length < series.length && some(blank.map(({ label }) => label), MOST_NAMED);
   const [fewest, most] = extent(series.map(({ curve }) => curve.count ?? []));
   const lacksLogs = log && series.some(({ curve }) => curve.y.some((y) => y !== null && y <= 0));
+  const hasTeeth = ({ curve: { buckets } }) =>
+    buckets?.size > 1 && widthPx / buckets.x.length > TOOTH_PX;
   return [
     [blank.length > 0 && (whose ? `${whose}: ${lack}` : lack)],
     [[...bands].join(", ")],
     [most > 0 && `n: ${fewest < most ? `${fewest} to ` : ""}${counted(most, "run")} at a point`],
     [series.some(({ curve }) => curve.is_averaged) && "neighbours averaged: zoom in for each point"],
+    [series.some(hasTeeth) && "neighbours' lowest and highest: zoom in for each point"],
     [total("partial") > 0 && `○ ${whole(total("partial"))} partial`, "partial"],
     [total("nonfinite") > 0 && `× ${whole(total("nonfinite"))} with NaN or inf`, "nonfinite"],
     [resumes.length === 1 && `┊ resumed from ${resumes[0]}`],

@@ -1,6 +1,6 @@
 // The list of runs, and the header and the config of those on show.
 
-import { byId, counted, fill, h, swatch, table, whole } from "./dom.js";
+import { byId, counted, fill, h, inOrder, swatch, table, whole } from "./dom.js";
 import { colorOf, isGrouped } from "./groups.js";
 import { runColor } from "./palette.js";
 import { headcount, problems, stateCounts, status, updated } from "./status.js";
@@ -10,12 +10,16 @@ const MOST_LINKS = 500;
 const MOST_LINES = 4; // Of the header. More runs get only their names.
 const RECORD = ["group", "tags", "notes", "command", "commit", "hosts", "versions"];
 
+let listed = "";
+
 export function showRunList(names) {
   const typed = byId("run-filter").value.trim().toLowerCase();
-  const all = [...new Set([...view.runs, ...names])].sort(
-    new Intl.Collator("en", { numeric: true }).compare,
-  );
+  const all = inOrder([...new Set([...view.runs, ...names])]);
   const found = all.filter((run) => run.toLowerCase().includes(typed));
+  // Overviews come every second, and hundreds of links take long to make.
+  const look = JSON.stringify([found, typed, link({}), view.runs.map(colorOf)]);
+  if (look === listed) return;
+  listed = look;
   const rest = found.length - MOST_LINKS;
   const note =
     rest > 0

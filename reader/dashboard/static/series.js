@@ -8,11 +8,12 @@
 // It answers {progress, curves, resumes}, with a curve for each key. A curve needs only `x` and `y`.
 // For a mean over runs it adds `count`, how many stand behind each point, and `bands`:
 // [{label, low, high}], null where there is none. All of these have a place for each x.
+// A source whose `query` has one `run` also needs `api/each/ROUTE`, which api.js asks about many.
 // So a new kind of line is a route, and its sources in `sourcesOf`.
 //
 // A series is a source with its `curve` and `resumes` for one key.
 
-import { get, inTurns } from "./api.js";
+import { get, getAll, inTurns } from "./api.js";
 import { groupSources, isGrouped } from "./groups.js";
 import { placeOf, view } from "./view.js";
 
@@ -65,44 +66,54 @@ export const isCurrent = (chart, sources, query) =>
  * fails is left out, so that it hides no other; `fault` is then the first error.
  */
 export async function fetchSeries(charts, sources, query) {
-  let [progress, fault] = [0, null];
-  const bySource = await inTurns(sources, async (source) => {
+  const asked = sources.flatMap((source) => {
     const stamp = stampOf(source, query);
     const stale = charts.filter((chart) => ownSeries(chart, source)?.stamp !== stamp);
-    try {
-      const keys = stale.map(({ key }) => key);
-      const { progress: share, series } = await ask(source, keys, query);
-      progress += share;
-      for (const each of series) each.stamp = share === 1 ? stamp : null;
-      return charts.map((chart) => series[stale.indexOf(chart)] ?? ownSeries(chart, source));
-    } catch (error) {
-      fault ??= error;
-      return [];
-    }
+    const key = stale.map((chart) => chart.key);
+    return key.length ? { source, stamp, stale, ...requestOf(source, key, query) } : [];
   });
-  const series = charts.map((_, place) => bySource.flatMap((each) => each[place] ?? []));
-  return { series, progress: sources.length ? progress / sources.length : 1, fault };
+  const answers = await getAll(asked);
+  const news = new Map(); // Source → its series by chart, or null if it has failed.
+  let [unread, fault] = [0, null];
+  asked.forEach(({ source, stamp, stale }, place) => {
+    const answer = answers[place];
+    unread += 1 - (answer.progress ?? 0);
+    if (answer instanceof Error) {
+      fault ??= answer;
+      return news.set(source, null);
+    }
+    const series = seriesIn(answer, source);
+    for (const each of series) each.stamp = answer.progress === 1 ? stamp : null;
+    news.set(source, new Map(stale.map((chart, at) => [chart, series[at]])));
+  });
+  const working = sources.filter((source) => news.get(source) !== null);
+  const series = charts.map((chart) =>
+    working.flatMap((source) => news.get(source)?.get(chart) ?? ownSeries(chart, source) ?? []),
+  );
+  return { series, progress: 1 - unread / (sources.length || 1), fault };
 }
 
 /** A chart's series with no point left out, however long that takes to read. */
 export function wholeSeries({ key, series, axis }) {
-  const query = { ...queryFor(axis, series), points: EVERY_POINT };
+  const query = queryFor(axis, series);
   return inTurns(series, async (source) => {
-    while ((await ask(source, [key], { ...query, points: FEWEST_POINTS })).progress < 1);
+    const ask = (points) => get(source.route, requestOf(source, key, { ...query, points }).query);
+    while ((await ask(FEWEST_POINTS)).progress < 1);
     for (;;) {
-      const answer = await ask(source, [key], query);
-      if (answer.progress === 1) return answer.series[0];
+      const answer = await ask(EVERY_POINT);
+      if (answer.progress === 1) return seriesIn(answer, source)[0];
     }
   });
 }
 
-async function ask(source, key, query) {
-  if (!key.length) return { progress: 1, series: [] };
-  const answer = await get(source.route, { ...source.query, key, ...query });
-  const series = answer.curves.map((curve) => ({
+const requestOf = (source, key, query) => ({
+  route: source.route,
+  query: { ...source.query, key, ...query },
+});
+
+const seriesIn = ({ curves, resumes }, source) =>
+  curves.map((curve) => ({
     ...source,
     curve: { bands: [], partial: NO_MARKS, nonfinite: NO_MARKS, ...curve },
-    resumes: (source.attempt === undefined && answer.resumes) || [],
+    resumes: (source.attempt === undefined && resumes) || [],
   }));
-  return { progress: answer.progress, series };
-}

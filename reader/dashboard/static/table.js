@@ -80,11 +80,11 @@ function row(line, columns, shares) {
     h("td.tick", null, box(`Tick ${run}`, { run })),
     h("th.name", { scope: "row" }, h("a", { href: linkToRuns([run]) }, run)),
     h("td.state", null, status(line), troubles(line), problems(line)),
-    columns.map((column, at) => cell(column, cells[at], line, shares[at])),
+    columns.map((column, at) => marked(cell(column, cells[at], line, shares[at]), column, line)),
   );
 }
 
-function groupRow({ name, runs, cells, shorter }, lines, columns, shares) {
+function groupRow({ name, runs, cells, diverged, shorter }, lines, columns, shares) {
   const isOpen = view.open.includes(name);
   const open = isOpen ? view.open.filter((each) => each !== name) : [...view.open, name];
   const toggle = { href: link({ open }), ariaExpanded: isOpen };
@@ -104,9 +104,15 @@ function groupRow({ name, runs, cells, shorter }, lines, columns, shares) {
       if (!cells[at]) return column.kind === "metric" ? cell(column, null) : h("td");
       const element = cell(column, cells[at].text, lines.get(runs[0]), shares[at]);
       if (column.kind === "metric") element.append(spread(cells[at], runs.length));
-      return element;
+      return marked(element, column, { diverged });
     }),
   );
+}
+
+/** A lowest or highest value says so if its key has ended badly, which is why it is sorted late. */
+function marked(element, { id }, { diverged }) {
+  if (diverged.includes(id)) element.append(h("small.nonfinite", null, " then NaN or inf"));
+  return element;
 }
 
 function spread({ text, interval, runs }, size) {

@@ -3,10 +3,11 @@
 import { get, job } from "./api.js";
 import { numericKeys } from "./catalogs.js";
 import { Cursor } from "./cursor.js";
-import { byId, counted, exact, fill, h, number, setOptions, whole } from "./dom.js";
-import { KINDS, chips, verdicts } from "./findings.js";
+import { byId, exact, fill, h, setOptions, whole } from "./dom.js";
+import { chips, verdicts } from "./findings.js";
 import { faded } from "./palette.js";
 import { color, draw, frameOf, line, wholeTicks } from "./plot.js";
+import { label, showTiles, toneOf } from "./tiles.js";
 import { adjust, chosenRun, go, link, view } from "./view.js";
 
 const ASIDE_EVERY_MS = 4000; // While another tab is open.
@@ -14,9 +15,6 @@ const ASIDE_EVERY_MS = 4000; // While another tab is open.
 let shown = null; // {run, start, until, asked, answer, at}.
 let readable = [];
 let plotted = "";
-
-const label = ({ worker }) => (/^\d+$/.test(worker) ? `rank ${worker}` : worker);
-const toneOf = ({ kinds }) => KINDS[kinds[0]]?.tone ?? "";
 
 /** The iterations on show: up to a point that was clicked, or those of the zoom. */
 function span() {
@@ -60,39 +58,11 @@ const showAnswer = job("worker view", async () => {
   fill(byId("findings"), view.tab !== "workers" && chips(answer?.findings ?? [], href, whose));
   if (view.tab !== "workers") return;
   fill(byId("verdicts"), answer && verdicts(answer, spanInWords(shown)));
-  const largest = Math.max(...workers.map(({ value }) => Math.abs(value ?? 0)));
-  fill(
-    byId("worker-tiles"),
-    workers.map((worker) => tile(worker, largest, answer)),
-  );
+  showTiles(workers, answer?.iterations);
   showControls(answer);
   byId("worker-card").hidden = !workers.some(({ value }) => value !== null);
   if (!byId("worker-card").hidden) await plot(answer);
 });
-
-function tile(worker, largest, { iterations }) {
-  const { kinds, state } = worker;
-  const facts = [
-    `${label(worker)}: ${worker.state}`,
-    worker.value !== null && `median ${exact(worker.value)}`,
-    worker.iteration !== null && `last flushed iteration ${whole(worker.iteration)}`,
-    worker.missed > 0 &&
-      `missing from ${worker.missed} of these ${counted(iterations.length, "result")}`,
-    worker.refused > 0 && `${counted(worker.refused, "snapshot")} refused: ${worker.reason}`,
-  ];
-  const badges = kinds.map((kind) => (kind === "nonfinite" ? "NaN" : kind));
-  const note = badges.join(" ") || (state === "absent" ? state : "");
-  return h(
-    `div.tile.${toneOf(worker)}.${worker.worker.length + note.length > 8 ? "wide" : ""}`,
-    {
-      title: facts.filter(Boolean).join("\n"),
-      dataset: { worker: worker.worker },
-      style: { "--share": `${(100 * Math.abs(worker.value ?? 0)) / (largest || 1)}%` },
-    },
-    h("div", null, h("b", null, worker.worker), h("small", null, note)),
-    h("span", null, number(worker.value)),
-  );
-}
 
 function showControls(answer) {
   byId("worker-run-label").hidden = view.runs.length < 2;

@@ -76,6 +76,11 @@ class Row:
             return self.cells.get(column)
         return cell_of(self.metrics[column]) if column in self.metrics else None
 
+    def has_diverged(self, column: str) -> bool:
+        """Whether the column is the lowest or highest of a key that has ended in NaN or ±inf."""
+        key, which = split_metric(column)
+        return which != "last" and not math.isfinite(self.metrics.get(key, 0))
+
 
 def cell_of(value: object) -> Cell:
     """Text has quotes where it could pass for anything else, which tells `"1"` from 1."""

@@ -17,10 +17,12 @@ _WIDE = 50  # The ratio of its ends from which an axis may be logarithmic.
 def effects(rows: Sequence[Row], settings: Sequence[str], metric: str) -> dict[str, Any]:
     """An axis for the metric, and one for each setting, the one that explains most first.
 
-    Each has a place from 0 to 1 for every run. On the metric's, one with no finite value has none.
+    Each has a place from 0 to 1 for every run. On the metric's, one that has no finite value, or
+    has diverged since, has none.
     """
     cells = [row.cell(metric) for row in rows]
     values = np.array([c.number if c and c.is_finite else math.nan for c in cells], float)
+    values[[row.has_diverged(metric) for row in rows]] = math.nan
     axes = [
         _setting_axis(column, [row.cell(column) for row in rows], values) for column in settings
     ]

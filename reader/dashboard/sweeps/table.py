@@ -75,9 +75,11 @@ def table(everything: Sequence[Row], query: TableQuery) -> dict[str, Any]:
     by = [variety.SEEDS] * (variety.SEEDS in query.by)
     by += found([name for name in query.by if name != variety.SEEDS])
     shown = found(query.columns) if query.columns else _usual_columns(rows, swept, keys)
-    shown = [c for c in dict.fromkeys([*shown, sort or NAME]) if c not in (NAME, STATE)]
+    # At the end of the row, the column that explains the order could be off the screen.
+    lead = [sort] if sort and sort not in shown else []
+    shown = [column for column in (*lead, *shown) if column not in (NAME, STATE)]
     if sort:
-        rows = _in_order(rows, lambda row: row.cell(sort), query.descending)
+        rows = _in_order(rows, lambda r: (r.cell(sort), r.has_diverged(sort)), query.descending)
     answer = {
         "total": len(everything),
         "columns": list(map(_heading, shown)),
@@ -125,23 +127,29 @@ def _heading(column: str) -> dict[str, str]:
 
 def _line(row: Row, columns: Sequence[str]) -> dict[str, Any]:
     cells = [None if (cell := row.cell(column)) is None else cell.text for column in columns]
-    return {"run": row.name, "cells": cells, "tags": row.tags, **row.health}
+    diverged = list(filter(row.has_diverged, columns))
+    return {"run": row.name, "cells": cells, "diverged": diverged, "tags": row.tags, **row.health}
 
 
 def _in_order(
-    items: Sequence[_Sorted], cell: Callable[[_Sorted], Cell | None], descending: bool
+    items: Sequence[_Sorted], judge: Callable[[_Sorted], tuple[Cell | None, bool]], descending: bool
 ) -> list[_Sorted]:
-    """Either way, a metric's NaNs and infinities come after its numbers, and lacking it last."""
+    """Either way numbers come first, then those of runs that diverged, NaNs, and lacking a cell.
+
+    `judge` gives an item's cell, and whether it has diverged.
+    """
     ranked, spoiled, lacking = [], [], []
     for item in items:
-        if (own := cell(item)) is None:
+        own, has_diverged = judge(item)
+        if own is None:
             lacking.append(item)
         elif own.number is not None and not own.is_finite:
             spoiled.append(item)
         else:
-            ranked.append((own.order(), item))
-    ranked.sort(key=lambda pair: pair[0], reverse=descending)
-    return [item for _, item in ranked] + spoiled + lacking
+            ranked.append((own.order(), has_diverged, item))
+    ranked.sort(key=lambda each: each[0], reverse=descending)
+    ranked.sort(key=lambda each: each[1])
+    return [item for *_, item in ranked] + spoiled + lacking
 
 
 def _groups(
@@ -149,12 +157,13 @@ def _groups(
 ) -> list[dict[str, Any]]:
     found = variety.grouped(rows, by)
     if sort:
-        found = _in_order(found, lambda group: _shared(group, sort), descending)
+        found = _in_order(found, lambda g: (_shared(g, sort), _has_diverged(g, sort)), descending)
     return [
         {
             "name": group.name,
             "runs": [row.name for row in group.rows],
             "cells": [_group_cell(group, column) for column in shown],
+            "diverged": [column for column in shown if _has_diverged(group, column)],
             "shorter": _count_shorter(group.rows),
         }
         for group in found
@@ -180,6 +189,10 @@ def _group_cell(group: variety.Group, column: str) -> dict[str, Any] | None:
     values = _values(group, column)
     ends = statistics.interval(values) if cell.is_finite else None
     return {"text": cell.text, "runs": len(values), "interval": ends and list(map(render, ends))}
+
+
+def _has_diverged(group: variety.Group, column: str) -> bool:
+    return any(row.has_diverged(column) for row in group.rows)
 
 
 def _values(group: variety.Group, column: str) -> list[float]:

@@ -37,12 +37,13 @@ def differing(rows: Sequence[Row]) -> list[str]:
 
 
 def swept(rows: Sequence[Row]) -> list[str]:
-    """Of those, the ones that neither name each run nor merely set an unrelated run apart."""
+    """Of those, the ones that neither name each run nor merely set unrelated runs apart."""
     spreads = _spreads(rows)
     alone = Counter(each.odd_runs[0] for each in spreads if len(each.odd_runs) == 1)
     strangers = {run for run, count in alone.items() if count > _MOST_ABLATED}
     related = [row for row in rows if row.name not in strangers]
-    found = [each.column for each in _spreads(related) if not each.is_label]
+    apart = _of_one_experiment(related)
+    found = [s.column for s in _spreads(related) if not (s.is_label or s.column in apart)]
     return found or [each.column for each in spreads]
 
 
@@ -96,6 +97,24 @@ def _spreads(rows: Sequence[Row]) -> list[_Spread]:
     labels = _labels({column: texts[column] for column in odd})
     spreads = [_Spread(column, runs, column in labels) for column, runs in odd.items()]
     return sorted(spreads, key=lambda s: (s.is_label, _is_seed(s.column), -len(s.odd_runs)))
+
+
+def _of_one_experiment(rows: Sequence[Row]) -> set[str]:
+    """Settings with one value, where the runs that lack them lack most of the others too."""
+    texts: dict[str, set[str]] = defaultdict(set)
+    layouts = set()
+    for row in rows:
+        own = frozenset(column for column in row.cells if column.startswith(SETTING))
+        layouts.add(own)
+        for column in own:
+            texts[column].add(row.cells[column].text)
+    found = set()
+    for column in (column for column, values in texts.items() if len(values) == 1):
+        beside = set().union(*(layout for layout in layouts if column in layout))
+        elsewhere = set().union(*(layout for layout in layouts if column not in layout))
+        if 2 * len(beside & elsewhere) < len(beside):
+            found.add(column)
+    return found
 
 
 def _labels(texts: Mapping[str, Mapping[str, str]]) -> set[str]:
