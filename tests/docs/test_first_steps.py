@@ -25,15 +25,13 @@ def blocks(page):
 
 
 def test_the_readmes_first_snippet_prints_what_its_comment_says():
-    language, code = blocks("README.md")[0]
+    code = next(text for language, text in blocks("README.md") if language == "python")
     printed = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=100)
-    assert (language, printed) == ("python", code.rpartition("# ")[2])
+    assert printed == code.rpartition("# ")[2]
 
 
 def test_the_tutorial_leads_from_a_script_to_a_chart(redis_binary, monkeypatch):
-    monkeypatch.delenv(
-        "RUNFOLD_URL"
-    )  # So `run` starts a server of its own, and the others find it.
+    monkeypatch.delenv("RUNFOLD_URL")  # So `run` starts its own server, and the others find it.
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
     _install, script, run, show, export, chart = (text for _, text in blocks("docs/tutorial.md"))
 

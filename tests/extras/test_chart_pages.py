@@ -258,7 +258,9 @@ def test_a_workers_tile_is_read_in_full_by_touch_and_by_keyboard(rig, visit_by_p
     for key, rank in (("ArrowRight", 2), ("ArrowRight", 2), ("Home", 0)):
         tiles.press(key)
         expect(facts).to_contain_text(f"rank {rank}: live · median {rank}.123456789")
-        expect(tiles.get_by_role("option", selected=True)).to_have_attribute("data-worker", f"{rank}")
+        expect(tiles.get_by_role("option", selected=True)).to_have_attribute(
+            "data-worker", f"{rank}"
+        )
     assert violations(page) == []
 
 

@@ -78,7 +78,9 @@ def test_the_table_finds_the_winner_and_every_step_is_a_link(visit):
     page.locator("#column-menu summary").click()
     for name in ("loss, highest", "model", "Notes"):
         page.get_by_role("checkbox", name=name, exact=True).check()
-    expect(cells_of(page, "lr2-s2")).to_contain_text(['"1"', "NaN", "22 then NaN or inf", MARKUP, MARKUP])
+    expect(cells_of(page, "lr2-s2")).to_contain_text(
+        ['"1"', "NaN", "22 then NaN or inf", MARKUP, MARKUP]
+    )
     assert violations(page) == []
     page.keyboard.press("Escape")
     page.get_by_label("All digits").check()
