@@ -30,6 +30,7 @@ from workloads import (
     scalars,
 )
 
+from runfold.aggregator.service.tuning import tune_process
 from runfold.core.stored.keys import GROUP
 
 _ROUNDS = 9
@@ -37,6 +38,7 @@ _REDUCERS = ("mean", "ema", "sum", "min", "max")
 
 
 def main(url: str) -> None:
+    tune_process()
     with tempfile.TemporaryDirectory() as history:
         ratio_heading("By the daemon")
         values = scalars(workers=100, keys=100)

@@ -19,7 +19,7 @@ from runfold.core.stored.text import render
 ALL_UP_TO = 64
 AT_EACH_END = 8
 
-_SAMPLED = 256
+_SAMPLED, _SAMPLED_PAST = 256, 1024
 _INDEX = np.dtype("<i4")
 _PIECE_HEAD = struct.Struct("<I?I")  # The layer's number, `is_more`, and the length of the rest.
 
@@ -59,11 +59,7 @@ class OwnValues:
                 own = zip(workers[span].tolist(), values[span].tolist(), strict=True)
                 self._replace_spoiled(key, {self.workers[place]: value for place, value in own})
         if len(self.workers) > ALL_UP_TO or self._spoilers:
-            kept = [
-                start + self._places_to_keep(key, workers[start:stop], values[start:stop])
-                for key, start, stop in zip(keys, bounds[:-1], bounds[1:], strict=True)
-            ]
-            counts, places = np.array(list(map(len, kept))), np.concatenate(kept)
+            counts, places = self._all_to_keep(keys, bounds, workers, values)
             workers, values = workers[places], values[places]
         self.numbers.append(Numbers(keys, counts, workers, values))
 
@@ -82,10 +78,26 @@ class OwnValues:
         for worker in self._spoilers.get(key, set()) & values.keys():
             self.texts[key][worker] = render(values[worker])
 
+    def _all_to_keep(
+        self, keys: Sequence[str], bounds: Indexes, workers: NDArray[Any], values: Floats
+    ) -> tuple[Indexes, Indexes]:
+        """How many of each key, and their places."""
+        starts, stops = bounds[:-1], bounds[1:]
+        is_grid = not self._spoilers and len(values) == len(keys) * len(self.workers)
+        if is_grid and len(self.workers) <= _SAMPLED_PAST:  # One sort serves all keys.
+            order = values.reshape(len(keys), -1).argsort()
+            ends = np.sort(np.hstack((order[:, :AT_EACH_END], order[:, -AT_EACH_END:])))
+            return np.full(len(keys), 2 * AT_EACH_END), (starts[:, None] + ends).ravel()
+        kept = [
+            start + self._places_to_keep(key, workers[start:stop], values[start:stop])
+            for key, start, stop in zip(keys, starts, stops, strict=True)
+        ]
+        return np.array(list(map(len, kept))), np.concatenate(kept)
+
     def _places_to_keep(self, key: str, workers: NDArray[Any], values: Floats) -> Indexes:
         places = np.arange(len(values))
         if len(values) > ALL_UP_TO:
-            if len(values) > 4 * _SAMPLED:  # What lies within a sample's ends is at neither end.
+            if len(values) > _SAMPLED_PAST:  # What lies within a sample's ends is at neither end.
                 sample = np.sort(values[:: len(values) // _SAMPLED])
                 low, high = sample[AT_EACH_END], sample[-AT_EACH_END - 1]
                 places = np.flatnonzero(~((values > low) & (values < high)))

@@ -11,6 +11,7 @@ import typer
 from runfold.aggregator.local.server import IN_MEMORY, LocalServer, local_server
 from runfold.aggregator.service.daemon import Aggregator
 from runfold.aggregator.service.monitoring import serve_monitoring
+from runfold.aggregator.service.tuning import tune_process
 from runfold.cli.connection import connected
 from runfold.cli.display.format import WARNING, log_to_stderr, print_json, tell
 from runfold.cli.errors import CommandError, explaining_faults, needless_flag
@@ -22,7 +23,7 @@ from runfold.config.settings import DEFAULT_URL, Settings, load_settings
 from runfold.reader.dashboard import DEFAULT_PORT, ListenError, serve
 
 _LOOPBACK = "127.0.0.1"
-_YOUNG_OBJECTS, _COLLECT_EVERY_S = 200_000, 60.0
+_COLLECT_EVERY_S = 60.0
 _REDIS_PORT = Address.parse(DEFAULT_URL).hosts[0][1]
 
 log = logging.getLogger("runfold")
@@ -157,8 +158,7 @@ def _drain(aggregator: Aggregator) -> None:
 
 
 def _keep_going(aggregator: Aggregator) -> NoReturn:
-    # By default, a seventh of a large run's time goes to collections that find nothing.
-    gc.set_threshold(_YOUNG_OBJECTS, 1, 1)
+    tune_process()
     collect_at = time.monotonic() + _COLLECT_EVERY_S
     while aggregator.is_running():
         time.sleep(0.5)

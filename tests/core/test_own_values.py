@@ -57,11 +57,14 @@ def test_of_many_workers_the_lowest_the_highest_and_the_senders_of_nans_are_kept
     assert sum(key == "some" for _, key, _ in cells) == 64
 
 
+@pytest.mark.parametrize("workers", [65, 1_000, 3_000])
 @pytest.mark.parametrize("arrange", [np.sort, np.round, np.copy, np.zeros_like])
-def test_of_thousands_of_workers_the_ends_are_those_of_a_sort(arrange):
-    values, own = arrange(np.random.default_rng(0).normal(size=3_000)), OwnValues()
-    own.workers = list(map(str, range(len(values))))
-    own.add_numbers(["x"], np.array([0, len(values)]), np.arange(len(values)), values)
-    [numbers], ordered = own.numbers, sorted(values)
-    assert sorted(numbers.values) == ordered[:8] + ordered[-8:]
-    assert (values[numbers.workers] == numbers.values).all()
+def test_of_very_many_workers_each_keys_ends_are_those_of_a_sort(arrange, workers):
+    rows, own = arrange(np.random.default_rng(0).normal(size=(3, workers))), OwnValues()
+    own.workers = list(map(str, range(workers)))
+    own.add_numbers("abc", np.arange(4) * workers, np.tile(np.arange(workers), 3), rows.ravel())
+    kept = own.by_key()
+    for key, values in zip("abc", rows.tolist(), strict=True):
+        ordered = sorted(values)
+        assert sorted(map(float, kept[key].values())) == ordered[:8] + ordered[-8:]
+        assert all(values[int(worker)] == float(text) for worker, text in kept[key].items())
