@@ -1,5 +1,6 @@
 """Two ranks under torchrun, with CSVLogger beside the callback. Each writes down its losses."""
 
+import gc
 import json
 
 import keras
@@ -59,7 +60,9 @@ with open(f"ledger-{RANK}.json", "w") as file:
 
 try:
     fit("resumed", keras.callbacks.BackupAndRestore(f"backup-{RANK}"), Crash())
-except RuntimeError:
+except RuntimeError as error:
+    crash = error  # Its traceback holds the model, whose metrics have the last step.
+    gc.collect()
     torch.distributed.barrier()
 fit("resumed", keras.callbacks.BackupAndRestore(f"backup-{RANK}"))
 torch.distributed.barrier()
