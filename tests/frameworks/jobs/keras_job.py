@@ -62,7 +62,7 @@ try:
     fit("resumed", keras.callbacks.BackupAndRestore(f"backup-{RANK}"), Crash())
 except RuntimeError as error:
     crash = error  # Its traceback holds the model, whose metrics have the last step.
-    gc.collect()
     torch.distributed.barrier()
+gc.collect()
 fit("resumed", keras.callbacks.BackupAndRestore(f"backup-{RANK}"))
 torch.distributed.barrier()
