@@ -11,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 from runfold.reader.dashboard import serve
 from support.servers import poll
 
-PATIENCE_S = 180  # Only a test that fails waits this long, or one on a starved machine.
+PATIENCE_S = 60
 DESKTOP = {"viewport": {"width": 1400, "height": 900}}
 PHONE = {"viewport": {"width": 390, "height": 780}, "has_touch": True, "is_mobile": True}
 

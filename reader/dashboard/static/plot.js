@@ -6,7 +6,7 @@ import { runColor } from "./palette.js";
 
 let loading = null;
 
-function plotly() {
+export function plotly() {
   loading ??= new Promise((resolve, reject) => {
     const onerror = () => {
       loading = null;
