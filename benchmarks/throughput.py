@@ -33,7 +33,7 @@ from workloads import (
 from runfold.aggregator.service.tuning import tune_process
 from runfold.core.stored.keys import GROUP
 
-_ROUNDS = 9
+_ROUNDS = 5
 _REDUCERS = ("mean", "ema", "sum", "min", "max")
 
 
@@ -44,9 +44,9 @@ def main(url: str) -> None:
         values = scalars(workers=100, keys=100)
         reducers = dict(zip(values[0], itertools.cycle(_REDUCERS)))
         work = "100 workers × 100 scalars of five reducers"
-        _against_rllib(work, Served(url, history=history), values, reducers, each_round=100)
+        _against_rllib(work, Served(url, history=history), values, reducers, each_round=400)
         values, work = samples(10, 100_000), "Percentiles, 10 × 100,000"
-        _against_rllib(work, Served(url, history=history), values, "percentiles", each_round=10)
+        _against_rllib(work, Served(url, history=history), values, "percentiles", each_round=25)
         heading("One worker's results a second", "Keys", "runfold", "A bare loop", "Ratio")
         for keys in (10, 100):
             _against_bare_loop(Served(url, history=history), Served(url), keys)

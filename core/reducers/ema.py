@@ -29,6 +29,9 @@ class Ema(Columnar):
     def pool(self, states: Floats, starts: Indexes) -> Floats:
         return states[:, starts + lengths(starts, states.shape[1]) - 1]
 
+    def own_values(self, states: Floats) -> Floats:
+        return np.asarray(states[1])
+
     def over_workers(self, states: Floats, starts: Indexes) -> Floats:
         averages, workers = add_up(states[1], starts), lengths(starts, states.shape[1])
         return np.array([*self.pool(states, starts), averages, workers])
