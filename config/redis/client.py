@@ -21,6 +21,8 @@ from runfold.config.redis.faults import FAULTS, explain
 from runfold.config.redis.handshake import Cluster, greet, introduce
 from runfold.config.settings import Settings
 
+_RANGE, _RANGE_SLACK = 100, 4  # So many entries are read as a range, among up to 4 times as many.
+
 
 class Script:
     """A Lua file from a package's `lua` folder."""
@@ -106,10 +108,21 @@ class Server:
 
     def payloads(self, stream: str, ids: Sequence[bytes]) -> list[bytes | None]:
         """The `data` of each stream entry, or None where the entry is gone."""
-        pipe = self.client.pipeline(transaction=False)
-        for entry_id in ids:
+        found: dict[bytes, bytes | None] = {}
+        ordered = sorted(ids, key=lambda each: tuple(map(int, each.split(b"-"))))
+        # Many ids mostly lie close together, and a command costs more than a few other entries do.
+        for start in range(0, len(ordered) - _RANGE + 1, _RANGE):
+            page = ordered[start : start + _RANGE]
+            entries = dict(self.client.xrange(stream, page[0], page[-1], _RANGE_SLACK * _RANGE))
+            found |= {each: entries[each].get(b"data") for each in page if each in entries}
+            if page[-1] not in entries:
+                break
+        pipe, rest = self.client.pipeline(transaction=False), [e for e in ids if e not in found]
+        for entry_id in rest:
             pipe.xrange(stream, entry_id, entry_id)
-        return [found[0][1].get(b"data") if found else None for found in pipe.execute()]
+        for entry_id, reply in zip(rest, pipe.execute(), strict=True):
+            found[entry_id] = reply[0][1].get(b"data") if reply else None
+        return [found[each] for each in ids]
 
 
 def _connect(address: Address, timeout_s: float) -> Any:

@@ -1,7 +1,7 @@
 """A snapshot: what one process logged between two flushes. docs/format.md has the bytes."""
 
 from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 import msgpack
@@ -65,17 +65,11 @@ class Snapshot:
 
     def encode(self) -> bytes:
         """The bytes of an equal snapshot, with no config."""
-        body, table = Body(), self.table
-        floats = np.frombuffer(self.columns, WIRE_FLOAT)
-        entries = list(zip(table.others, self.states, strict=True))
-        for reducer, keys, start, stop in table.blocks:
-            states = floats[start:stop].reshape(-1, len(keys)).T
-            entries += [((key, reducer), state) for key, state in zip(keys, states, strict=True)]
-        for (key, each), state in entries:
-            body.add(key, Spec(each.name, table.percentiles.get(key), key in table.timed), state)
-        for key, (nan, inf) in self.nonfinite.items():
-            body.add(key, Spec(""), None, nan, inf)
-        return body.encode(asdict(self.header))
+        header = {name: getattr(self.header, name) for name in Header.__slots__}
+        others = zip(self.table.others, self.states, strict=True)
+        states = [reducer.dump(state) for (_, reducer), state in others]
+        table, nonfinite = self.table.packed, self.nonfinite
+        return _pack(header, table=table, columns=self.columns, states=states, nonfinite=nonfinite)
 
     def without(self, unwanted: Set[str]) -> "Snapshot":
         """A copy that lacks the `unwanted` keys."""
@@ -163,15 +157,18 @@ class Body:
                 columns.append(dump_floats(np.concatenate(self._states[name], axis=1)))
             else:
                 states += self._states[name]
-        parts = {
-            "v": FORMAT_VERSION,
-            "header": header,
-            "table": pack_table(keys, self._specs) if keys else None,
-            "columns": b"".join(columns),
-            "states": states,
-            "nonfinite": self._nonfinite,
-            "config": config,
-            "record": statement,
-        }
-        packed: bytes = msgpack.packb({name: part for name, part in parts.items() if part})
-        return packed
+        return _pack(
+            header,
+            table=pack_table(keys, self._specs) if keys else None,
+            columns=b"".join(columns),
+            states=states,
+            nonfinite=self._nonfinite,
+            config=config,
+            record=statement,
+        )
+
+
+def _pack(header: Mapping[str, Any], **parts: Any) -> bytes:
+    given = {name: part for name, part in {"header": header, **parts}.items() if part}
+    packed: bytes = msgpack.packb({"v": FORMAT_VERSION, **given})
+    return packed

@@ -4,7 +4,7 @@ Workers of one job mostly send the same table, so it travels as one `bin` and is
 """
 
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import msgpack
@@ -54,6 +54,15 @@ class KeyTable:
 
     def reducer_names(self) -> dict[str, str]:
         return {key: name for name, group in self.keys.items() for key in group}
+
+    @cached_property
+    def packed(self) -> bytes:
+        """The bytes of an equal table; none if it has no key."""
+        specs = {
+            key: Spec(name, self.percentiles.get(key), key in self.timed)
+            for key, name in self.reducer_names().items()
+        }
+        return pack_table(self.keys, specs) if specs else b""
 
 
 def pack_table(keys: Mapping[str, Sequence[str]], specs: Mapping[str, Spec]) -> bytes:

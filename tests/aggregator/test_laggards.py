@@ -1,5 +1,6 @@
 """A sealed iteration takes a worker that it lacks, against a run in which nothing is sealed."""
 
+import math
 import os
 import random
 from pathlib import Path
@@ -9,10 +10,11 @@ import pytest
 from pytest import approx
 
 from runfold.core.merge import merge, merge_onto
+from runfold.core.reducers import CHOICES
 from runfold.core.remainder import Remainder
 from runfold.history.folder import History
 from runfold.history.names import RECORDS
-from support.offline import by_hand, decoded, floats
+from support.offline import Offline, by_hand, decoded, floats
 
 REDUCERS = ["mean", "sum", "lifetime_sum", "summary", "min", "percentiles", "sketch"]
 
@@ -193,6 +195,19 @@ def test_the_slowest_worker_and_the_rates_include_the_laggard():
     fields = merge_onto(remainder.gathered, [*remainder.whole, laggard]).fields()
     assert fields == approx(merge([zero, laggard, *others]).fields())
     assert (fields["t:slowest"], fields["t:skew"]) == ("1", 9 / 2.5)
+
+
+@pytest.mark.parametrize("left_out", [set(), {"mean", "percentiles", "t"}, {*CHOICES, "t"}])
+def test_a_snapshot_that_stays_whole_comes_back_the_same(left_out):
+    worker = Offline(0)
+    for reduce in CHOICES:
+        worker.log_values(reduce, [1.5, math.nan, 4.0], reduce=reduce)
+    with worker.log_time("t"):
+        pass
+    [snapshot] = (each.without(left_out) for each in decoded([worker.snapshot()]))
+    [back] = Remainder.unpack(Remainder(whole=[snapshot]).pack()).whole
+    assert (back.header, back.table.timed) == (snapshot.header, {"t"} - left_out)
+    assert merge([back]).fields() == merge([snapshot]).fields()
 
 
 def test_a_stored_remainder_takes_its_laggard():

@@ -34,7 +34,7 @@ from support import situations
 _REDUCERS = ("lifetime_sum", "max", "mean", "min", "sum")
 _WORKERS_OF_A_HOST = 8
 _YOUNG_S = 5.0  # A worker reports with every heartbeat at first.
-_GRACE_S = 60.0  # How far behind its schedule a generator may fall.
+_GRACE_S = 60.0  # How far behind its schedule a generator may fall, past half of its time so far.
 _TIMEOUT = struct.pack("ll", int(_GRACE_S), 0)  # Python's own costs a system call for each read.
 _FIGURES = re.compile(rb"(\w+):(\d+)\r")
 _PLACEHOLDERS = {1: (0, b""), 5: Reply(0, 0, 0, False, b"")}  # By the number of a script's keys.
@@ -265,7 +265,9 @@ def generate(crowd, ranks, begins_at):
 
     def wait_for(tick):
         early_s = begins_at + tick * crowd.tick_s - time.time()
-        assert early_s > -_GRACE_S, "the machine can't keep up with this crowd"
+        assert -early_s < _GRACE_S + tick * crowd.tick_s / 2, (
+            "the machine can't keep up with this crowd"
+        )
         ledger.behind_s = max(ledger.behind_s, -early_s)
         time.sleep(max(early_s, 0.0))
 
