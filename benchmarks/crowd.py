@@ -1,6 +1,7 @@
 """Very many workers on one run, through a `runfold aggregate` process that keeps a history.
 
-CROWD_WORKERS (10,000), CROWD_SECONDS (300) and CROWD_LAG (0 iterations) set the load.
+CROWD_WORKERS (10,000), CROWD_SECONDS (300), CROWD_EVERY_S (1) and CROWD_LAG (0 iterations) set
+the load.
 """
 
 import multiprocessing
@@ -83,7 +84,9 @@ def _print_spans(samples: list[_Sample]) -> None:
 def main(url: str) -> None:
     workers = int(os.environ.get("CROWD_WORKERS", 10_000))
     seconds, lag = int(os.environ.get("CROWD_SECONDS", 300)), int(os.environ.get("CROWD_LAG", 0))
-    crowd, keys = Crowd(url, "crowd", workers, seconds, lag=lag), RunKeys("runfold", "crowd")
+    every_s = float(os.environ.get("CROWD_EVERY_S", 1))
+    iterations, keys = int(seconds / every_s), RunKeys("runfold", "crowd")
+    crowd = Crowd(url, keys.run, workers, iterations, tick_s=every_s, lag=lag)
     if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < workers / _PROCESSES + 100:
         raise SystemExit(f"{workers:,} workers need a higher `ulimit -Hn`")
     with (
@@ -103,11 +106,11 @@ def main(url: str) -> None:
         for other in others:
             ledger.absorb(other)
         reader = Reader(crowd.run, url=url)
-        for iteration in range(seconds):
+        for iteration in range(iterations):
             reader.wait(iteration, _WAIT_S, complete=True)
         samples.append(_sample(url, keys, aggregator))
         give_up_at = time.time() + _WAIT_S  # Lifetime totals follow a laggard's values in passes.
-        while mistakes := ledger.mistakes([reader.get(n) for n in range(seconds)]):
+        while mistakes := ledger.mistakes([reader.get(n) for n in range(iterations)]):
             assert time.time() < give_up_at, mistakes[:5]
             time.sleep(1)
     client = redis.Redis.from_url(url)
@@ -116,11 +119,11 @@ def main(url: str) -> None:
 
     laggard = f", one of them {lag} behind" if lag else ""
     columns = "Aggregator: cores", "Its memory", "Redis: cores", "Its memory", "Clients", "Backlog"
-    heading(f"{workers:,} workers × 100 scalars a second{laggard}", "Time", *columns)
+    heading(f"{workers:,} workers × 100 scalars every {every_s:g} s{laggard}", "Time", *columns)
     _print_spans(samples)
-    each = duration((samples[-1].cpu_s - samples[0].cpu_s) / (workers * seconds))
+    each = duration((samples[-1].cpu_s - samples[0].cpu_s) / (workers * iterations))
     print(
-        f"\nAll {seconds} results equal the ledger. A flush took {each} of the aggregator's CPU. "
+        f"\nAll {iterations} results equal the ledger. A flush cost the aggregator {each}. "
         f"Workers connected {ledger.connections:,} times, and were at most "
         f"{ledger.behind_s:.1f} s behind their schedule. Redis turned "
         f"{client.info('stats')['rejected_connections']} clients away."

@@ -12,6 +12,7 @@ from pytest import approx
 from runfold.core.merge import merge, merge_onto
 from runfold.core.reducers import CHOICES
 from runfold.core.remainder import Remainder
+from runfold.core.stored.text import render
 from runfold.history.folder import History
 from runfold.history.names import RECORDS
 from support.offline import Offline, by_hand, decoded, floats
@@ -207,7 +208,7 @@ def test_a_snapshot_that_stays_whole_comes_back_the_same(left_out):
     [snapshot] = (each.without(left_out) for each in decoded([worker.snapshot()]))
     [back] = Remainder.unpack(Remainder(whole=[snapshot]).pack()).whole
     assert (back.header, back.table.timed) == (snapshot.header, {"t"} - left_out)
-    assert merge([back]).fields() == merge([snapshot]).fields()
+    assert render(merge([back]).fields()) == render(merge([snapshot]).fields())
 
 
 def test_a_stored_remainder_takes_its_laggard():
