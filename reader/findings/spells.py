@@ -16,7 +16,7 @@ from runfold.reader.sources.values import Column, Span, joined
 
 _SUFFIXES: dict[SpellKind, str] = {"nonfinite": NONFINITE, "diverged": DIFFERS}
 _FIRST_WIDTH, _GROWTH = 16, 8  # Of the windows in which it looks, in iterations.
-_CELLS_AT_ONCE = 50_000
+_CELLS_AT_ONCE, _CELLS_SCANNED_AT_ONCE = 50_000, 1_000_000
 
 # What was found in the results that no record covers. Its `known_from` is how far they are read.
 _scanned: WeakKeyDictionary[StoredRun, Troubles] = WeakKeyDictionary()
@@ -60,11 +60,17 @@ def _stands(latest: Result | None, kind: SpellKind, key: str) -> bool:
 def _scan(run: StoredRun, stop: int | None) -> Troubles:
     """Reads what the first release published, once. It had no `same`."""
     found = _scanned.setdefault(run, Troubles(0))
-    if stop is None or found.known_from < stop:
-        for result in run.results(Span(found.known_from, stop)):
-            keys = (key for key in result if not is_derived(key, result) and nonfinite(key, result))
-            found.note(result.iteration, {key: {NONFINITE: ""} for key in keys})
-            found.known_from = result.iteration + 1
+    if stop is not None and found.known_from >= stop:
+        return found
+    left, latest = run.iterations([Span(found.known_from, stop)]), run.latest()
+    keys = [key for key in latest if not is_derived(key, latest)] if latest else []
+    while keys and len(left):
+        page, left = np.split(left, [max(1, _CELLS_SCANNED_AT_ONCE // len(keys))])
+        columns = run.columns(page, [*keys, *(key + NONFINITE for key in keys)])
+        for key in keys:
+            for row in {*_senders(columns[key + NONFINITE]), *_nonfinite_rows(columns[key])}:
+                found.note(int(page[row]), {key: {NONFINITE: ""}})
+        found.known_from = int(page[-1]) + 1
     return found
 
 
