@@ -125,7 +125,11 @@ def test_the_record_stays_small_when_every_key_goes_nan(rig):
     assert found.since == 0 and rig.client.hstrlen(rig.keys.meta, TROUBLES_FIELD) < 20 * MOST_KEYS
 
 
-def test_results_of_the_first_release_are_searched_too(rig):
-    spoiled = {"loss": "nan", "loss:nan": 1, "loss:nonfinite_workers": '["3"]'}
-    store_results(rig.client, rig.keys, {n: spoiled if n == 7 else {"loss": 1} for n in range(50)})
-    assert brief(rig.reader().findings()) == [("nonfinite", ["3"], 7, "loss")]
+def test_results_of_the_first_release_are_searched_too(rig, monkeypatch):
+    monkeypatch.setattr("runfold.reader.findings.spells._CELLS_SCANNED_AT_ONCE", 10)
+    results = {n: {"loss": 1, "total": 1} for n in range(200)}
+    results[7] |= {"loss": "nan", "loss:nan": 1, "loss:nonfinite_workers": '["3"]'}
+    results[190]["total"] = "inf"
+    store_results(rig.client, rig.keys, results)
+    expected = [("nonfinite", ["3"], 7, "loss"), ("nonfinite", [], 190, "total")]
+    assert brief(rig.reader().findings()) == expected
