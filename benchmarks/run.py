@@ -16,7 +16,6 @@ SECTIONS = {
     "stand-ins": "stand_ins.main",
     "trackers": "trackers.main",
     "merging": "merging.main",
-    "throughput": "throughput.main",
     "latency": "live.latency",
     "examples": "live.examples",
     "scaling": "growth.scaling",
@@ -36,6 +35,7 @@ SECTIONS = {
     "evaluation": "evaluation.main",
     "cuda": "cuda.main",
     "release": "release.main",
+    "throughput": "throughput.main",  # Last, since it tunes this process as the daemon does.
 }
 
 

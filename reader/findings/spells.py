@@ -62,7 +62,8 @@ def _scan(run: StoredRun, stop: int | None) -> Troubles:
     found = _scanned.setdefault(run, Troubles(0))
     if stop is not None and found.known_from >= stop:
         return found
-    left, latest = run.iterations([Span(found.known_from, stop)]), run.latest()
+    left = run.iterations([Span(found.known_from, stop)])
+    latest = run.latest() if len(left) else None
     keys = [key for key in latest if not is_derived(key, latest)] if latest else []
     while keys and len(left):
         page, left = np.split(left, [max(1, _CELLS_SCANNED_AT_ONCE // len(keys))])
