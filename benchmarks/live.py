@@ -17,7 +17,8 @@ from harness import duration, figure, heading, race, ratios, row, spread, timed
 
 from runfold import Producer, Reader
 from runfold.core.stored.keys import RunKeys
-from support.servers import free_port, poll
+from support.ports import free_port
+from support.servers import poll
 
 _EXAMPLES = Path(__file__).parent.parent / "examples"
 

@@ -8,8 +8,9 @@ from hypothesis import HealthCheck, settings
 
 from runfold.producer.process.lifecycle import open_workers
 from support.needs import need
+from support.ports import free_port
 from support.rig import Rig
-from support.servers import RedisServer, default_binary, free_port
+from support.servers import RedisServer, default_binary
 from support.simulation import Simulation
 
 settings.register_profile(

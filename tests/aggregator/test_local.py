@@ -12,7 +12,8 @@ import runfold
 from runfold.aggregator.local import server as module
 from runfold.aggregator.local.server import LocalServerError, has_local_server, local_server
 from support.commands import python
-from support.servers import free_port, poll
+from support.ports import free_port
+from support.servers import poll
 
 
 def is_listening(port):

@@ -13,7 +13,8 @@ from runfold.reader.alerts.monitor import Monitor
 from runfold.reader.alerts.webhook import Webhook, post
 from runfold.reader.patterns import Patterns
 from runfold.reader.sources.opening import open_source
-from support.servers import free_port, poll
+from support.ports import free_port
+from support.servers import poll
 from support.watchers import SECRET, Running, WebhookServer
 
 

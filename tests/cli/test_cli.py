@@ -12,7 +12,8 @@ from runfold.cli.connection import expect_run
 from runfold.cli.display.format import number
 from runfold.core.stored.keys import RunKeys, runs_key
 from support.commands import in_process, on_terminal, read_until
-from support.servers import free_port, poll
+from support.ports import free_port
+from support.servers import poll
 
 
 @pytest.fixture

@@ -15,8 +15,9 @@ from runfold.aggregator.local import server as local_servers
 from support.commands import Command, as_process, in_process, python
 from support.delivery import flush_numbers
 from support.histories import Mount, folder_of
+from support.ports import free_port
 from support.saved_runs import play_two_attempts
-from support.servers import free_port, poll
+from support.servers import poll
 from support.watchers import log_items
 
 

@@ -15,7 +15,7 @@ from runfold.core.stored.keys import aggregators_key
 from runfold.reader.patterns import Patterns
 from runfold.reader.sources.opening import open_source
 from support.commands import Command, as_process, in_process, python
-from support.servers import free_port
+from support.ports import free_port
 
 # Rank 1 never comes, so only the drain publishes this.
 HALF_A_JOB = """

@@ -11,7 +11,7 @@ from support.browser import drawn, opening, query_of, until, visiting
 from support.commands import Command
 from support.long_history import store_results
 from support.nginx import nginx
-from support.servers import free_port
+from support.ports import free_port
 
 TOKEN = "a+token/in+base64=="
 

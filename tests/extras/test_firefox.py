@@ -10,7 +10,7 @@ from support.firefox import drawn, find, text_of
 from support.long_history import store_results
 from support.mishaps import fail, post_readings
 from support.nginx import nginx
-from support.servers import free_port
+from support.ports import free_port
 
 
 def test_a_chart_is_drawn_and_gains_points(rig, visit_in_firefox):

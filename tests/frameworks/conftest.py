@@ -12,7 +12,7 @@ import pytest
 
 from runfold.core.stored.keys import RunKeys
 from support.pickles import RUN
-from support.servers import free_port
+from support.ports import free_port
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "KERAS_BACKEND": "torch"}

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from support.examples import started
-from support.servers import free_port, poll
+from support.ports import free_port
+from support.servers import poll
 
 JOB = Path(__file__).parent / "jobs" / "elastic_job.py"
 

@@ -13,7 +13,7 @@ from pytest import approx
 import runfold
 from support.lightning_jobs import Model, batches, trainer_with
 from support.pickles import unpickled
-from support.servers import free_port
+from support.ports import free_port
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -13,7 +13,7 @@ from pytest import approx
 import runfold
 from support.beside import assert_shows, tensorboard_points
 from support.pickles import unpickled
-from support.servers import free_port
+from support.ports import free_port
 
 TINY = {
     "vocab_size": 20,

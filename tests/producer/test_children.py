@@ -3,7 +3,7 @@
 import pytest
 
 from support.delivery import run_script, spool_files
-from support.servers import free_port
+from support.ports import free_port
 
 
 def test_a_forked_child_starts_empty_and_counts_as_a_guest(rig):

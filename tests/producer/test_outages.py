@@ -24,8 +24,9 @@ from support.delivery import (
     spool_files,
     sync_spools,
 )
+from support.ports import free_port
 from support.proxy import Proxy
-from support.servers import free_port, poll
+from support.servers import poll
 
 
 @pytest.fixture

@@ -13,7 +13,8 @@ from runfold.producer.batches import Batch
 from runfold.producer.delivery.spool_clocks import Beginning, Extent, offsets_s
 from support.commands import in_process
 from support.delivery import close_at_once, complaints, spool_files
-from support.servers import free_port, poll
+from support.ports import free_port
+from support.servers import poll
 
 HOUR_S = 3600
 

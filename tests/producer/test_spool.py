@@ -22,7 +22,8 @@ from support.delivery import (
     spool_files,
     sync_spools,
 )
-from support.servers import free_port, poll
+from support.ports import free_port
+from support.servers import poll
 
 LABEL = Label(prefix="runfold", run="run", process="process", server="redis://example")
 PARCELS = [Parcel(seq, 10.0 * seq, seq > 1, msgpack.packb({"v": [seq] * 20})) for seq in (1, 2, 3)]

@@ -20,8 +20,9 @@ from runfold.reader.sources.opening import open_source
 from runfold.reader.sources.values import Span
 from support.delivery import complaints, flush_numbers, numbers
 from support.histories import folder_of
+from support.ports import free_port
 from support.saved_runs import all_of, frame_row_by_row, play_two_attempts
-from support.servers import free_port, poll
+from support.servers import poll
 from support.watchers import log_items
 
 SEALING = {"seal_bytes": 1}

@@ -15,7 +15,8 @@ from runfold import Producer, Reader
 from runfold.aggregator.local.server import local_server
 from runfold.config.settings import load_settings
 from support.commands import Command, as_process, in_process, on_terminal, python, read_until
-from support.servers import free_port, poll
+from support.ports import free_port
+from support.servers import poll
 from support.topologies import Cluster
 
 ONE_FLUSH = """

@@ -23,7 +23,8 @@ from runfold import Producer, Reader
 from runfold.config.redis.address import Address
 from support.examples import ROOT, started
 from support.needs import need
-from support.servers import RedisServer, free_port, poll
+from support.ports import free_port
+from support.servers import RedisServer, poll
 
 DEPLOY = ROOT / "deploy"
 UNIT = DEPLOY / "runfold-aggregator.service"

@@ -11,7 +11,8 @@ from support import releases
 from support.delivery import spool_files, sync_spools
 from support.examples import ROOT, started
 from support.needs import need
-from support.servers import free_port, poll
+from support.ports import free_port
+from support.servers import poll
 from support.stored import dump
 
 JOB = """

@@ -19,7 +19,8 @@ from runfold.reader.dashboard.app import Dashboard
 from support.delivery import close_at_once, complaints, fill, flush_numbers, numbers
 from support.jobs import check_whole_job
 from support.needs import need
-from support.servers import RedisServer, free_port, poll
+from support.ports import free_port
+from support.servers import RedisServer, poll
 from support.topologies import Cluster, SentinelServer, eventually
 
 PAGE = (Path(__file__).resolve().parents[2] / "docs" / "servers.md").read_text()

@@ -4,8 +4,9 @@ import socket
 import subprocess
 from contextlib import contextmanager
 
+from support.ports import free_port
 from support.programs import installed
-from support.servers import free_port, poll
+from support.servers import poll
 
 _CONFIG = """
 daemon off;

@@ -1,13 +1,12 @@
 """A real S3 server, SeaweedFS, that listens and speaks only on loopback."""
 
 import json
-import socket
 import subprocess
-from contextlib import ExitStack
 from pathlib import Path
 
 from pyarrow import fs
 
+from support.ports import free_port
 from support.servers import poll
 
 KEY_ID, SECRET, BUCKET = "RUNFOLDTESTKEY", "not/a+real-secret", "runs"
@@ -19,9 +18,7 @@ class ObjectStore:
     def __init__(self, binary, folder):
         self._binary, self._folder = binary, Path(folder)
         names = [f"{service}.port{kind}" for service in _SERVICES for kind in ("", ".grpc")]
-        with ExitStack() as probes:  # All held at once, so that no two are the same.
-            held = [probes.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in names]
-            self._ports = {name: e.getsockname()[1] for name, e in zip(names, held, strict=True)}
+        self._ports = {name: free_port() for name in names}
         self.endpoint = f"127.0.0.1:{self._ports['s3.port']}"
         self.process = None
 

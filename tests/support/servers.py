@@ -1,7 +1,6 @@
 """Real servers on free loopback ports, each stopped by its process id."""
 
 import shutil
-import socket
 import subprocess
 import time
 from pathlib import Path
@@ -10,11 +9,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+from support.ports import free_port
 
 
 def poll(condition, timeout_s=20.0, every_s=0.01):

@@ -7,7 +7,8 @@ from pathlib import Path
 import redis
 from redis.crc import key_slot
 
-from support.servers import RedisServer, free_port, poll
+from support.ports import free_port
+from support.servers import RedisServer, poll
 
 PATIENCE_S = 90.0
 
