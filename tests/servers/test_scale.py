@@ -8,8 +8,12 @@ import msgpack
 import numpy as np
 import pytest
 
+from runfold.aggregator.service.runner import StreamReader
+from runfold.aggregator.store.run_store import Store
+from runfold.config.redis.client import Server
 from runfold.core import limits
 from runfold.core.limits import KIB, MIB
+from runfold.core.stored.keys import GROUP
 from runfold.core.wire.decoder import Decoder
 from runfold.core.wire.unpacking import measure
 from support.offline import Offline, by_hand, decoded, fields_of, floats
@@ -164,23 +168,33 @@ def test_a_producers_memory_is_flat_over_ten_million_means_with_no_flush(big, tr
 
 @pytest.mark.timeout(600)
 def test_an_aggregators_memory_is_flat_over_ten_thousand_iterations(big, traced, caplog):
-    """The snapshots are written by hand, so that no Producer's replay buffer is measured."""
+    """The snapshots are written by hand, so that no Producer's replay buffer is measured.
+
+    Up to 256 results wait in memory for the run's extremes. So that it looks when as many do,
+    the test takes the batches itself.
+    """
     caplog.set_level(logging.ERROR)
     keys = {"lifetime_sum": ["steps"], "mean": ["loss"], "percentiles": ["return"]}
     body = {"columns": floats(1, 10, 0, 2, 3), "states": [floats(*range(50))]}
-    big.client.zadd(f"{big.keys.prefix}:runs", {big.run: big.client.time()[0]})
-    # They send no heartbeats, and must not be given up on between two thousands.
-    aggregator, reader, held = big.serve(silence_s=600), big.reader(), []
-    for thousand in range(0, 10_000, 1000):
-        pipe = big.client.pipeline(transaction=False)
-        for iteration in range(thousand, thousand + 1000):
-            for rank in "01":
-                about = {"worker": rank, "process": rank, "world_size": 2}
-                header = about | {"iteration": iteration, "seq": iteration + 1}
-                pipe.xadd(big.keys.snapshots, {"data": by_hand(keys, header, **body)})
-        pipe.execute()
-        assert reader.wait(thousand + 999, timeout=60)["steps"] == 20 * (thousand + 1000)
-        held.append(traced()[0])
-    assert aggregator.counts()["reloads"] == 0  # Which would have dropped its memory.
-    # The least of several, since a batch may be in hand at any one moment.
-    assert min(held[-3:]) - min(held[1:4]) < 60 * KIB  # Ten bytes for each iteration.
+    # They send no heartbeats, and must not be given up on between two batches.
+    settings, held = big.settings(silence_s=600, deadline_s=600, lease_s=600), []
+    big.client.xgroup_create(big.keys.snapshots, GROUP, "0", mkstream=True)
+    with Server(settings) as server:
+        store = Store(server, big.keys, settings.lease_s)
+        assert store.claim("test") == "claimed"
+        stream = StreamReader(store, settings, lambda counts: None)
+        for end in range(256, 10_241, 256):
+            pipe = big.client.pipeline(transaction=False)
+            for iteration in range(end - 256, end):
+                for rank in "01":
+                    about = {"worker": rank, "process": rank, "world_size": 2}
+                    header = about | {"iteration": iteration, "seq": iteration + 1}
+                    pipe.xadd(big.keys.snapshots, {"data": by_hand(keys, header, **body)})
+            pipe.execute()
+            while not stream.advance(block_s=0):
+                pass
+            stream.tend()
+            if end % 1024 == 0:
+                held.append(traced()[0])
+    assert big.reader().get(10_239)["steps"] == 20 * 10_240
+    assert held[-1] - held[1] < 60 * KIB  # Seven bytes for each iteration.
