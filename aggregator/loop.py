@@ -252,6 +252,8 @@ class Run:
     def _finish_rewriting(self) -> None:
         """Brings the results into line with the verdict. After a crash, this begins again."""
         while revision := self._rewrite:
+            # If history is away, the verdict stays uncommitted: more evidence may yet undo it.
+            self._keeper.results.reach(revision.first)
             self._commit()
             self._roster.forget_overwrites(revision)
             self._removal.rewind()

@@ -52,6 +52,9 @@ class StreamReader:
         self._has_just_taken = False
         self._is_full = False
         if pending:
+            # They may have failed for a verdict that needs history, and that later ones undo.
+            if (room := min(len(pending), _fitting(pending) - len(pending))) > 0:
+                pending += store.read_new(room, 0.0)
             self._step(pending, arrival(pending[-1][0]))
 
     def advance(self, block_s: float) -> bool:
@@ -97,9 +100,7 @@ class StreamReader:
         self._has_just_taken = bool(entries)
         if entries:
             self._taken_at = time.monotonic()
-            size = sum(len(fields.get(b"data", b"")) for _, fields in entries if fields)
-            fitting = _BATCH_BYTES * len(entries) // (size + 1)
-            self._count = max(2, min(fitting, 8 * self._count, _LARGEST_BATCH))
+            self._count = max(2, min(_fitting(entries), 8 * self._count))
 
     def tend(self) -> None:
         is_pressing = self._is_full or (self.run.is_waiting and self.run.processes < _LARGE_RUN)
@@ -114,6 +115,12 @@ class StreamReader:
         since = self._store.now() - self._silence_s
         heard = {name for name, beat in self._store.beats().items() if beat > since}
         return grant_passes(self._store.load_processes(), heard)
+
+
+def _fitting(entries: list[Entry]) -> int:
+    """How many entries like these a batch has room for."""
+    size = sum(len(fields.get(b"data", b"")) for _, fields in entries if fields)
+    return min(_BATCH_BYTES * len(entries) // (size + 1), _LARGEST_BATCH)
 
 
 class Runner(threading.Thread):

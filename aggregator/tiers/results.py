@@ -75,6 +75,13 @@ class TieredResults(ResultStore):
             page = self.iterations_from(first, self._fitting(most))
         return page if not page or self.prepare(page) else None
 
+    def reach(self, first: int) -> None:
+        """Reads what a rewrite from an iteration begins with, if that has left. Changes nothing."""
+        if self._mark.left_through >= 0:
+            next(self.iterations_down_from(first - 1), None)
+            self.totals_down_from(first - 1, 1)
+            self.stacks_from(first)
+
     def bring_back(self, iterations: Sequence[int]) -> None:
         """It commits as it goes, so what it has done lasts if history stops answering."""
         self.wanted = wanted = set(iterations)

@@ -11,7 +11,7 @@ from runfold.core.stored.keys import RunKeys, runs_key
 from runfold.history.errors import HistoryError
 from runfold.reader.sources.opening import open_source
 from support.delivery import flush_numbers, numbers
-from support.histories import queried
+from support.histories import Mount, queried
 from support.servers import poll
 from support.stored import restore
 
@@ -44,6 +44,39 @@ def test_a_drain_publishes_all_and_then_says_that_history_cant_be_written(rig, t
     with pytest.raises(HistoryError, match=r"file/history.*Not a directory"):
         rig.drain(history=tmp_path / "file" / "history", redis_iterations=1)
     assert numbers(rig.reader()) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("is_alone", [True, False], ids=["one worker", "the whole job"])
+def test_with_the_store_away_only_a_true_resume_waits_for_it(rig, tmp_path, is_alone):
+    def train(workers, iterations):
+        for iteration in iterations:
+            for worker in workers:
+                worker.log_value("steps", 1, reduce="lifetime_sum")
+                worker.flush(iteration)
+        rig.send()
+
+    mount = Mount(tmp_path / "disk")
+    settings = {"history": mount.history, "redis_iterations": 3}
+    first, second = rig.ranks(2)
+    train([first, second], range(10))
+    second.close()
+    if not is_alone:
+        first.close()
+    reader = rig.drain(**settings)
+    with mount.away():
+        aggregator = rig.serve(**settings)
+        second = rig.producer(1, 2, resume_from=4)  # Until rank 0 goes on, this is a resume.
+        poll(lambda: aggregator.counts()["reloads"])
+        if is_alone:
+            train([first, second], range(10, 30))
+            poll(lambda: rig.hash(29).get("steps") == "60")
+        else:
+            train([rig.producer(0, 2, resume_from=4), second], range(5, 30))
+            reloads = aggregator.counts()["reloads"]
+            poll(lambda: aggregator.counts()["reloads"] > reloads + 1)
+            assert rig.hash()[":iteration"] == "9"
+    assert reader.wait(29, timeout=60, complete=True).attempt == (0 if is_alone else 1)
+    assert [each["steps"] for each in reader.history()] == list(range(2, 62, 2))
 
 
 def test_an_idle_run_of_the_first_release_gains_history(own_server, own_rig, monkeypatch, tmp_path):

@@ -80,16 +80,14 @@ class Job:
         newest = {each.rank: each for each in self.starts[-1].ledgers}
         return min(each.refresh().drained for each in newest.values())
 
-    def restore(self, may_resume=True):
+    def restore(self):
         """Starts whatever is not running, as a scheduler would, and sends what was left behind."""
         while len(self.aggregators) < 2:
             trap = self._folder / "trap"
             self.aggregators.append(self._start(roles.aggregate, "aggregators.log", trap))
         for rank in sorted(set(range(roles.RANKS)) - self.workers.keys()):
             last = self.starts[-1].last(rank)
-            self._start_worker(
-                rank, last + 1, self._draw.choice([None, last if may_resume else None])
-            )
+            self._start_worker(rank, last + 1, self._draw.choice([None, last]))
         self._patiently(lambda: sync(self.settings, self._drain))
 
     def start_again(self, kept, resumes):

@@ -32,7 +32,7 @@ def take_the_store_away(job, servers, draw):
     with job.mount.away():
         job.wait_until_published(job.iteration + 10)
         faults.kill_worker(job, servers, draw)
-        job.restore(may_resume=False)  # That could pass for a resume, which waits for the store.
+        job.restore()
         job.wait_until_published(job.iteration + 20)
 
 
