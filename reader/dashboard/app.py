@@ -229,7 +229,7 @@ class Dashboard:
 
     def _workers(self, request: Request) -> Response:
         query = _parse(_WorkersRequest, request)
-        with self._runs.view(query.run) as view:
+        with self._runs.view(query.run, aside=True) as view:  # Findings may need a scan of the run.
             return _json(view.workers(query.key, query.until, query.start))
 
     def _system(self, request: Request) -> Response:

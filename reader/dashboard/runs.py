@@ -49,8 +49,8 @@ class RunDirectory:
     def __init__(self, source: RunSource, settings: Settings) -> None:
         self._settings = settings
         self._source, self._source_lock = source, threading.Lock()
-        # By run and attempt, the least recently used first.
-        self._views: dict[tuple[str, int | None], _KeptView] = {}
+        # By the arguments of `view`, the least recently used first.
+        self._views: dict[tuple[str, int | None, bool], _KeptView] = {}
         self._views_lock = threading.Lock()
         self._latest_nonfinite = lru_cache(2 * _LISTED)(self._read_latest_nonfinite)
         self._lookout = lru_cache(2 * _LISTED)(lambda run: Lookout(source.run(run)))
@@ -79,13 +79,14 @@ class RunDirectory:
         return found
 
     @contextmanager
-    def view(self, run: str, attempt: int | None = None) -> Iterator[RunView]:
+    def view(self, run: str, attempt: int | None = None, aside: bool = False) -> Iterator[RunView]:
+        """The one `aside` is a second of that run, for work that its charts must not wait for."""
         with self._views_lock:
             # A source of its own, so that its fault or its long read touches no other view.
-            kept = self._views.pop((run, attempt), None) or _KeptView(
+            kept = self._views.pop((run, attempt, aside), None) or _KeptView(
                 RunView(open_source(self._settings).run(run, attempt))
             )
-            self._views[run, attempt] = kept
+            self._views[run, attempt, aside] = kept
         with kept.lock:
             kept.is_connected = True
             try:

@@ -155,6 +155,21 @@ def test_stopping_in_the_middle_of_a_request_logs_no_error(rig, monkeypatch, cap
     assert [each for each in caplog.records if each.levelno >= logging.ERROR] == []
 
 
+def test_charts_do_not_wait_for_a_runs_findings(rig, start, monkeypatch):
+    store_results(rig.client, rig.keys, {0: {"loss": 1}})
+    has_begun, may_end = threading.Event(), threading.Event()
+    monkeypatch.setattr(RunView, "workers", lambda *_: has_begun.set() or may_end.wait(60))
+    client = start()
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            slow = pool.submit(client.get, "/api/workers", params={"run": rig.run})
+            assert has_begun.wait(30)
+            charts = client.get("/api/charts", params={"run": rig.run, "key": "loss"})
+            assert (charts.json()["progress"], slow.done()) == (1, False)
+        finally:
+            may_end.set()
+
+
 def test_a_lone_script_has_one_chip_for_its_nans_without_its_made_up_name(rig, start):
     with Producer(rig.run) as producer:
         for iteration in range(20):

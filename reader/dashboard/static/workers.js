@@ -42,7 +42,7 @@ const fetchWorkers = job("workers", async () => {
   const asked = JSON.stringify(query);
   if (!readable.includes(query.run)) return;
   if (!isOpen && shown?.asked === asked && performance.now() - shown.at < ASIDE_EVERY_MS) return;
-  // The first charts come first: a run's requests are answered one at a time.
+  // The first charts come first: this would take the processor from them.
   const isLoading =
     document.querySelector("#groups .card") && !document.querySelector("#groups .js-plotly-plot");
   if (view.tab === "charts" && (isLoading || !byId("groups").hasChildNodes())) return;
