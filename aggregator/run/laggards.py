@@ -17,7 +17,8 @@ class Laggards:
     def __init__(self, team: Team, liveness: Liveness, now: float) -> None:
         self._team, self._liveness, self._now = team, liveness, now
         workers = team.workers.values()
-        self._furthest = max(process.iteration for process in workers)
+        # A worker that has just restarted has flushed nothing, but its predecessor has.
+        self._furthest = max(process.iteration for process in team.everyone)
         self._hindmost_live = min(
             (process.iteration for process in workers if self._is_live(process)), default=math.inf
         )

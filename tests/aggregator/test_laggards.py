@@ -156,6 +156,24 @@ def test_a_worker_that_has_passed_an_iteration_adds_only_keys_that_it_lacks(simu
     assert sim.dead_letters() == ["sealed: iteration 0 is sealed and already has 'x'"]
 
 
+def test_a_laggard_is_taken_although_the_worker_ahead_has_just_restarted(simulate):
+    sim = simulate(seal_after_s=100)
+    a, b = sim.ranks(2)
+    for iteration in range(3):
+        a.flush(iteration, x=1)
+    sim.wait(31)
+    a.die()
+    sim.join(0, 2)
+    b.flush(0, x=2)
+    sim.wait(1)
+    sim.wait(100)
+    assert sim.state().held_bytes == 0
+    for iteration in (1, 2):
+        b.flush(iteration, x=2)
+    sim.wait(1)
+    assert (sim.column("x"), sim.dead_letters()) == ({0: 3, 1: 3, 2: 3}, [])
+
+
 def test_a_healthy_run_keeps_none(simulate):
     sim = simulate(seal_bytes=1)
     ranks = sim.ranks(2)
