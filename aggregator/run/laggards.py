@@ -14,11 +14,13 @@ _SMALL_BYTES, _SMALL_BYTES_A_KEY = KIB, 100
 class Laggards:
     """How far behind one start's workers are, at one moment."""
 
-    def __init__(self, team: Team, liveness: Liveness, now: float) -> None:
+    def __init__(self, team: Team, liveness: Liveness, now: float, guests_at: int) -> None:
+        """`guests_at` is the highest iteration that a guest may have flushed for this start."""
         self._team, self._liveness, self._now = team, liveness, now
         workers = team.workers.values()
         # A worker that has just restarted has flushed nothing, but its predecessor has.
         self._furthest = max(process.iteration for process in team.everyone)
+        self._guests_at = guests_at
         self._hindmost_live = min(
             (process.iteration for process in workers if self._is_live(process)), default=math.inf
         )
@@ -37,7 +39,7 @@ class Laggards:
         return self._hindmost_live - 1
 
     def may_add_to(self, iteration: int) -> bool:
-        is_lacking = self._hindmost < iteration <= self._furthest
+        is_lacking = self._hindmost < iteration <= max(self._furthest, self._guests_at)
         return is_lacking or self._has_live_one_at(iteration)
 
     def may_flush_again(self, worker: str, iteration: int) -> bool:
@@ -54,7 +56,9 @@ class Laggards:
     def _has_live_one_at(self, iteration: int) -> bool:
         """Or before it. Whoever is at the furthest iteration does not lag."""
         hindmost = self._hindmost_live
-        return hindmost <= iteration <= self._furthest and hindmost < self._furthest
+        if iteration > self._furthest:  # Only a guest can have been there.
+            return hindmost < iteration <= self._guests_at
+        return hindmost <= iteration and hindmost < self._furthest
 
     def _is_live(self, process: Process) -> bool:
         """In a sparse start, a rank that has long logged nothing is not going to."""

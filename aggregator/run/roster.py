@@ -337,7 +337,10 @@ class Roster:
         return any(team.is_awaited(iteration, now) for team in self.teams)
 
     def laggards(self, start: int, now: float) -> Laggards:
-        return Laggards(self.teams[start], self._liveness, now)
+        # Guests count for the newest start alone, or one that was killed would lag for good.
+        everyone = self._processes.values() if start == len(self.teams) - 1 else ()
+        guests_at = max((process.iteration for process in everyone if process.guest), default=-1)
+        return Laggards(self.teams[start], self._liveness, now, guests_at)
 
     def is_being_synced(self, now: float) -> bool:
         """Spools have no heartbeats, but more of them may be on the way."""

@@ -174,9 +174,46 @@ def test_a_laggard_is_taken_although_the_worker_ahead_has_just_restarted(simulat
     assert (sim.column("x"), sim.dead_letters()) == ({0: 3, 1: 3, 2: 3}, [])
 
 
-def test_a_healthy_run_keeps_none(simulate):
+def test_workers_that_were_offline_are_taken_where_only_a_guest_had_flushed(simulate):
+    sim = simulate(seal_after_s=100)
+    ranks, evaluator = sim.ranks(2), sim.guest()
+    for rank in ranks:
+        rank.flush(0, x=1)
+        rank.held = True
+        rank.flush(1, x=1)
+        rank.close()
+    evaluator.flush(1, score=5)
+    evaluator.close()
+    sim.wait(31)
+    sim.wait(100)
+    assert (sim.get(1), sim.state().held_bytes) == ({"score": 5}, 0)
+    for rank in ranks:
+        rank.release()
+        sim.wait(1)
+    assert (sim.get(1), sim.get(1).status) == ({"score": 5, "x": 2}, "complete")
+    assert (sim.dead_letters(), on_the_shelf(sim)) == ([], 0)
+
+
+def test_live_workers_are_taken_where_only_a_guest_had_flushed(simulate):
+    sim, chance = simulate(seal_bytes=1), random.Random(0)
+    ranks, evaluator = sim.ranks(2), sim.guest()
+    for _ in range(400):
+        evaluator.flush(1, score=("percentiles", chance.random()))
+    sim.drain()
+    assert sim.state().held_bytes == 0
+    for rank in ranks:
+        rank.flush(1, x=1)
+        sim.wait(1)
+    assert (sim.get(1)["x"], sim.get(1)["score:count"], sim.get(1).workers) == (2, 400, 2)
+    assert (sim.dead_letters(), on_the_shelf(sim)) == ([], 0)
+
+
+@pytest.mark.parametrize("has_guest_ahead", [False, True])
+def test_a_healthy_run_keeps_none(simulate, has_guest_ahead):
     sim = simulate(seal_bytes=1)
     ranks = sim.ranks(2)
+    if has_guest_ahead:
+        sim.guest().flush(100, score=1)
     for iteration in range(5):
         for rank in ranks:
             rank.flush(iteration, x=1)
