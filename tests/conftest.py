@@ -22,8 +22,11 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# A shell has its background jobs ignore Ctrl-C, and the commands under test would inherit that.
+# nohup and a shell's background jobs ignore these, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+for number in (signal.SIGHUP, signal.SIGQUIT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 _FROM_LAUNCHERS = re.compile(r"RUNFOLD_|SLURM_|OMPI_|PMIX?_|TORCHELASTIC_|RANK$|WORLD_SIZE$")
 
