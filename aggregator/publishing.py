@@ -64,13 +64,17 @@ class Publisher:
         roster, windows = self.roster, self.windows
         drafts = [Draft(stack.iteration, stack.layers, stack.layers) for stack in stacks]
         records = self.store.window_records([each.iteration for each in stacks] * regroups)
+        changes: list[Change] = []
         for at, record in enumerate(records):
             iteration, layers = stacks[at].iteration, stacks[at].layers
             if record and record.merged:
                 held = self.held.merged(iteration, record.merged)
                 if len(held.snapshots) == record.merged:
                     drafts[at] = self._draft(iteration, layers, record.sealed, held, {}, now)
-        changes, found = [own for each in drafts for own in _own_values(each)], []
+                    if dropped := list(drafts[at].late):
+                        changes += windows.drop_merged(iteration, held, dropped, now)
+        changes += (own for each in drafts for own in _own_values(each))
+        found = []
         rewritten = self.results.rewrite(drafts, roster.lineage, now)
         for each, written in zip(drafts, rewritten, strict=True):
             changes += written.changes
@@ -95,8 +99,10 @@ class Publisher:
         fresh: Mapping[bytes, Snapshot],
         now: float,
     ) -> Draft:
-        roster, store = self.roster, self.store.results
-        return draft(iteration, layers, sealed, held, fresh, roster, store, self.keeps_own, now)
+        # A rewrite leaves an open window's list of snapshots to its publication.
+        may_drop = bool(fresh) or iteration not in self.windows.open
+        context = self.roster, self.store.results, self.keeps_own
+        return draft(iteration, layers, sealed, held, fresh, *context, now, may_drop)
 
 
 def _own_values(new: Draft) -> list[Change]:

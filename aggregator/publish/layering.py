@@ -42,10 +42,12 @@ def draft(
     store: Sealed,
     keeps_own: bool,
     now: float,
+    may_drop: bool,
 ) -> Draft:
     """Merges `held`, which is either all of an iteration's snapshots or just the `fresh` ones.
 
-    The first `sealed` layers have no snapshots left.
+    The first `sealed` layers have no snapshots left. They take the fresh ones of their starts and,
+    if the caller `may_drop` them, those that an earlier verdict had put in another start's layer.
     """
     lineage = roster.lineage
     is_whole = len(held.snapshots) > len(fresh)
@@ -56,12 +58,15 @@ def draft(
     number = max((layer.number for layer in stored), default=-1)
     for start, group in lineage.by_start(held.snapshots, held.hosts, iteration, frozen).items():
         if start in frozen:
-            if late := {each: group.pop(each) for each in list(group) if each in fresh}:
+            late = {each: group.pop(each) for each in list(group) if each in fresh}
+            if late or may_drop:
                 layer = result.layers[at := frozen[start]]
                 [body] = store.bodies([(iteration, layer)]).values()
                 if body and (packed := store.remainder(iteration, layer)):
-                    absorb(result, at, late, body, Remainder.unpack(packed), roster, now)
-                else:
+                    remainder = Remainder.unpack(packed)
+                    late |= _take_lacked(group, remainder)
+                    absorb(result, at, late, body, remainder, roster, now)
+                elif late:
                     supplement(result, at, late, body)
             if not group:
                 continue
@@ -78,6 +83,12 @@ def draft(
         result.layers.append(layer)
         result.replacers += replacers_among(group.values(), lineage)
     return result
+
+
+def _take_lacked(group: dict[bytes, Snapshot], remainder: Remainder) -> dict[bytes, Snapshot]:
+    """The others would be refused. They stay in a layer of their own, for the next verdict."""
+    known = remainder.gathered_from
+    return {key: group.pop(key) for key in list(group) if group[key].header.worker not in known}
 
 
 def _new_piece(result: Draft, number: int) -> OwnValues | None:

@@ -169,6 +169,13 @@ class Windows:
             changes.append(change.SaveWindow(iteration, record, window.unstored))
         return changes
 
+    def drop_merged(
+        self, iteration: int, held: Held, dropped: Sequence[bytes], now: float
+    ) -> list[Change]:
+        """For a window that is not open, some of whose snapshots a sealed layer has taken."""
+        window = self._open.put(iteration, self._load(iteration))
+        return self.close(iteration, window.record.sealed, held, dropped, now)
+
     def _relist(self, iteration: int, kept: Mapping[bytes, Snapshot], dropped: int) -> list[Change]:
         window = self._open.edit(iteration)
         size, gone = sum(snapshot.size for snapshot in kept.values()), window.gone

@@ -174,6 +174,37 @@ def test_a_laggard_is_taken_although_the_worker_ahead_has_just_restarted(simulat
     assert (sim.column("x"), sim.dead_letters()) == ({0: 3, 1: 3, 2: 3}, [])
 
 
+@pytest.mark.parametrize("history", [None, "history"])
+@pytest.mark.parametrize("commits", range(4))
+def test_a_laggard_that_restarts_and_is_first_taken_for_a_resume_counts(simulate, history, commits):
+    sim = simulate(seal_after_s=100, history=history, redis_iterations=1)
+    a, b = sim.ranks(2)
+    a.flush(0, steps=1)
+    for iteration in range(4):
+        b.flush(iteration, steps=10)
+    sim.wait(31)
+    sim.wait(101)
+    a.die()
+    a = sim.join(0, 2, resume_from=0)
+    for iteration in (1, 2, 3):
+        a.flush(iteration, steps=1)
+    sim.wait(16)
+    assert sim.get(1).attempt == 1 and not (history and sim.save())
+    b.flush(4, steps=10)
+    a.flush(3, steps=100)  # So this iteration has a fresh snapshot as well.
+    a.flush(4, steps=1)
+    sim.crash_after(commits)
+    sim.wait(4)
+    sim.drain()
+    assert sim.column("steps") == {0: 11, 1: 22, 2: 33, 3: 144, 4: 155}
+    assert {(each.status, each.attempt) for each in sim.reader().history()} == {("complete", 0)}
+    assert sim.state().held_entries == sim.client.xlen(sim.keys.snapshots) == 2
+    assert (sim.dead_letters(), on_the_shelf(sim)) == ([], 0)
+    if history:
+        assert sim.save() is None
+        assert sim.reader(from_files=True).by_worker(1, "steps") == {"0": 1, "1": 10}
+
+
 def test_workers_that_were_offline_are_taken_where_only_a_guest_had_flushed(simulate):
     sim = simulate(seal_after_s=100)
     ranks, evaluator = sim.ranks(2), sim.guest()
