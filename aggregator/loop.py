@@ -5,7 +5,7 @@ Memory runs ahead of Redis by exactly the open commit. If that fails, all is loa
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from runfold.aggregator import changes as change
 from runfold.aggregator.changes import Change
@@ -85,7 +85,7 @@ class Run:
         self.heard = 0  # How many processes had a heartbeat at the last `tend`.
         self._forget_at, self._taken_at = math.inf, now
         self._is_mending = False
-        self._roster.hear(store.beats())
+        self._hear()
         self._judge()
         self._windows.regroup(self._roster.lineage)
 
@@ -115,16 +115,14 @@ class Run:
         saves_in_s = self._keeper.ledger.next_liveness_s(self._reports_every_s(now))
         return min(self._retention.next_seal - now, self._forget_at - now, saves_in_s)
 
-    def hear(self) -> None:
-        """After a rest, before anyone is taken for silent."""
-        self._roster.hear(self._store.beats())
-
     def is_idle(self, now: float) -> bool:
         return not self.is_waiting and not self._roster.has_anyone_live(now)
 
     def step(self, entries: Sequence[Entry], now: float) -> None:
         """Takes entries and publishes what is due. No entry before `now` may still be unread."""
         self._now = now
+        if now > self._heard_at + self._settings.silence_s / 2:  # After a rest or a long step.
+            self._hear()
         if entries:
             self._taken_at = now
             self._take(entries)
@@ -144,9 +142,8 @@ class Run:
     def tend(self, now: float) -> None:
         """What is needed about once a second: heartbeats, and sealing by age or for room."""
         self._now, roster, patience_s = now, self._roster, self._settings.seal_after_s
-        roster.hear(beats := self._store.beats())
         heard_since = now - self._settings.silence_s
-        self.heard = sum(beat > heard_since for beat in beats.values())
+        self.heard = sum(beat > heard_since for beat in self._hear().values())
         self._keeper.ledger.note_beating(self.heard)
         if self._windows.held_bytes and self._store.is_full():
             # Workers are spooling just now, so spare the iterations that they may yet add to.
@@ -182,11 +179,16 @@ class Run:
 
     # Taking snapshots
 
+    def _hear(self) -> Mapping[str, float]:
+        self._roster.hear(beats := self._store.beats())
+        self._heard_at = self._now
+        return beats
+
     def _take(self, entries: Sequence[Entry]) -> None:
         roster, windows = self._roster, self._windows
         arrivals = decode(entries, self._decoder)
         if roster.doubts_a_sender(arrivals, self._now):
-            roster.hear(self._store.beats())
+            self._hear()
         intake = roster.take(arrivals)
         self._add(intake.changes)
         self._statements.take(arrivals, roster.lineage)
@@ -347,6 +349,8 @@ class Run:
 
     def _seal(self, is_free: Callable[[int], bool], is_urgent: bool = False) -> None:
         self._finish_rewriting()  # A remainder is made of what its layer was.
+        if self._awaits_verdict() and not is_urgent:
+            return
         held_bytes, read_page = self._windows.held_bytes, self._store.unsealed
         remainders, laggards = self._remainders, self._laggards()
 
@@ -360,11 +364,16 @@ class Run:
                 self._commit_if_large()
             self._commit()
 
+    def _awaits_verdict(self) -> bool:
+        """Two starts that are both sealed could not be made one."""
+        has_room = self._retention.can_wait(self._windows.held_bytes)
+        return has_room and self._roster.may_have_come_back(self._now)
+
     def _laggards(self) -> list[Laggards]:
-        return [self._roster.laggards(n, self._now) for n in range(len(self._roster.teams))]
+        return [self._roster.laggards(n, self._now) for n in range(len(self._roster.teams) or 1)]
 
     def _drop_remainders(self) -> None:
-        if self._remainders.awaited_from is not None:
+        if self._remainders.awaited_from is not None and not self._awaits_verdict():
             for changes in self._remainders.drop_passed(self._laggards(), self._windows):
                 self._add(changes)
                 self._commit()

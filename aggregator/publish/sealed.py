@@ -54,21 +54,22 @@ def absorb(
         return
     start, whole = lineage.start_of(layer.author), [*remainder.whole, *taken]
     result.replacers += replacers_among(whole, lineage)
-    team, whole = roster.teams[start], lineage.on_server_clock(whole)
+    team, whole = roster.teams[start] if roster.teams else None, lineage.on_server_clock(whole)
+    has_size = bool(team and team.size)
     own = [each.header for each in taken if not each.header.guest]
     earlier = [parse(body.about[":time"])] if remainder.workers or not own else []
     _note_workers(remainder, taken, roster)
     about = attendance(result.iteration, team, remainder.workers, remainder.first_flushed)
     merged = merge_onto(remainder.gathered, whole)
     body = body_of(about, max([*earlier, *(header.time for header in own)]), merged)
-    scripts = {*layer.scripts, *scripts_of(taken, bool(team.size))}
+    scripts = {*layer.scripts, *scripts_of(taken, has_size)}
     result.bodies[layer.number] = body
     result.layers[at] = replace(
         layer,
         revision=layer.revision + 1,
         time=max([layer.time, *server_times(own, roster)]),
         deltas=merged.deltas,
-        scripts=[union_of(scripts)] if team.size and scripts else sorted(scripts),
+        scripts=[union_of(scripts)] if has_size and scripts else sorted(scripts),
         keys_digest=keys_digest(body),
     )
     if result.own is not None:

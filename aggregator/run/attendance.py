@@ -69,6 +69,14 @@ class Team:
         heard = (p for p in self.workers.values() if time < p.seen + self._settings.silence_s)
         return any(self._liveness.is_live(process, now) for process in heard)
 
+    def may_go_on_beside(self, later: "Team", now: float) -> bool:
+        """Whether a later start is only part of a job, and the rest live but have yet to flush."""
+        if later.founder.lone or len(later.workers) >= (later.size or math.inf):
+            return False
+        others = [p for worker, p in self.workers.items() if worker not in later.workers]
+        is_undecided = all(flushed_at(process) <= later.began for process in others)
+        return is_undecided and any(self._liveness.is_live(process, now) for process in others)
+
     def expected(self, now: float) -> float:
         """How many workers make an iteration complete; infinite while more may be joining."""
         if self.size:

@@ -14,18 +14,20 @@ _SMALL_BYTES, _SMALL_BYTES_A_KEY = KIB, 100
 class Laggards:
     """How far behind one start's workers are, at one moment."""
 
-    def __init__(self, team: Team, liveness: Liveness, now: float, guests_at: int) -> None:
+    def __init__(self, team: Team | None, liveness: Liveness, now: float, guests_at: int) -> None:
         """`guests_at` is the highest iteration that a guest may have flushed for this start."""
-        self._team, self._liveness, self._now = team, liveness, now
-        workers = team.workers.values()
+        self._liveness, self._now, self._guests_at = liveness, now, guests_at
+        self._workers = team.workers if team else {}
+        self._is_sparse = bool(team and team.is_sparse)
+        workers = self._workers.values()
         # A worker that has just restarted has flushed nothing, but its predecessor has.
-        self._furthest = max(process.iteration for process in team.everyone)
-        self._guests_at = guests_at
+        self._furthest = max(process.iteration for process in team.everyone) if team else -1
         self._hindmost_live = min(
             (process.iteration for process in workers if self._is_live(process)), default=math.inf
         )
-        self._hindmost = math.inf  # Of those that have not closed, and so may have spooled.
-        if team.is_sparse:
+        # Of those that have not closed, and so may have spooled. Until one joins, all may have.
+        self._hindmost = math.inf if team else -1
+        if team is None or team.is_sparse:
             return
         self._hindmost = min((p.iteration for p in workers if p.left is None), default=math.inf)
         if len(workers) < (team.size or 0):
@@ -43,9 +45,9 @@ class Laggards:
         return is_lacking or self._has_live_one_at(iteration)
 
     def may_flush_again(self, worker: str, iteration: int) -> bool:
-        process = self._team.workers.get(worker)
+        process = self._workers.get(worker)
         is_there = process is not None and process.iteration == iteration < self._furthest
-        return is_there and self._is_live(self._team.workers[worker])
+        return is_there and self._is_live(self._workers[worker])
 
     def keeping(self, iteration: int, size_bytes: int, keys: int) -> Kept:
         """For how long an iteration keeps a remainder of this size."""
@@ -63,5 +65,5 @@ class Laggards:
     def _is_live(self, process: Process) -> bool:
         """In a sparse start, a rank that has long logged nothing is not going to."""
         since = self._now - self._liveness.settings.seal_after_s
-        is_idle = self._team.is_sparse and max(flushed_at(process), process.began) < since
+        is_idle = self._is_sparse and max(flushed_at(process), process.began) < since
         return self._liveness.is_live(process, self._now) and not is_idle

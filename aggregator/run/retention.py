@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 from runfold.aggregator.run.windows import Unsealed
 from runfold.config.settings import Settings
+from runfold.core.limits import MIB
 
 _SLACK = 0.95  # Sealing goes a little under the limit, so that it is not needed at every step.
+_GRACE_BYTES = 64 * MIB
 
 
 class Retention:
@@ -30,6 +32,10 @@ class Retention:
 
     def is_over_size(self, held_bytes: int) -> bool:
         return self._oldest is not None and held_bytes > self._settings.seal_bytes
+
+    def can_wait(self, held_bytes: int) -> bool:
+        """Whether there is room to put off sealing that is due."""
+        return held_bytes <= self._settings.seal_bytes + _GRACE_BYTES
 
     def batches(
         self,

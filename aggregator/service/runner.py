@@ -88,7 +88,6 @@ class StreamReader:
             return is_as_before and time.monotonic() < now + rest_s and not stopping.is_set()
 
         entries = store.doze(self._count, block_s, self._silence_s, goes_on)
-        self.run.hear()
         self._tend_at = 0.0
         if entries:
             self._step(entries, arrival(entries[-1][0]))

@@ -9,6 +9,7 @@ from runpy import run_path
 import pytest
 from pytest import approx
 
+from runfold.aggregator.run import retention
 from runfold.core.merge import merge, merge_onto
 from runfold.core.reducers import CHOICES
 from runfold.core.remainder import Remainder
@@ -203,6 +204,92 @@ def test_a_laggard_that_restarts_and_is_first_taken_for_a_resume_counts(simulate
     if history:
         assert sim.save() is None
         assert sim.reader(from_files=True).by_worker(1, "steps") == {"0": 1, "1": 10}
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_sealing_waits_to_learn_whether_a_restarted_laggard_is_a_resume(simulate, is_large):
+    sim, chance = simulate(seal_bytes=1), random.Random(0)
+    a, b = sim.ranks(2)
+    a.flush(0)
+    for iteration in range(4):
+        for _ in range(400 if is_large else 1):
+            b.flush(iteration, x=("percentiles", chance.random()))
+    sim.wait(31)
+    a.die()
+    a = sim.join(0, 2, resume_from=0)
+    for iteration in (1, 2, 3):
+        a.flush(iteration, x=("percentiles", 2))
+    sim.wait(16)
+    sim.wait(1)
+    assert sim.get(1).attempt == 1
+    b.flush(4)
+    a.flush(4)
+    sim.wait(2)
+    sim.drain()
+    others = 400 if is_large else 1
+    assert sim.column("x:count") == {0: others, 1: others + 1, 2: others + 1, 3: others + 1}
+    assert (sim.state().held_bytes, sim.dead_letters()) == (0, [])
+
+
+@pytest.mark.parametrize("end", ["the others die", "it has held enough"])
+def test_sealing_does_not_wait_for_that_for_good(simulate, monkeypatch, end):
+    sim = simulate(seal_bytes=1)
+    a, b = sim.ranks(2)
+    a.die()
+    sim.join(0, 2, resume_from=-1).flush(0, x=1)
+    sim.wait(16)
+    assert sim.get(0) == {"x": 1} and sim.state().held_bytes
+    if end == "the others die":
+        b.die()
+    else:
+        monkeypatch.setattr(retention, "_GRACE_BYTES", 10)
+    sim.wait(16)
+    assert not sim.state().held_bytes
+
+
+def test_an_aggregator_that_was_held_up_takes_no_laggard_for_dead(simulate):
+    sim, chance = simulate(seal_bytes=1), random.Random(0)
+    a, b = sim.ranks(2)
+    for _ in range(400):
+        a.flush(0, x=("percentiles", chance.random()))
+    a.flush(1)
+    sim.wait(1)
+    sim.skip(20)
+    sim.step()
+    assert sim.get(0) is None
+    sim.skip(20)
+    sim.step()
+    assert not sim.state().held_bytes
+    b.flush(0, x=("percentiles", 2))
+    sim.wait(1)
+    assert (sim.get(0)["x:count"], sim.dead_letters()) == (401, [])
+
+
+def test_a_job_that_was_offline_from_the_start_is_taken_beside_its_evaluator(simulate):
+    sim = simulate(seal_after_s=100)
+    ranks = sim.ranks(2, held=True, synced=True)
+    for rank in ranks:
+        rank.flush(1, x=1)
+        rank.close()
+    for score in (4, 5):
+        evaluator = sim.guest()
+        evaluator.flush(1, score=score)
+        evaluator.close()
+        sim.wait(31)
+        sim.wait(101)
+    assert (sim.get(1), sim.state().held_bytes) == ({"score": 9}, 0)
+    for rank in ranks:
+        rank.release()
+        sim.wait(1)
+    assert (sim.get(1), sim.get(1).workers) == ({"score": 9, "x": 2}, 2)
+    assert (sim.dead_letters(), on_the_shelf(sim)) == ([], 0)
+
+
+def test_a_run_of_actors_alone_keeps_none(simulate):
+    sim = simulate(seal_bytes=1)
+    sim.guest().flush(x=1)
+    sim.drain()
+    assert (sim.get(0), sim.state().held_bytes, on_the_shelf(sim)) == ({"x": 1}, 0, 0)
 
 
 def test_workers_that_were_offline_are_taken_where_only_a_guest_had_flushed(simulate):
