@@ -148,6 +148,7 @@ def test_with_watch_off_there_is_progress_and_timers_but_no_stack(rig, monkeypat
     monkeypatch.setenv("RUNFOLD_WATCH", "false")
     producer = rig.producer(0, 1)
     flush_numbers(producer, range(5))
+    assert producer.drain(30)
     with producer.log_time("outer"), producer.log_time("inner"):
         report = report_when(rig, lambda report: report.timers)
     assert (report.timers, report.iteration) == (["outer", "inner"], 4)
