@@ -101,13 +101,14 @@ class _Rules:
 
     def __init__(self, ordered: list[Process]) -> None:
         self._has_lone = any(process.lone for process in ordered)
-        self._predecessors: dict[str, Process] = {}  # By process: the last one in its place.
+        self._predecessors: dict[str, Process] = {}  # By process: the last to flush in its place.
         last: dict[tuple[str, int | None], Process] = {}
         for process in ordered:
             place = process.worker, process.world_size
             if place in last:
                 self._predecessors[process.name] = last[place]
-            last[place] = process
+            if process.flushed:
+                last[place] = process
 
     def join_concurrent(self, groups: list[Group], belongs: _Test) -> list[Group]:
         """Joins groups to those that were still at work when they began."""
@@ -193,18 +194,27 @@ class _Rules:
         """Whether these are workers that restarted one after another, while the job went on.
 
         In a restart of the whole job, too, an old process may flush after the first new one began.
-        But then the new ones work side by side, and from the same place.
+        But then the new ones work side by side, and go back to one place.
         """
         before = self._predecessors.get(later.founder.name)
         if before is None or flushed_at(before) <= earlier.began:
             return False
         first, second = earlier.goes_on_from, later.goes_on_from
-        if first is not None and second is not None and second > first:
-            return True
+        has_worked_beside = flushed_at(before) > earlier.first_flushed
+        if first == second:  # That may be chance, if neither has gone back at all.
+            is_in_turn = has_worked_beside and self._continues(earlier) and self._continues(later)
+        else:  # With none of these, they are one job's ranks that disagree on its checkpoint.
+            is_further = first is not None and second is not None and second > first
+            is_in_turn = is_further or has_worked_beside or self._continues(later)
         is_new_launch = earlier.founder.launch == later.founder.launch != before.launch
-        return (
-            earlier.first_flushed < math.inf and earlier.until <= later.began and not is_new_launch
-        )
+        has_ended = earlier.first_flushed < math.inf and earlier.until <= later.began
+        is_apart = has_ended or before.began > earlier.began
+        return is_in_turn or (is_apart and not is_new_launch)
+
+    def _continues(self, group: Group) -> bool:
+        """Whether its founder does nothing again that the one before it did."""
+        before, place = self._predecessors.get(group.founder.name), group.goes_on_from
+        return before is not None and place is not None and place >= before.iteration
 
 
 def _not_replaced(groups: list[Group]) -> Iterator[Group]:
