@@ -373,7 +373,7 @@ class Run:
         return [self._roster.laggards(n, self._now) for n in range(len(self._roster.teams) or 1)]
 
     def _drop_remainders(self) -> None:
-        if self._remainders.awaited_from is not None and not self._awaits_verdict():
+        if self._remainders.awaited_from is not None:
             for changes in self._remainders.drop_passed(self._laggards(), self._windows):
                 self._add(changes)
                 self._commit()

@@ -1,8 +1,8 @@
 """Who is expected in an iteration, and who is still worth waiting for. Pure."""
 
 import math
-from collections.abc import Set
-from functools import cached_property
+from collections.abc import Iterable, Set
+from functools import cached_property, partial
 
 from runfold.aggregator.run.attempts.starts import Group, flushed_at
 from runfold.config.settings import Settings
@@ -69,13 +69,22 @@ class Team:
         heard = (p for p in self.workers.values() if time < p.seen + self._settings.silence_s)
         return any(self._liveness.is_live(process, now) for process in heard)
 
-    def may_go_on_beside(self, later: "Team", now: float) -> bool:
-        """Whether a later start is only part of a job, and the rest live but have yet to flush."""
-        if later.founder.lone or len(later.workers) >= (later.size or math.inf):
+    def may_be_part_of(self, earlier: Iterable["Team"], now: float) -> bool:
+        """Whether a live worker's next flush may show that these have come back to another start.
+
+        That is one whom they lack, or one of them who has yet to say where it goes on from.
+        """
+        live = partial(self._liveness.is_live, now=now)
+        unheard = {worker for worker, p in self.workers.items() if p.first is None and live(p)}
+        if self.founder.lone or (len(self.workers) == self.size and not unheard):
             return False
-        others = [p for worker, p in self.workers.items() if worker not in later.workers]
-        is_undecided = all(flushed_at(process) <= later.began for process in others)
-        return is_undecided and any(self._liveness.is_live(process, now) for process in others)
+        return any(
+            flushed_at(p) > self.began if worker in unheard else live(p)
+            for team in earlier
+            if team.size == self.size or not (team.size and self.size)
+            for worker, p in team.workers.items()
+            if worker in unheard or worker not in self.workers
+        )
 
     def expected(self, now: float) -> float:
         """How many workers make an iteration complete; infinite while more may be joining."""

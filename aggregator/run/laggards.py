@@ -14,8 +14,15 @@ _SMALL_BYTES, _SMALL_BYTES_A_KEY = KIB, 100
 class Laggards:
     """How far behind one start's workers are, at one moment."""
 
-    def __init__(self, team: Team | None, liveness: Liveness, now: float, guests_at: int) -> None:
-        """`guests_at` is the highest iteration that a guest may have flushed for this start."""
+    def __init__(
+        self, team: Team | None, liveness: Liveness, now: float, guests_at: int, may_grow: bool
+    ) -> None:
+        """With no team while no worker has joined.
+
+        Args:
+            guests_at: The highest iteration that a guest may have flushed for this start.
+            may_grow: Workers that now pass for a later start may turn out to be its own.
+        """
         self._liveness, self._now, self._guests_at = liveness, now, guests_at
         self._workers = team.workers if team else {}
         self._is_sparse = bool(team and team.is_sparse)
@@ -25,14 +32,15 @@ class Laggards:
         self._hindmost_live = min(
             (process.iteration for process in workers if self._is_live(process)), default=math.inf
         )
-        # Of those that have not closed, and so may have spooled. Until one joins, all may have.
+        # Of those that may have spooled, or may come back. Until one joins, that is all of them.
         self._hindmost = math.inf if team else -1
         if team is None or team.is_sparse:
             return
-        self._hindmost = min((p.iteration for p in workers if p.left is None), default=math.inf)
+        owing = (process for process in workers if team.size or process.left is None)
+        self._hindmost = min((process.iteration for process in owing), default=math.inf)
         if len(workers) < (team.size or 0):
             self._hindmost = -1
-        if team.is_awaited(-1, now):  # A rank has yet to join.
+        if may_grow or team.is_awaited(-1, now):  # A rank has yet to join.
             self._hindmost_live = -1
 
     @property

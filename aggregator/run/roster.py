@@ -338,13 +338,16 @@ class Roster:
 
     def laggards(self, start: int, now: float) -> Laggards:
         # Guests count for the newest start alone, or one that was killed would lag for good.
-        everyone = self._processes.values() if start >= len(self.teams) - 1 else ()
+        is_newest = start >= len(self.teams) - 1
+        everyone = self._processes.values() if is_newest else ()
         guests_at = max((process.iteration for process in everyone if process.guest), default=-1)
-        return Laggards(self.teams[start] if self.teams else None, self._liveness, now, guests_at)
+        team = self.teams[start] if self.teams else None
+        may_grow = not is_newest and self.may_have_come_back(now)
+        return Laggards(team, self._liveness, now, guests_at, may_grow)
 
     def may_have_come_back(self, now: float) -> bool:
-        """Whether a live worker's next flush may show the newest start to be part of its own."""
-        return len(self.teams) > 1 and self.teams[-2].may_go_on_beside(self.teams[-1], now)
+        """Whether the newest start may yet turn out to be part of an earlier one."""
+        return len(self.teams) > 1 and self.teams[-1].may_be_part_of(self.teams[:-1], now)
 
     def is_being_synced(self, now: float) -> bool:
         """Spools have no heartbeats, but more of them may be on the way."""

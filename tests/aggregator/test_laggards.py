@@ -36,9 +36,12 @@ def all_of(reader):
     return [([getattr(each, name) for name in about], dict(each)) for each in reader.history()]
 
 
-def play(sim, seed):
-    """Four ranks at paces of their own, some of which flush an iteration twice or skip one."""
-    chance, ranks, places = random.Random(seed), sim.ranks(4), [0] * 4
+def play(sim, seed, restarts):
+    """Four ranks at paces of their own, some of which flush an iteration twice or skip one.
+
+    With `restarts`, one of them or the whole job is now and then killed, and goes on.
+    """
+    chance, ranks, places, idle = random.Random(seed), sim.ranks(4), [0] * 4, set()
     while min(places) < 12:
         going = [n for n, place in enumerate(places) if place < 12]
         [n] = chance.choices(going, [3**n for n in going])
@@ -49,6 +52,11 @@ def play(sim, seed):
         ranks[n].flush(places[n], **values)
         step = chance.choice([0, 1, 1, 1, 2])
         places[n] += step if places[n] < max(places) - 2 else max(step, 1)
+        # Several that have come back and are yet to flush could be a restart of the whole job.
+        idle.discard(n)
+        if restarts and step and places[n] < 12 and not idle and (event := chance.random()) < 0.3:
+            idle = {n} if event < 0.26 else set()
+            restart(sim, ranks, places, chance, n if idle else None)
         event = chance.random()
         if event < 0.4:
             sim.wait(31)
@@ -58,16 +66,32 @@ def play(sim, seed):
             assert sim.save() is None
     for rank in ranks:
         rank.close()
+    sim.wait(16)
     sim.drain()
+
+
+def restart(sim, ranks, places, chance, alone):
+    sim.guest().flush(chance.randint(0, max(places)), **{f"score{len(sim.senders)}": 1})
+    sim.senders[-1].close()
+    if alone is None:
+        places[:] = [min(places)] * len(ranks)
+        for rank in ranks:
+            rank.die()
+        ranks[:] = sim.ranks(len(ranks), resume_from=places[0] - 1)
+    else:
+        ranks[alone].die()
+        resume_from = chance.choice([None, places[alone] - 1])
+        ranks[alone] = sim.join(alone, len(ranks), resume_from=resume_from)
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("LAG_SEEDS", 2))))
 @pytest.mark.parametrize("history", [None, "history"])
-def test_sealing_changes_no_result_however_far_ranks_lag(simulate, seed, history):
+@pytest.mark.parametrize("restarts", [False, True], ids=["steady", "restarts"])
+def test_sealing_changes_no_result_however_far_ranks_lag(simulate, seed, history, restarts):
     plain = simulate(history=history)
     sealing = simulate(seal_bytes=1, history=history, redis_iterations=1)
     for sim in (plain, sealing):
-        play(sim, seed)
+        play(sim, seed, restarts)
     assert (sealing.dead_letters(), sealing.state().held_bytes) == ([], 0)
     wanted, got = all_of(plain.reader()), all_of(sealing.reader())
     assert [about for about, _ in got] == [about for about, _ in wanted]
