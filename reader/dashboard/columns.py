@@ -115,10 +115,12 @@ class ColumnCache:
 def _charted(field: str, column: Column) -> Floats:
     """A bool or a `:status` is 0 or 1, and a list of those who sent NaNs is 1."""
     values = np.where(column.is_number & ~np.isfinite(column.numbers), np.inf, column.numbers)
-    if len(column.texts) == len(values) and len(texts := set(column.texts.values())) == 1:
+    is_all_text = len(column.texts) == len(values) and not column.is_number.any()
+    if is_all_text and len(texts := set(column.texts.values())) == 1:
         return np.full(len(values), _flag(field, texts.pop()))  # As `:status` mostly is.
     for row, text in column.texts.items():
-        values[row] = _flag(field, text)
+        if not math.isfinite(values[row]):  # A large whole number has its digits there too.
+            values[row] = _flag(field, text)
     return values
 
 

@@ -23,6 +23,7 @@ from runfold.reader.findings.finding import Finding
 from runfold.reader.sources.health import WorkerHealth
 from runfold.reader.sources.opening import open_source
 from support.long_history import command_counts, store_results
+from support.watchers import log_items
 
 
 def axis_of(count):
@@ -180,6 +181,15 @@ def test_items_are_charted_where_they_are_numbers(rig, view):
     texts = ["true", '"7"', "[1]", "null", "2", "9" * 400]
     store_results(rig.client, rig.keys, {n: {"item": text} for n, text in enumerate(texts)})
     assert line(view, "item") == {0: 1, 4: 2}
+
+
+@pytest.mark.parametrize("from_files", [False, True])
+def test_a_whole_number_that_a_float_rounds_is_charted(rig, tmp_path, from_files):
+    log_items(rig.producer(0, 1), [{"a": 2**53 + 1, "b": 2**53 + 1}, {"a": 2**53 + 1, "b": 1}])
+    rig.drain(history=tmp_path / "history")
+    settings = load_settings(url=(tmp_path / "history").as_uri() if from_files else rig.url)
+    with closing(RunView(open_source(settings).run(rig.run))) as view:
+        assert (line(view, "a"), line(view, "b")) == ({0: 2**53, 1: 2**53}, {0: 2**53, 1: 1})
 
 
 def test_an_update_reads_only_what_changed(own_server):
