@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from runfold.core.limits import MAX_WHOLE
 from runfold.core.result import Result
+from runfold.core.stored.text import render
 from runfold.history.rows import Rows
 from runfold.reader.sources.blocks import block_of
 from runfold.reader.sources.values import Block, Column, Selects
@@ -41,4 +43,7 @@ def as_column(cells: Sequence[bytes | None]) -> Column:
     column = Column(np.full(len(cells), np.nan), np.zeros(len(cells), bool), texts)
     rows = np.fromiter(numbers, np.intp)
     column.numbers[rows], column.is_number[rows] = list(numbers.values()), True
+    for row in np.flatnonzero(np.abs(column.numbers) > MAX_WHOLE).tolist():
+        if (text := (cells[row] or b"").decode()) != render(numbers[row]):
+            texts[row] = text
     return column

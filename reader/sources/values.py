@@ -58,14 +58,12 @@ class Column(NamedTuple):
 
     numbers: Floats  # NaN in a row that has no number.
     is_number: Flags  # Tells a NaN that was logged from a row that has no number.
-    texts: dict[int, str]  # By row, what is no number, as it is stored: JSON, or a `:status`.
+    # By row, as it is stored: what is no number, and also a whole number that a float can't hold.
+    texts: dict[int, str]
 
 
 class Block(NamedTuple):
-    """Consecutive results, as a column for each field that any of them has.
-
-    A whole number that a float can't hold is among its column's `texts` too.
-    """
+    """Consecutive results, as a column for each field that any of them has."""
 
     iterations: Iterations
     columns: dict[str, Column]

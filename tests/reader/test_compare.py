@@ -123,6 +123,17 @@ def test_history_is_what_each_runs_reader_gives(either):
     assert runs[:1].history("state")["iteration"].tolist() == [1, 4]
 
 
+def test_history_keeps_every_digit_of_a_checksum_in_redis_and_in_files(rig, tmp_path):
+    checksums = [2**64 + 1, -(2**53) - 1, 1e300, 2**53 + 1]
+    with rig.producer(0, 1) as metrics:
+        for iteration, checksum in enumerate(checksums):
+            metrics.log_value("checksum", checksum, reduce="same")
+            metrics.flush(iteration)
+    rig.drain(history=tmp_path / "history", redis_iterations=3)
+    for url in (rig.url, (tmp_path / "history").as_uri()):
+        assert package.runs(url=url).history("checksum")["checksum"].tolist() == checksums
+
+
 @pytest.mark.parametrize(
     ("flags", "score"),
     [
