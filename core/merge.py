@@ -145,10 +145,13 @@ class _Merger:
         for suffix in [suffix for suffix in metrics[key] if suffix[:1] == "/"]:
             name, colon, rest = suffix.partition(":")
             by_name[name][colon + rest] = metrics[key].pop(suffix)
-        taken = {name for name in by_name if key + name in metrics}
-        self._merged.conflicts |= {key + name for name in taken}
+        # A worker may have a metric that all together leave out.
+        alone = (s.partition(":")[0] for fields in own.values() for s in fields if s[:1] == "/")
+        names = dict.fromkeys([*by_name, *alone])
+        taken = {name for name in names if key + name in metrics}
+        self._merged.conflicts |= {key + name for name in taken if name in by_name}
         metrics.update({key + name: each for name, each in by_name.items() if name not in taken})
-        for name in ("", *by_name) if self._own else ():
+        for name in ("", *names) if self._own else ():
             values = {worker: fields[name] for worker, fields in own.items() if name in fields}
             if self._own and values and name not in taken:
                 self._own.add(key + name, values)

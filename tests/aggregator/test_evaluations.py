@@ -180,6 +180,18 @@ def test_history_has_every_field_and_each_workers_own_values(rig, tmp_path):
         assert [*next(reader.history(keys=["val/f1"]))] == ["val/f1"]
 
 
+def test_history_has_a_workers_own_metric_that_the_result_leaves_out(rig, tmp_path):
+    first, second = rig.ranks(2)
+    first.log_classification("val", [0.1], [0], ids=[7])
+    second.log_classification("val", [0.9, 0.2], [1, 0], ids=[7, 8])  # Its only 1 is a repeat.
+    for producer in (first, second):
+        producer.flush(0)
+    live = rig.drain(history=tmp_path / "history")
+    assert "auroc" in live.get(0)["val:left_out"]
+    for reader in (live, Reader(rig.run, url=(tmp_path / "history").as_uri())):
+        assert reader.by_worker(0, "val/auroc") == {"1": 1}
+
+
 @pytest.mark.parametrize("ids", [None, [7, 8]])
 def test_nan_scores_are_a_finding_that_names_their_rank(rig, ids):
     for rank, producer in enumerate(rig.ranks(3)):
