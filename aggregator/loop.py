@@ -285,11 +285,12 @@ class Run:
 
     # Publishing
 
-    def _publish(self, iterations: Iterable[int]) -> None:
-        stored, windows = self._keeper.results, self._windows
+    def _publish(self, iterations: Sequence[int]) -> None:
+        stored, unread, highest = self._keeper.results, self._windows.unread, self._results.highest
+        ready = stored.prepare_new([n for n in iterations if n > highest and n not in unread])
         for iteration in iterations:
-            is_new = iteration > self._results.highest
-            if iteration not in windows.unread and stored.prepare([iteration], is_new):
+            is_old = iteration <= highest and iteration not in unread
+            if iteration in ready or (is_old and stored.prepare([iteration])):
                 self._add(self._publisher.publish(iteration, self._now))
                 self._commit_if_large()
             else:  # It needs history, which is slow or away. The others need not wait for that.

@@ -55,9 +55,9 @@ class TieredResults(ResultStore):
 
     # Bringing back
 
-    def prepare(self, iterations: Sequence[int], is_new: bool = False) -> bool:
+    def prepare(self, iterations: Sequence[int]) -> bool:
         """Makes sure that these, in rising order, can be changed without a wait for history."""
-        if self._mark.left_through < 0 or (is_new and not self._mark.has_left(iterations[0])):
+        if self._mark.left_through < 0:
             return True
         with self._briefly():
             self.bring_back(iterations)
@@ -65,6 +65,15 @@ class TieredResults(ResultStore):
             self.totals_down_from(iterations[0], 2)
             return True
         return False
+
+    def prepare_new(self, iterations: Sequence[int]) -> set[int]:
+        """The same for those past the highest result, in pages. Returns the ones that are ready."""
+        ready = {each for each in iterations if not self._mark.has_left(each)}
+        for _, near in groupby(filter(self._mark.has_left, iterations), lambda n: n // PAGE):
+            with self._briefly():
+                self.bring_back(page := list(near))
+                ready.update(page)
+        return ready
 
     def prepare_page(self, first: int, most: int) -> list[int] | None:
         """The same for the next results, which it returns."""

@@ -195,6 +195,20 @@ def test_a_save_of_many_pages_shows_nothing_until_it_is_whole(simulate, mount, s
     assert not any((folder_of(sim.settings, sim.keys.run) / "private/staged").iterdir())
 
 
+def test_a_backlog_over_hidden_iterations_that_have_left_takes_few_commits(sim, monkeypatch):
+    monkeypatch.setattr(room, "_HIDDEN_KEPT", 1)
+    train(sim, sim.ranks(1), range(100))
+    [worker] = sim.ranks(1, resume_from=-1)
+    finish(sim)
+    assert sim.client.zcard(sim.keys.layers) < 5
+    before = int(sim.client.hget(sim.keys.meta, "commit"))
+    train(sim, [worker], range(100), steps=2)
+    assert int(sim.client.hget(sim.keys.meta, "commit")) - before < 10
+    finish(sim)
+    assert everywhere(sim, "steps") == {n: 2 * (n + 1) for n in range(100)}
+    assert sim.column("steps", attempt=0) == {n: n + 1 for n in range(100)}
+
+
 # A store that fails
 
 
