@@ -200,12 +200,12 @@ class _Rules:
         if before is None or flushed_at(before) <= earlier.began:
             return False
         first, second = earlier.goes_on_from, later.goes_on_from
-        has_worked_beside = flushed_at(before) > earlier.first_flushed
         if first == second:  # That may be chance, if neither has gone back at all.
+            has_worked_beside = flushed_at(before) > earlier.first_flushed
             is_in_turn = has_worked_beside and self._continues(earlier) and self._continues(later)
         else:  # With none of these, they are one job's ranks that disagree on its checkpoint.
             is_further = first is not None and second is not None and second > first
-            is_in_turn = is_further or has_worked_beside or self._continues(later)
+            is_in_turn = is_further or earlier.first_flushed < later.began or self._continues(later)
         is_new_launch = earlier.founder.launch == later.founder.launch != before.launch
         has_ended = earlier.first_flushed < math.inf and earlier.until <= later.began
         is_apart = has_ended or before.began > earlier.began
