@@ -12,6 +12,7 @@ from operator import attrgetter
 from typing import TypeVar
 
 from runfold.aggregator import changes as change
+from runfold.aggregator.publish.latest import Latest
 from runfold.aggregator.store.commit import Commit
 from runfold.aggregator.store.results import PAGE, ResultStore
 from runfold.aggregator.store.run_store import Store
@@ -87,7 +88,7 @@ class TieredResults(ResultStore):
     def reach(self, first: int) -> None:
         """Reads what a rewrite from an iteration begins with, if that has left. Changes nothing."""
         if self._mark.left_through >= 0:
-            next(self.iterations_down_from(first - 1), None)
+            Latest(self).rewind(first - 1)  # A seldom logged key may take it far back.
             self.totals_down_from(first - 1, 1)
             self.stacks_from(first)
 

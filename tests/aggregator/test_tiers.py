@@ -12,7 +12,7 @@ import pytest
 from runfold.aggregator.store import tiers
 from runfold.aggregator.tiers import attempts, files, job, keeper, results, room
 from runfold.history import compaction
-from runfold.history.errors import Cause
+from runfold.history.errors import Cause, HistoryError
 from runfold.history.store import HistoryStore
 from support import stored
 from support.histories import Mount, folder_of, in_turn, queried
@@ -227,6 +227,26 @@ def test_with_the_store_away_only_what_needs_it_waits(sim, mount, caplog):
     finish(sim)
     assert everywhere(sim, "steps") == {n: n + 1 + 100 * (n >= 2) for n in range(20)}
     assert (sim.get(2)["score"], sim.mark().fault, sim.in_redis()) == (9, "", [17, 18, 19])
+
+
+def test_a_worker_that_comes_back_needs_no_store_for_a_key_that_is_seldom_logged(sim, mount):
+    first, second = sim.ranks(2)
+    for iteration in (0, 19):
+        first.flush(iteration, score=iteration)
+    train(sim, [first, second], range(20))
+    second.close()
+    finish(sim)
+    sim.take_over()
+    with mount.away():
+        second = sim.join(1, 2, resume_from=18)  # A resume would take `latest` back to iteration 0.
+        with pytest.raises(HistoryError):
+            sim.step()
+        for worker in (first, second):
+            worker.flush(20, loss=20, steps=1)
+        sim._store.read_new(100, 0)  # So the successor takes these together with the join.
+        sim.take_over()
+        sim.step()
+        assert (sim.get(20)["steps"], sim.reader().latest()["score"]) == (42, 19)
 
 
 def test_a_store_that_hangs_holds_up_no_result(sim, monkeypatch):
