@@ -270,7 +270,11 @@ class Roster:
             firsts += [kept + 1 for each in new.attempts[-1:] if (kept := each.kept) is not None]
         if not firsts:
             return None
-        return Revision(int(min(firsts)), any(was != now for was, now in moves), opens)
+        regroups = any(was != now for was, now in moves)
+        if any(now == len(new.starts) - 1 > 0 for _, now in moves):
+            # Its guests' values may be in a layer that it inherited, and now hides.
+            regroups = regroups or any(process.guest for process in self._processes.values())
+        return Revision(int(min(firsts)), regroups, opens)
 
     def _keep_configs(self, verdict: Verdict) -> list[Change]:
         """Stores a config unless a lower worker of its start has given one."""

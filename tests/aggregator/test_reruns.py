@@ -143,3 +143,19 @@ def test_a_resume_under_other_names_is_not_blended_with_the_job_that_still_runs(
             worker.flush(iteration - 1, v=10)
     sim.drain()
     assert sim.column("v") == {0: 2, 1: 2, 2: 20, 3: 20, 4: 20}
+
+
+def test_a_guest_that_flushes_before_its_rerun_is_recognised_goes_with_that(sim):
+    [first] = sim.ranks(1)
+    for iteration in range(6):
+        first.flush(iteration, loss=1)
+    first.close()
+    sim.wait(100)
+    [second] = sim.ranks(1)
+    sim.guest().flush(4, score=9)
+    sim.drain()
+    for iteration in range(3):
+        second.flush(iteration, loss=2)
+    sim.drain()
+    assert (sim.column("score"), sim.column("score", attempt=0)) == ({4: 9}, {})
+    assert sim.column("loss") == {0: 2, 1: 2, 2: 2}
