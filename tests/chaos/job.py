@@ -189,7 +189,8 @@ class Job:
         """Waits until all that is due by now has been published as the ledgers say."""
         through = self.iteration
         self.wait_until_flushed(through)
-        assert all(each.is_alive() for each in self.aggregators), "an aggregator has exited"
+        exits = [each.exitcode for each in self.aggregators if not each.is_alive()]
+        assert not exits, f"an aggregator has exited, with {exits}"
         self._patiently(lambda: self._audit(through))
         self._settled_through = through
 
