@@ -106,7 +106,7 @@ def _layer(
     merged: Merged,
     roster: Roster,
 ) -> tuple[Layer, LayerBody]:
-    team = roster.teams[start] if roster.teams else None
+    team = roster.team(start)
     own = [each.header for each in group.values() if not each.header.guest]
     headers = own or [each.header for each in group.values()]
     times = server_times(headers, roster)

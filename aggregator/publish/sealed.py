@@ -54,7 +54,7 @@ def absorb(
         return
     start, whole = lineage.start_of(layer.author), [*remainder.whole, *taken]
     result.replacers += replacers_among(whole, lineage)
-    team, whole = roster.teams[start] if roster.teams else None, lineage.on_server_clock(whole)
+    team, whole = roster.team(start), lineage.on_server_clock(whole)
     has_size = bool(team and team.size)
     own = [each.header for each in taken if not each.header.guest]
     earlier = [parse(body.about[":time"])] if remainder.workers or not own else []

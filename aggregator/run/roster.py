@@ -86,6 +86,10 @@ class Roster:
     def attempt(self) -> int:
         return self.lineage.tree.current
 
+    def team(self, start: int) -> Team | None:
+        """None until a worker joins. Guests' values count as start 0's meanwhile."""
+        return self.teams[start] if self.teams else None
+
     def changes(self) -> list[Change]:
         """All that has changed since the last call."""
         found: list[Change] = []
@@ -345,9 +349,8 @@ class Roster:
         is_newest = start >= len(self.teams) - 1
         everyone = self._processes.values() if is_newest else ()
         guests_at = max((process.iteration for process in everyone if process.guest), default=-1)
-        team = self.teams[start] if self.teams else None
         may_grow = not is_newest and self.may_have_come_back(now)
-        return Laggards(team, self._liveness, now, guests_at, may_grow)
+        return Laggards(self.team(start), self._liveness, now, guests_at, may_grow)
 
     def may_have_come_back(self, now: float) -> bool:
         """Whether the newest start may yet turn out to be part of an earlier one."""
